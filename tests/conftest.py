@@ -1,0 +1,53 @@
+"""One suite for both worlds: compiled on a GPU, and in Triton's interpreter where there is none."""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+
+ON_GPU = torch.cuda.is_available()
+if not ON_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+torch.set_num_threads(1)
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quicker_interpreter():
+    """The interpreter patches all of `triton.language` again for every device function that it calls.
+
+    Once for each module in a launch does the same, in a third of the time.
+    """
+    from triton.runtime import interpreter
+
+    patch_language, run_grid, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        modules = frozenset(name for name in ("tl", "core") if name in function.__globals__)
+        if modules not in patched:
+            patched.add(modules)
+            return patch_language(function)
+
+    def run_afresh(*arguments, **keywords):
+        patched.clear()
+        return run_grid(*arguments, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "_patch_lang", patch_once)
+        patch.setattr(interpreter.GridExecutor, "__call__", run_afresh)
+        yield

@@ -1,0 +1,46 @@
+"""What the tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from triton_ops.reference import as_bits
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+ROOT = Path(__file__).parent.parent
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    torch.testing.assert_close(as_bits(actual.detach().cpu()), as_bits(expected.detach().cpu()), rtol=0, atol=0)
+
+
+def random_bits(shape, dtype):
+    """Every bit pattern is equally likely: denormals, huge values and NaNs of both signs included."""
+    raw = torch.randint(0, 256, (*shape, dtype.itemsize), dtype=torch.uint8)
+    return raw.view(dtype).squeeze(-1).to(DEVICE)
+
+
+def special_values(dtype):
+    if dtype == torch.bool:
+        return torch.tensor([False, True])
+    if not dtype.is_floating_point:
+        limits = torch.iinfo(dtype)
+        return torch.tensor([limits.min, limits.min + 1, 0, 1, limits.max - 1, limits.max], dtype=dtype)
+    limits = torch.finfo(dtype)
+    positive = torch.tensor([0, limits.tiny * limits.eps, limits.tiny, 1, limits.max, torch.inf], dtype=dtype)
+    bits = as_bits(positive)
+    integers = torch.iinfo(bits.dtype)
+    bits = torch.cat([bits, bits[-1:] + 1, bits.new_tensor([integers.max])])  # the first NaN and the last
+    return torch.cat([bits, bits | integers.min]).view(dtype)
+
+
+def run_python(*arguments, **environment):
+    """A fresh process, in which Triton compiles unless told otherwise."""
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    inherited["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=inherited | environment, capture_output=True, text=True, check=False)

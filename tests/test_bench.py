@@ -1,0 +1,113 @@
+"""`triton-ops bench`."""
+
+import json
+
+import pytest
+import torch
+from support import DEVICE, run_python
+from typer.testing import CliRunner
+
+from triton_ops import topk
+from triton_ops.cli.main import app
+from triton_ops.perf import verify, workloads
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save(torch.randn(3, 60), "saved.pt")
+
+
+def bench(*arguments):
+    return CliRunner().invoke(app, ["bench", *arguments])
+
+
+def saved_run():
+    with open("triton-ops-bench.json") as file:
+        return json.load(file)
+
+
+def test_quick_with_no_gpu_checks_and_says_that_it_timed_nothing():
+    result = run_python("-m", "triton_ops", "bench", "--quick", CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 0, result.stderr
+    assert "Nothing was timed" in result.stdout
+    run = saved_run()
+    assert (run["format_version"], run["gpu"], run["wall_us"]) == (1, None, {})
+    assert len(run["results"]) >= 5
+    assert all((case["status"], case["gpu_us"]) == ("exact", {}) for case in run["results"])
+
+
+@pytest.mark.gpu
+def test_times_ours_beside_torch():
+    result = bench("--workload", "MoE-decode", "--data", "relu")
+    assert result.exit_code == 0, result.output
+    (case,) = saved_run()["results"]
+    assert case["parameters"]["data"] == "relu"
+    assert min(case["gpu_us"]["triton_ops"], case["gpu_us"]["torch"]) > 0
+
+
+def test_a_users_tensor_keeps_its_name_and_options():
+    torch.save(torch.nn.Parameter(torch.randn(4, 30).T), "[red]my logits.PT")
+    result = bench("--input", "[red]my logits.PT", "--k", "7", "--dim", "0", "--smallest", "--unsorted")
+    assert result.exit_code == 0, result.output
+    assert "[red]my logits.PT" in result.stdout
+    expected = {"shape": [30, 4], "dtype": "float32", "k": 7, "dim": 0, "largest": False, "sorted": False}
+    assert saved_run()["results"][0]["parameters"] == {**expected, "data": "given"}
+
+
+def test_a_wrong_result_fails_the_run_and_is_not_timed(monkeypatch):
+    monkeypatch.setattr(workloads, "topk", lambda x, *arguments: [part.flip(-1) for part in topk(x, *arguments)])
+    assert bench("--input", "saved.pt").exit_code == 1
+    (case,) = saved_run()["results"]
+    assert (case["status"], case["gpu_us"]) == ("wrong", {})
+
+
+def test_the_check_covers_every_part_of_a_large_input(monkeypatch):
+    monkeypatch.setattr(verify, "_SORTED_AT_ONCE", 20)
+    input = torch.randn(5, 16, device=DEVICE)
+    values, indices = input.topk(3)
+    assert verify.is_exact((values, indices), input, 3, -1, True, True)
+    indices[4, 2] += 1
+    assert not verify.is_exact((values, indices), input, 3, -1, True, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--input missing.pt", "missing.pt"),
+        ("--input saved.pt --k 61", "k = 61"),
+        ("--input saved.pt --dim 2", "dim = 2"),
+        ("--input saved.pt --data relu", "one or the other"),
+        ("--input saved.pt --output saved.pt", "is the --input file"),
+        ("--input saved.pt --output no/folder.json", "cannot write no/folder.json"),
+        ("--quick --k 3", "none was given"),
+        ("--quick --data normal", "'normal' is not one of randn"),
+        ("--quick --workload nope", "'nope' is not one of"),
+    ],
+)
+def test_bad_options(arguments, message):
+    result = bench(*arguments.split())
+    assert result.exit_code == 2
+    assert message in result.output
+    assert torch.load("saved.pt").shape == (3, 60)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "was not written by torch.save"),
+        (b"1,2,3\r\n", "was not written by torch.save"),
+        ({"logits": torch.zeros(3)}, "holds a dict"),
+        (torch.zeros(0, 3), "nothing to choose from"),
+        (torch.zeros(3, dtype=torch.bool), "dtype torch.bool"),
+    ],
+)
+def test_bad_files_are_named(content, message, tmp_path):
+    if isinstance(content, bytes):
+        (tmp_path / "bad.pt").write_bytes(content)
+    else:
+        torch.save(content, "bad.pt")
+    result = bench("--input", "bad.pt")
+    assert result.exit_code == 2
+    assert "bad.pt" in result.output
+    assert message in result.output

@@ -1,0 +1,156 @@
+"""Each algorithm, forced, against the oracle. The configs are small so that small inputs span several programs."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import DEVICE, random_bits, special_values
+from topk_support import check_forced
+
+from triton_ops.ops.topk.checks import DTYPES
+from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Tile
+from triton_ops.perf.data import DATA_KINDS, make_input
+
+
+class Case(NamedTuple):
+    config: object
+    n: int
+    k: int
+
+
+CASES = {
+    "tile": Case(Tile(rows=4, span=8, warps=1), 64, 6),
+    "block": Case(Block(warps=2), 512, 21),
+    "prune-fused": Case(Prune(chunk=16, group=32, block=128, warps=2, split=False), 1200, 13),
+    "prune-split": Case(Prune(chunk=16, group=32, block=128, warps=2, split=True), 1200, 13),
+    "nested": Case(Nested(chunk=16, group=32), 1200, 13),
+    "radix": Case(Radix(segments=2, warps=1), 1200, 500),
+}
+each_algorithm = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+both_directions = pytest.mark.parametrize("largest", [True, False], ids=["largest", "smallest"])
+
+
+def skip_wide_tile(case, dtype):
+    if isinstance(case.config, Tile) and dtype.itemsize == 8:
+        pytest.skip("64-bit rows go to the block kernel")
+
+
+def drawn_from(values, shape):
+    return values[torch.randint(len(values), shape)].to(DEVICE)
+
+
+@each_algorithm
+@both_directions
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("sorted", [True, False], ids=["sorted", "unsorted"])
+def test_hard_data(case, dtype, largest, sorted):
+    rows = torch.cat([make_input(kind, (1, case.n), dtype, -1, DEVICE) for kind in DATA_KINDS])
+    check_forced(case.config, rows, case.k, largest=largest, sorted=sorted)
+
+
+@each_algorithm
+@both_directions
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_dtype_on_extreme_values(case, dtype, largest):
+    skip_wide_tile(case, dtype)
+    shape, specials = (1, case.n), special_values(dtype)
+    few_specials = torch.zeros(shape, dtype=dtype)
+    few_specials[0, torch.randperm(case.n)[: len(specials)]] = specials
+    rows = [random_bits(shape, dtype), drawn_from(specials, shape), few_specials.to(DEVICE)]
+    check_forced(case.config, torch.cat(rows), case.k, largest=largest)
+
+
+@each_algorithm
+@pytest.mark.parametrize(
+    ("dtype", "worst", "largest"),
+    [(torch.float32, -torch.inf, True), (torch.float16, torch.nan, False), (torch.int32, -(2**31), True)],
+    ids=str,
+)
+def test_padding_never_wins_a_tie(case, dtype, worst, largest):
+    """An odd length gives each row another skew, so there is padding at both ends."""
+    rows = torch.full((4, case.n - 3), worst, dtype=dtype, device=DEVICE)
+    rows[1, -1] = rows[2, 0] = rows[3, case.n // 2] = 1
+    check_forced(case.config, rows, case.k, largest=largest)
+
+
+LAYOUTS = {
+    "odd-length": lambda x, n: (x[: 3 * (n - 1)].view(3, n - 1), -1),
+    "offset": lambda x, n: (x[1 : 2 * n + 1].view(2, n), -1),
+    "gaps-between-rows": lambda x, n: (x[: 4 * n].view(2, 2 * n)[:, 5 : n - 2], -1),
+    "every-other": lambda x, n: (x[: 2 * n : 2], 0),
+    "first-dim": lambda x, n: (x[: 3 * n].view(n, 3), 0),
+    "middle-dim": lambda x, n: (x[: 4 * n].view(2, n, 2), 1),
+    "permuted": lambda x, n: (x[: 6 * n].view(2, 3, n)[:, :2].permute(2, 1, 0), 0),
+    "expanded-batch": lambda x, n: (x[:n].expand(2, n), 1),
+    "expanded-row": lambda x, n: (x[:2, None].expand(2, n), 1),
+}
+
+
+@each_algorithm
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(case, layout):
+    """Whatever lies beside the view is better than anything in it, so reading it would show."""
+    memory = torch.full((6 * case.n,), torch.inf, dtype=torch.float16, device=DEVICE)
+    used, _ = LAYOUTS[layout](torch.arange(6 * case.n, device=DEVICE), case.n)
+    memory[used.unique()] = torch.randn(len(used.unique()), dtype=torch.float16, device=DEVICE)
+    view, dim = LAYOUTS[layout](memory, case.n)
+    check_forced(case.config, view, case.k, dim)
+
+
+@pytest.mark.parametrize(
+    ("config", "n", "k"),
+    [
+        (Tile(rows=32, span=1, warps=1), 1, 1),
+        (Tile(rows=8, span=4, warps=1), 7, 7),
+        (Tile(rows=1, span=32, warps=1), 32, 32),
+        (Block(warps=1), 1, 1),
+        (Block(warps=1), 100, 100),
+        (Block(warps=4), 1024, 1024),
+        (Block(warps=4), 1500, 1025),
+        (Prune(chunk=4, group=128, block=256, warps=1, split=True), 700, 1),
+        (Prune(chunk=4, group=128, block=256, warps=1, split=True), 700, 171),
+        (Prune(chunk=4, group=1024, block=2048, warps=8, split=False), 4500, 1030),
+        (Nested(chunk=4, group=128), 700, 1),
+        (Nested(chunk=4, group=128), 700, 171),
+        (Radix(segments=3, warps=1), 700, 1),
+        (Radix(segments=3, warps=1), 700, 700),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("sorted", [True, False], ids=["sorted", "unsorted"])
+def test_extremes_of_k(config, n, k, sorted):
+    check_forced(config, torch.randn(2, n, device=DEVICE).round(decimals=1), k, sorted=sorted)
+
+
+@pytest.mark.parametrize("sorted", [True, False], ids=["sorted", "unsorted"])
+def test_tile_guess_is_corrected_by_the_dropped_bits(sorted):
+    last_bits = torch.arange(64, dtype=torch.int32)
+    all_alike = (last_bits + 0x3F800000).view(torch.float32)
+    winners_alike = torch.where(last_bits < 6, all_alike, 0)
+    for row in (all_alike, winners_alike):
+        check_forced(Tile(rows=1, span=32, warps=1), row.to(DEVICE), 6, sorted=sorted)
+
+
+@pytest.mark.parametrize("name", ["block", "prune-fused"])
+def test_winners_that_share_one_lane(name):
+    """The worst case for the bound, which sees only one of them."""
+    case = CASES[name]
+    row = torch.randn(case.n, device=DEVICE)
+    row[::128] += 10
+    row[1::128] += 10
+    check_forced(case.config, row, 8)
+
+
+@each_algorithm
+@settings(max_examples=12)
+@given(data=st.data())
+def test_random_problems(case, data):
+    n = data.draw(st.integers(case.n // 2 + 1, case.n))
+    k = data.draw(st.integers(1, n if isinstance(case.config, Radix) else 16))
+    values = data.draw(st.lists(st.floats(width=32), min_size=1, max_size=40))
+    torch.manual_seed(data.draw(st.integers(0, 1000)))
+    offset = data.draw(st.integers(0, 3))
+    input = drawn_from(torch.tensor(values), (offset + 2 * n,))[offset:].view(2, n)
+    check_forced(case.config, input, k, largest=data.draw(st.booleans()), sorted=data.draw(st.booleans()))

@@ -1,0 +1,120 @@
+"""What the interpreter cannot show: full sizes, races, graphs and streams."""
+
+import pytest
+import torch
+from support import DEVICE
+from topk_support import assert_matches_oracle
+
+from triton_ops import topk
+from triton_ops.perf.data import DATA_KINDS, make_input
+from triton_ops.perf.verify import is_exact
+from triton_ops.perf.workloads import WORKLOADS
+
+pytestmark = pytest.mark.gpu
+
+# A shape and k for each algorithm, and for the sort in torch.
+REGIMES = [
+    ((500, 64), 4),
+    ((300, 3000), 40),
+    ((5, 70001), 50),
+    ((1100, 9000), 50),
+    ((1, 2**22), 500),
+    ((2, 40000), 20000),
+]
+each_regime = pytest.mark.parametrize(("shape", "k"), REGIMES, ids=str)
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_workloads_on_every_kind_of_data(workload):
+    shape = list(workload.shape)
+    if len(shape) == 2 and workload.dim == -1 and shape[1] > 16384:
+        shape[0] = min(shape[0], 1100, max(2**27 // shape[1], 1))  # leaves memory for the other test processes
+    for kind in DATA_KINDS:
+        input = make_input(kind, shape, workload.dtype, workload.dim, DEVICE)
+        assert is_exact(topk(input, *workload.arguments), input, *workload.arguments), kind
+    del input
+    torch.cuda.empty_cache()
+
+
+@each_regime
+def test_never_synchronises_and_replays_in_a_graph(shape, k):
+    input = torch.randn(shape, device=DEVICE)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        topk(input, k)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = topk(input, k)
+    for kind in ("relu", "randn"):
+        input.copy_(make_input(kind, shape, input.dtype, -1, DEVICE))
+        graph.replay()
+        assert_matches_oracle(result, input, k)
+
+
+def test_the_first_call_may_be_inside_a_capture():
+    input = torch.randint(1000, (7, 33333), dtype=torch.int16, device=DEVICE)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = topk(input, 3, largest=False)
+    graph.replay()
+    assert_matches_oracle(result, input, 3, largest=False)
+
+
+@each_regime
+def test_two_streams_at_once(shape, k):
+    inputs = [torch.randn(shape, device=DEVICE) for _ in range(2)]
+    expected = [topk(input, k).indices for input in inputs]
+    streams, results = [torch.cuda.Stream() for _ in inputs], []
+    torch.cuda.synchronize()
+    for _ in range(20):
+        for stream, input in zip(streams, inputs, strict=True):
+            with torch.cuda.stream(stream):
+                results.append(topk(input, k).indices)
+    torch.cuda.synchronize()
+    assert all(torch.equal(result, expected[turn % 2]) for turn, result in enumerate(results))
+
+
+def test_compiled_with_cuda_graphs():
+    compiled = torch.compile(lambda x: topk(x + 1, 20), fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        input = torch.randn(4, 30000, device=DEVICE)
+        assert_matches_oracle(compiled(input), input + 1, 20)
+
+
+@pytest.mark.parametrize("shape", [(64, 16384), (8, 50257), (2048, 32768)], ids=str)
+def test_peak_memory(shape):
+    input = torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
+    torch.cuda.reset_peak_memory_stats()
+    result = topk(input, 128)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 0.15 * input.nbytes
+    assert is_exact(result, input, 128, -1, True, True)
+
+
+def test_more_than_2_to_the_31_elements():
+    """One test, so that only one process holds this much memory."""
+    if torch.cuda.mem_get_info()[0] < 8e9:
+        pytest.skip("needs 8 GB of GPU memory")
+    memory = torch.zeros(2**31 + 2**16, dtype=torch.float16, device=DEVICE)
+    row = memory[: 2**31 + 2]
+    row[-1] = 1
+    assert topk(row, 3).indices.tolist() == [2**31 + 1, 0, 1]
+    many = topk(row, 2**26, sorted=False).indices
+    assert many[-2:].tolist() == [2**26 - 2, 2**31 + 1]
+    del many
+
+    memory[-1] = 2
+    for n in (64, 4096, 65536):
+        assert topk(memory.view(-1, n), 1).indices[-1].item() == n - 1
+        assert topk(memory.view(n, -1), 1, dim=0).indices[0, -1].item() == n - 1
+    del memory, row
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_runs_on_the_tensors_own_device():
+    input = torch.randn(4, 30000, device="cuda:1")
+    result = topk(input, 5)
+    assert (result.values.device, torch.cuda.current_device()) == (input.device, 0)
+    assert_matches_oracle(result, input, 5)

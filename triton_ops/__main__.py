@@ -1,0 +1,3 @@
+from triton_ops.cli.main import main
+
+main()

@@ -1,0 +1,36 @@
+"""A benchmark run, for the terminal."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from triton_ops.perf.case import OURS, TORCH, Result
+from triton_ops.perf.results import Run
+
+
+def print_run(run: Run, console: Console) -> None:
+    for op in dict.fromkeys(result.op for result in run.results):
+        console.print(_table(op, [result for result in run.results if result.op == op]))
+        if speedup := run.mean_speedup(op):
+            console.print(f"Speed-up over torch, geometric mean: {speedup:.2f}x")
+        if wall := run.wall_us.get(op):
+            console.print(f"Wall time on a tiny input: {wall[OURS]:.1f} µs, and {wall[TORCH]:.1f} µs for torch")
+        console.print()
+    if run.gpu:
+        console.print(f"Times are GPU time per call, on {run.gpu}.")
+    else:
+        console.print("Nothing was timed: the kernels ran in Triton's interpreter, not on a GPU.")
+
+
+def _table(op: str, results: list[Result]) -> Table:
+    timed = list(dict.fromkeys(name for result in results for name in result.gpu_us))
+    figures = [*(f"{name} µs" for name in timed), "speed-up"] if timed else []
+    columns = [Column(heading, overflow="fold") for heading in (op, "input", "result")]
+    columns += [Column(heading, justify="right", overflow="fold") for heading in figures]
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for result in results:
+        cells = [f"{result.gpu_us[name]:.1f}" for name in timed] + [f"{result.speedup:.2f}x"] if result.gpu_us else []
+        status = Text(result.status, style="" if result.status == "exact" else "bold red")
+        table.add_row(Text(result.name), Text(result.summary), status, *cells)
+    return table

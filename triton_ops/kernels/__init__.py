@@ -1,0 +1,1 @@
+"""Triton code only. Nothing here checks input or chooses a config."""

@@ -1,0 +1,54 @@
+"""Addressing inside a `Rows` argument."""
+
+import triton
+import triton.language as tl
+
+from triton_ops.runtime.rows import Rows
+
+
+@triton.jit
+def row_offset(rows: Rows, row: tl.tensor) -> tl.tensor:
+    """Elements from the start of the tensor to the start of `row`."""
+    offset = tl.zeros(row.shape, tl.int64)
+    for axis in tl.static_range(len(rows.sizes) - 1):
+        offset += (row % rows.sizes[axis]).to(tl.int64) * rows.strides[axis]
+        row = row // rows.sizes[axis]
+    return (offset + row.to(tl.int64) * rows.strides[len(rows.sizes) - 1]) * rows.align
+
+
+@triton.jit
+def row_length(rows: Rows) -> tl.tensor:
+    """The length, in a form whose alignment the compiler can see: a mask made from it keeps loads 16 bytes wide."""
+    return rows.length // rows.align * rows.align
+
+
+@triton.jit
+def at(row_start: tl.tensor, rows: Rows, column: tl.tensor) -> tl.tensor:
+    """Pointers to `column` of a row."""
+    if rows.contiguous:
+        return row_start + column
+    else:
+        return row_start + column.to(tl.int64) * rows.step
+
+
+@triton.jit
+def aligned_start(row_start: tl.tensor, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
+    """The 16-byte boundary at or below a contiguous row, and the `skew`: the elements from there to the row."""
+    if rows.contiguous and rows.align == 1:
+        address = row_start.to(tl.int64)
+        skew = (address & 15).to(tl.int32) // (row_start.dtype.element_ty.primitive_bitwidth // 8)
+        return tl.multiple_of((address & -16).to(row_start.dtype), 16), skew
+    else:
+        return row_start, tl.zeros((), tl.int32)
+
+
+@triton.jit
+def row_and_part(parts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where each row has `parts` programs. They share grid axis 0, because the other axes stop at 65535."""
+    return tl.program_id(0) // parts, tl.program_id(0) % parts
+
+
+@triton.jit
+def widened(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """`x` in a type that can count to `limit`. Size arguments have 64 bits only when they need them."""
+    return x.to(limit.dtype)

@@ -1,0 +1,1 @@
+"""Top-k kernels, an algorithm a file, and the device functions that they share."""

@@ -1,0 +1,55 @@
+"""Block: one program holds one whole row in its registers."""
+
+import triton
+import triton.language as tl
+
+from triton_ops.kernels.rows import row_length, row_offset
+from triton_ops.kernels.topk.finish import finish
+from triton_ops.kernels.topk.order import load_padded, to_key
+from triton_ops.kernels.topk.shortlist import bounds
+from triton_ops.runtime.rows import Rows
+
+
+@triton.jit
+def block_kernel(
+    input_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    src: Rows,
+    dst: Rows,
+    LARGEST: tl.constexpr,
+    SORTED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
+    RUN: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Bounds the k-th best key from a few maxima, lists what passes, and sorts only that.
+
+    The bound is only a starting point: `finish` counts every key against it and bisects on until the list fits.
+    """
+    row = tl.program_id(0)
+    row_start = input_ptr + row_offset(src, row)
+    slots_ptr += row.to(tl.int64) * (WIDTH if SORTED else dst.length)
+    columns = tl.arange(0, BLOCK)
+    keys = to_key(load_padded(row_start, src, columns, columns < row_length(src), LARGEST), LARGEST)
+    low, high = bounds(keys, dst.length, LANES, RUN)
+    finish(
+        keys,
+        low,
+        high,
+        0,
+        row_start,
+        values_ptr,
+        indices_ptr,
+        slots_ptr,
+        None,
+        0,
+        src,
+        dst,
+        None,
+        LARGEST,
+        SORTED,
+        WIDTH,
+    )

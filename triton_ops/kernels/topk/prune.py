@@ -1,0 +1,83 @@
+"""Prune: select among the chunks' maxima first, and read only the k chosen chunks again."""
+
+import triton
+import triton.language as tl
+
+from triton_ops.kernels.layout import spread
+from triton_ops.kernels.rows import aligned_start, row_length, row_offset
+from triton_ops.kernels.topk.finish import finish
+from triton_ops.kernels.topk.maxima import store_maxima
+from triton_ops.kernels.topk.order import load_padded, to_key
+from triton_ops.kernels.topk.shortlist import bounds, shortlist
+from triton_ops.runtime.rows import Rows
+
+
+@triton.jit
+def prune_kernel(
+    input_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    maxima_ptr: tl.tensor,
+    chunks_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    src: Rows,
+    dst: Rows,
+    chunks: tl.tensor,
+    LARGEST: tl.constexpr,
+    SORTED: tl.constexpr,
+    CHUNK: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
+    RUN: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """One program a row. With a `GROUP` it streams the row itself; with none, the maxima are already stored.
+
+    Exact on any data: if an element's chunk is not chosen, then k chunks each hold an element that is better, or
+    equal and earlier, because ties between maxima go to the lower chunk.
+    """
+    row, k = tl.program_id(0), dst.length
+    row_start = input_ptr + row_offset(src, row)
+    origin, skew = aligned_start(row_start, src)
+    chunks = chunks // 16 * 16  # already so, but now the compiler knows
+    maxima_ptr += row.to(tl.int64) * chunks
+    chunks_ptr += row.to(tl.int64) * CHOSEN
+    slots_ptr += row.to(tl.int64) * (WIDTH if SORTED else k)
+
+    if GROUP is not None:
+        done = tl.zeros((), tl.int32)
+        while done < chunks:
+            store_maxima(origin, skew, maxima_ptr, src, chunks, done, LARGEST, CHUNK, GROUP)
+            done += GROUP
+        tl.debug_barrier()
+
+    maxima = to_key(tl.load(maxima_ptr + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < chunks, other=0), True)
+    low, high = bounds(maxima, k, LANES, RUN)
+    count, low = shortlist(maxima, low, high, k, CHOSEN, 0, chunks_ptr)
+
+    listed = tl.arange(0, CHOSEN) < count
+    chunk = spread(tl.load(chunks_ptr + tl.arange(0, CHOSEN), listed, other=0).to(tl.int32))
+    columns = chunk[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
+    inside = listed[:, None] & (columns >= skew) & (columns < row_length(src) + skew)
+    keys = tl.ravel(to_key(load_padded(origin, src, columns, inside, LARGEST), LARGEST))
+    first = tl.where(tl.load(chunks_ptr) == 0, skew, 0)
+    finish(
+        keys,
+        low,
+        high,
+        first,
+        row_start,
+        values_ptr,
+        indices_ptr,
+        slots_ptr,
+        chunks_ptr,
+        skew,
+        src,
+        dst,
+        CHUNK,
+        LARGEST,
+        SORTED,
+        WIDTH,
+    )

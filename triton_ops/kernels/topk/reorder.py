@@ -1,0 +1,39 @@
+"""The kernels around `torch.sort`, which orders the winners when they are too many for the bitonic network."""
+
+import triton
+import triton.language as tl
+
+from triton_ops.kernels.rows import row_and_part
+from triton_ops.kernels.topk.finish import store_winners
+from triton_ops.kernels.topk.order import to_key
+from triton_ops.runtime.rows import Rows
+
+
+@triton.jit
+def sort_keys_kernel(
+    winners_ptr: tl.tensor, keys_ptr: tl.tensor, total: tl.tensor, LARGEST: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Signed keys that ascend from best to worst. torch cannot sort the values themselves: it misplaces some NaNs."""
+    KEY_BITS: tl.constexpr = winners_ptr.dtype.element_ty.primitive_bitwidth
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    keys = to_key(tl.load(winners_ptr + place, place < total), LARGEST)
+    tl.store(keys_ptr + place, keys ^ ((1 << (KEY_BITS - 1)) - 1), place < total)
+
+
+@triton.jit
+def permute_kernel(
+    winners_ptr: tl.tensor,
+    columns_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    dst: Rows,
+    BLOCK: tl.constexpr,
+) -> None:
+    k = dst.length
+    row, part = row_and_part(tl.cdiv(k, BLOCK))
+    place = part.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row_start = row.to(tl.int64) * k
+    source = row_start + tl.load(order_ptr + row_start + place, place < k, other=0)
+    values, columns = tl.load(winners_ptr + source), tl.load(columns_ptr + source)
+    store_winners(values_ptr, indices_ptr, dst, row, place, values, columns, place < k)

@@ -1,0 +1,1 @@
+"""The public functions: checks, plan, autograd and registration with torch."""

@@ -1,0 +1,1 @@
+"""`topk`: a call goes from `checks` to `planning` to a launch."""

@@ -1,0 +1,61 @@
+"""The public `topk`."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from triton_ops.ops.dispatch import needs_autograd, needs_dispatcher
+from triton_ops.ops.topk.checks import as_int, check_out, check_types
+from triton_ops.ops.topk.eager import Pair, topk_eager
+from triton_ops.ops.topk.library import PlainTopK, TransformableTopK, topk_op
+
+
+def topk(
+    input: torch.Tensor,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    *,
+    out: Sequence[torch.Tensor] | None = None,
+) -> torch.return_types.topk:
+    """The `k` largest elements along `dim`, or the smallest, as `(values, indices)`.
+
+    Takes the arguments of `torch.topk`, and fixes what that leaves open. The result is the first k of a stable sort:
+    ties go to the lowest index, every NaN ranks above +inf, and -0.0 ties with 0.0. Values keep the input's bits.
+
+    Args:
+        input: A dense float or integer tensor of any rank and strides.
+        k: How many elements to take, from 0 to the size of `dim`.
+        dim: The dimension to select along.
+        largest: Whether to take the largest elements rather than the smallest.
+        sorted: True puts the best first. False gives the same elements in ascending index order.
+        out: Tensors to receive the values and the int64 indices. They are resized if need be.
+    """
+    check_types(input, largest, sorted)
+    if type(k) is not int or type(dim) is not int:
+        k, dim = as_int("k", k), as_int("dim", dim)
+    if out is not None:
+        check_out(out, input)
+
+    if needs_dispatcher(input):
+        transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+        result = (TransformableTopK.apply if transformed else topk_op)(input, k, dim, largest, sorted)
+    elif needs_autograd(input):
+        result = PlainTopK.apply(input, k, dim, largest, sorted)
+    else:
+        result = topk_eager(input, k, dim, largest, sorted)
+    return torch.return_types.topk(result if out is None else _write_out(result, out))
+
+
+def _write_out(result: Pair, out: Sequence[torch.Tensor]) -> Pair:
+    """Copying the k winners lets `out` have any strides, and even overlap the input."""
+    for target, source in zip(out, result, strict=True):
+        if target.shape != source.shape:
+            if target.numel() > 0 and not torch.compiler.is_compiling():
+                message = f"topk: out was resized from {list(target.shape)} to {list(source.shape)}"
+                warnings.warn(message, stacklevel=3)
+            target.resize_(source.shape)
+        target.copy_(source)
+    return out[0], out[1]

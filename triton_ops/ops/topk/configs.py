@@ -1,0 +1,140 @@
+"""What a top-k plan is made from: the problem, and a config that names an algorithm and its block sizes."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from triton_ops.runtime.integers import ceil_div, ceil_pow2, round_up
+from triton_ops.runtime.rows import VECTOR_BYTES, Rows, packed_rows
+
+WARP = 32
+MAX_WARPS = 16  # 1024 threads where a warp has 64
+MAX_TILE_BLOCK = 1024
+MAX_TILE_K = 32
+MAX_NETWORK = 1024  # wider bitonic networks take too long to compile
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The k best of each row of `src`, written to the same row of `dst`. Neither is empty."""
+
+    dtype: torch.dtype
+    src: Rows
+    dst: Rows
+    largest: bool
+    sorted: bool
+    multiprocessors: int
+
+    @property
+    def rows(self) -> int:
+        return self.src.total
+
+    @property
+    def n(self) -> int:
+        return self.src.length
+
+    @property
+    def k(self) -> int:
+        return self.dst.length
+
+    @property
+    def vector(self) -> int:
+        """Elements in the widest load."""
+        return VECTOR_BYTES // self.dtype.itemsize
+
+    @property
+    def max_block(self) -> int:
+        """The most keys that one program holds in registers."""
+        return 8192 if self.dtype.itemsize == 8 else 16384
+
+    @property
+    def max_skew(self) -> int:
+        """The most elements that can lie between a 16-byte boundary and the start of a row."""
+        return self.vector - 1 if self.src.is_contiguous and not self.src.is_aligned else 0
+
+    @property
+    def key_dtype(self) -> torch.dtype:
+        return {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}[self.dtype.itemsize]
+
+    def chunks(self, chunk: int) -> int:
+        """Maxima stored for each row: room for any skew, and a multiple of 16 so that they load as vectors."""
+        return round_up(ceil_div(self.n + self.max_skew, chunk), 16)
+
+    def among_maxima(self, chunk: int) -> "Problem":
+        """The choice of k chunks, in index order."""
+        src, dst = packed_rows(self.rows, self.chunks(chunk), self.vector), packed_rows(self.rows, self.k)
+        return replace(self, dtype=self.key_dtype, src=src, dst=dst, largest=True, sorted=False)
+
+    def among_candidates(self, chunk: int) -> "Problem":
+        """The choice of k elements in the k chosen chunks, laid end to end."""
+        return replace(self, src=packed_rows(self.rows, round_up(self.k * chunk, 16), self.vector))
+
+    def can_prune(self, chunk: int) -> bool:
+        """Whether a skew fits in chunk 0, and choosing k chunks leaves less to do."""
+        return chunk >= self.vector and self.among_candidates(chunk).n < self.n
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`rows` short rows a program; threads share `span` columns of each."""
+
+    rows: int
+    span: int
+    warps: int
+
+    def fits(self, problem: Problem) -> bool:
+        short = self.span <= ceil_pow2(problem.n) <= MAX_TILE_BLOCK
+        return short and problem.k <= MAX_TILE_K and problem.dtype.itemsize <= 4
+
+
+@dataclass(frozen=True)
+class Block:
+    """One row a program, whole in registers."""
+
+    warps: int
+
+    def fits(self, problem: Problem) -> bool:
+        return problem.n <= problem.max_block
+
+
+@dataclass(frozen=True)
+class Prune:
+    """Maxima of `chunk` neighbours, `group` chunks at a time, then one program a row that holds up to `block` of them.
+
+    `split` takes the maxima in a launch of their own, which spreads each row over the GPU.
+    """
+
+    chunk: int
+    group: int
+    block: int
+    warps: int
+    split: bool
+
+    def fits(self, problem: Problem) -> bool:
+        in_registers = max(self.block, ceil_pow2(problem.k) * self.chunk) <= problem.max_block
+        return in_registers and problem.can_prune(self.chunk) and problem.chunks(self.chunk) <= self.block
+
+
+@dataclass(frozen=True)
+class Nested:
+    """Maxima as in a split `Prune`, then a top-k of them and a top-k of the chosen chunks, each planned anew."""
+
+    chunk: int
+    group: int
+
+    def fits(self, problem: Problem) -> bool:
+        return problem.can_prune(self.chunk) and problem.chunks(self.chunk) < problem.n
+
+
+@dataclass(frozen=True)
+class Radix:
+    """Each row in at most `segments` parts, one a program."""
+
+    segments: int
+    warps: int
+
+    def fits(self, problem: Problem) -> bool:
+        return problem.n <= self.segments * 2**30  # a segment counts in 32 bits
+
+
+Config = Tile | Block | Prune | Nested | Radix

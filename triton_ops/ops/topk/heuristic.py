@@ -1,0 +1,88 @@
+"""Picks a config from the shape. The thresholds come from sweeps on an H100."""
+
+import math
+
+from triton_ops.ops.topk.configs import MAX_WARPS, WARP, Block, Config, Nested, Problem, Prune, Radix, Tile
+from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp, floor_pow2
+
+_BYTES_PER_THREAD = 128  # in flight while streaming; half as much costs 5 to 20%
+
+
+def choose_config(problem: Problem) -> Config:
+    return _in_registers(problem) or _nested(problem) or _radix(problem)
+
+
+def _in_registers(problem: Problem) -> Config | None:
+    return _tile(problem) or _prune(problem) or _block(problem)
+
+
+def _is_latency_bound(problem: Problem) -> bool:
+    """With so few rows, the time is that of one program, and more threads shorten it."""
+    return problem.rows <= 2 * problem.multiprocessors
+
+
+def _warps(problem: Problem, keys: int, per_thread: int) -> int:
+    """As few as the registers allow, because every warp repeats the steps that are not per key."""
+    if problem.dtype.itemsize == 8:
+        per_thread //= 2
+    fewest = clamp(keys // (WARP * per_thread), 1, MAX_WARPS)
+    return max(fewest, clamp(keys // (WARP * 16), 1, 8)) if _is_latency_bound(problem) else fewest
+
+
+def _tile(problem: Problem) -> Tile | None:
+    block = ceil_pow2(problem.n)
+    threads = clamp(block // (4 if _is_latency_bound(problem) else 32), 1, WARP)
+    if _is_latency_bound(problem):
+        warps = 1
+    elif problem.src.is_contiguous:
+        warps = clamp(32 // block, 1, 4)
+    else:
+        warps = 4  # more neighbouring rows, which are what shares a cache line
+    config = Tile(warps * WARP // threads, min(block, threads * problem.src.align.value), warps)
+    return config if block * problem.k <= 5120 and config.fits(problem) else None
+
+
+def _block(problem: Problem) -> Block | None:
+    config = Block(_warps(problem, ceil_pow2(problem.n), 64))
+    return config if config.fits(problem) else None
+
+
+def _balanced_chunk(problem: Problem, capacity: int) -> int:
+    """The chunk that leaves about as many maxima as candidates."""
+    return clamp(floor_pow2(math.isqrt(2 * capacity // ceil_pow2(problem.k))), problem.vector, 512)
+
+
+def _group(problem: Problem, chunk: int, warps: int) -> int:
+    per_thread = min(_BYTES_PER_THREAD // problem.dtype.itemsize, 64)
+    return max(warps * WARP * per_thread // chunk, 1)
+
+
+def _prune(problem: Problem) -> Prune | None:
+    if problem.n <= min(8192, problem.max_block):
+        return None
+    split = problem.rows < 8 * problem.multiprocessors or not problem.src.is_contiguous
+    capacity = ceil_pow2(problem.n + problem.max_skew)
+    if split and capacity in (2**14, 2**16):
+        capacity *= 2  # two kernels to compile for each size, so half as many sizes
+    chunk = _balanced_chunk(problem, capacity)
+    block = capacity // chunk
+    warps = _warps(problem, max(block, ceil_pow2(problem.k) * chunk), 32)
+    if not split:
+        warps = max(warps, 4)
+    config = Prune(chunk, _group(problem, chunk, 4 if split else min(warps, 8)), block, warps, split)
+    return config if config.fits(problem) and 2 * problem.k * chunk <= capacity else None
+
+
+def _nested(problem: Problem) -> Nested | None:
+    chunk = _balanced_chunk(problem, ceil_pow2(problem.n))
+    if 4 * problem.k * chunk > problem.n:
+        return None
+    # Two radix selections cost 80 µs in launches alone, which only a large input pays back.
+    parts = (problem.among_maxima(chunk), problem.among_candidates(chunk))
+    pays = problem.rows * problem.n >= 2**23 or all(map(_in_registers, parts))
+    return Nested(chunk, _group(problem, chunk, 4)) if pays else None
+
+
+def _radix(problem: Problem) -> Radix:
+    segments = clamp(ceil_div(8 * problem.multiprocessors, problem.rows), 1, 512)
+    return Radix(max(segments, ceil_div(problem.n, 2**30)), warps=8 if problem.rows == 1 else 4)

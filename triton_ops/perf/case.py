@@ -1,0 +1,52 @@
+"""One thing to measure, whatever the op, and its measurement."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from triton_ops.perf.timing import gpu_microseconds, rotating_copies
+
+OURS = "triton_ops"
+TORCH = "torch"
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    name: str
+    parameters: Mapping[str, Any]  # stored with the result, so plain JSON values
+    summary: str  # the parameters, for a table
+    make_inputs: Callable[[torch.device], Sequence[torch.Tensor]]
+    calls: Mapping[str, Callable[..., Any]]  # OURS and the baselines; each takes the inputs
+    is_exact: Callable[..., bool]  # takes our result, then the inputs
+
+
+@dataclass(frozen=True)
+class Result:
+    op: str
+    name: str
+    parameters: Mapping[str, Any]
+    summary: str
+    status: str  # "exact", "wrong" or "out of memory"
+    gpu_us: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def speedup(self) -> float | None:
+        return self.gpu_us[TORCH] / self.gpu_us[OURS] if self.gpu_us else None
+
+
+def measure(case: Case, device: torch.device, timed: bool) -> Result:
+    """Checks the result first: a wrong one is not timed."""
+    about = (case.op, case.name, case.parameters, case.summary)
+    try:
+        inputs = case.make_inputs(device)
+        if not case.is_exact(case.calls[OURS](*inputs), *inputs):
+            return Result(*about, "wrong")
+        if not timed:
+            return Result(*about, "exact")
+        copies = rotating_copies(inputs)
+        return Result(*about, "exact", {name: gpu_microseconds(call, copies) for name, call in case.calls.items()})
+    except torch.OutOfMemoryError:
+        return Result(*about, "out of memory")

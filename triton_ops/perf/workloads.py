@@ -1,0 +1,98 @@
+"""The top-k workloads of the benchmark."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import bfloat16, float32
+
+from triton_ops import topk
+from triton_ops.perf.case import OURS, TORCH, Case
+from triton_ops.perf.data import make_input
+from triton_ops.perf.verify import is_exact
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    shape: tuple[int, ...]
+    k: int
+    dtype: torch.dtype
+    sorted: bool = True
+    dim: int = -1
+    largest: bool = True
+
+    @property
+    def arguments(self) -> tuple[int, int, bool, bool]:
+        """What follows the input in a call of `topk`."""
+        return self.k, self.dim, self.largest, self.sorted
+
+    def case(self, data: str | torch.Tensor) -> Case:
+        """The workload on a kind of generated data, or on a given tensor."""
+        dtype, kind = str(self.dtype).removeprefix("torch."), data if isinstance(data, str) else "given"
+        notes = {
+            f"dim={self.dim}": self.dim != -1,
+            "smallest": not self.largest,
+            "unsorted": not self.sorted,
+            kind: kind not in ("randn", "given"),
+        }
+        summary = ["x".join(map(str, self.shape)), dtype, f"k={self.k}", *filter(notes.get, notes)]
+        parameters = dict(zip(("k", "dim", "largest", "sorted"), self.arguments, strict=True))
+
+        def make_inputs(device: torch.device) -> list[torch.Tensor]:
+            return [make_input(data, self.shape, self.dtype, self.dim, device) if isinstance(data, str) else data]
+
+        return Case(
+            op="topk",
+            name=self.name,
+            parameters={"shape": list(self.shape), "dtype": dtype, **parameters, "data": kind},
+            summary=" ".join(summary),
+            make_inputs=make_inputs,
+            calls={OURS: lambda x: topk(x, *self.arguments), TORCH: lambda x: torch.topk(x, *self.arguments)},
+            is_exact=lambda result, x: is_exact(result, x, *self.arguments),
+        )
+
+
+WORKLOADS = (
+    Workload("moe-mixtral", (16384, 8), 2, float32),
+    Workload("moe-qwen3", (16384, 128), 8, bfloat16),
+    Workload("moe-dsv3", (16384, 256), 8, float32),
+    Workload("moe-decode", (64, 256), 8, float32),
+    Workload("imagenet-top5", (4096, 1000), 5, float32),
+    Workload("knn-graph", (32768, 1024), 20, float32),
+    Workload("mid-rows", (8192, 4096), 64, bfloat16),
+    Workload("sae-32k", (4096, 32768), 32, float32),
+    Workload("sae-128k", (2048, 131072), 128, bfloat16),
+    Workload("sample-1", (1, 128256), 50, float32),
+    Workload("sample-64", (64, 151936), 50, float32),
+    Workload("distill", (4096, 151936), 64, bfloat16),
+    Workload("retrieval", (256, 1048576), 100, float32),
+    Workload("gpt2-logits", (4096, 50257), 50, float32),
+    Workload("detect", (32, 24000), 300, float32),
+    Workload("indexer-16k", (4096, 16384), 512, bfloat16, sorted=False),
+    Workload("indexer-64k", (2048, 65536), 2048, float32, sorted=False),
+    Workload("indexer-decode", (32, 131072), 2048, float32, sorted=False),
+    Workload("sparsify-grad", (1, 16777216), 16384, float32, sorted=False),
+    Workload("batch-topk", (1, 67108864), 262144, float32, sorted=False),
+    Workload("channels", (32, 256, 4096), 8, bfloat16, dim=1),
+    Workload("expert-choice", (16384, 64), 512, float32, dim=0),
+)
+
+QUICK_WORKLOADS = tuple(
+    workload for workload in WORKLOADS if workload.name in ("moe-dsv3", "mid-rows", "sae-32k", "sample-64", "channels")
+)
+
+# Small enough for the interpreter.
+SMALL_WORKLOADS: tuple[Workload, ...] = (
+    Workload("short-rows", (8, 64), 4, float32),
+    Workload("middle-rows", (2, 1000), 40, bfloat16),
+    Workload("long-rows", (2, 20001), 16, float32),
+    Workload("large-k", (1, 20000), 10000, bfloat16, sorted=False),
+    Workload("strided", (2, 32, 4), 3, bfloat16, dim=1),
+)
+
+
+def tiny_calls(device: torch.device) -> dict[str, dict[str, Callable[[], object]]]:
+    """Calls so small that only the host's work counts."""
+    input = torch.randn(4, 64, device=device)
+    return {"topk": {OURS: lambda: topk(input, 4), TORCH: lambda: torch.topk(input, 4)}}
