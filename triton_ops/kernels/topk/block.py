@@ -34,7 +34,10 @@ def block_kernel(
     slots_ptr += row.to(tl.int64) * (WIDTH if SORTED else dst.length)
     columns = tl.arange(0, BLOCK)
     keys = to_key(load_padded(row_start, src, columns, columns < row_length(src), LARGEST), LARGEST)
-    low, high = bounds(keys, dst.length, LANES, RUN)
+    if SORTED and WIDTH == BLOCK:  # the network takes the whole row
+        low, high = tl.zeros((), keys.dtype), tl.zeros((), keys.dtype)
+    else:
+        low, high = bounds(keys, dst.length, LANES, RUN)
     finish(
         keys,
         low,

@@ -61,6 +61,9 @@ def prune_kernel(
     chunk = spread(tl.load(chunks_ptr + tl.arange(0, CHOSEN), listed, other=0).to(tl.int32))
     columns = chunk[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
     inside = listed[:, None] & (columns >= skew) & (columns < row_length(src) + skew)
+    if not src.contiguous:
+        # Triton would lay this load out column by column, and 3.6 miscompiles reductions over a reshape of that.
+        columns, inside = tl.ravel(columns), tl.ravel(inside)
     keys = tl.ravel(to_key(load_padded(origin, src, columns, inside, LARGEST), LARGEST))
     first = tl.where(tl.load(chunks_ptr) == 0, skew, 0)
     finish(

@@ -4,14 +4,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from triton_ops.runtime.integers import ceil_div, ceil_pow2, round_up
+from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp, round_up
 from triton_ops.runtime.rows import VECTOR_BYTES, Rows, packed_rows
 
 WARP = 32
 MAX_WARPS = 16  # 1024 threads where a warp has 64
 MAX_TILE_BLOCK = 1024
 MAX_TILE_K = 32
-MAX_NETWORK = 1024  # wider bitonic networks take too long to compile
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,16 @@ class Problem:
     def max_block(self) -> int:
         """The most keys that one program holds in registers."""
         return 8192 if self.dtype.itemsize == 8 else 16384
+
+    @property
+    def network(self) -> int | None:
+        """The width of the bitonic network that sorts the winners, if they are to be sorted and one can."""
+        widest = 256 if self.dtype.itemsize == 8 else 1024  # any wider takes too long to compile
+        if not self.sorted or self.k > widest:
+            return None
+        # Slack spares the bisection its last rounds, but a wide network costs more than they do.
+        slack = self.k // 4 if self.k <= 256 else 0
+        return clamp(ceil_pow2(self.k + slack), WARP, widest)
 
     @property
     def max_skew(self) -> int:

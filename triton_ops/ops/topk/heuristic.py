@@ -25,7 +25,9 @@ def _warps(problem: Problem, keys: int, per_thread: int) -> int:
     """As few as the registers allow, because every warp repeats the steps that are not per key."""
     if problem.dtype.itemsize == 8:
         per_thread //= 2
-    fewest = clamp(keys // (WARP * per_thread), 1, MAX_WARPS)
+    # The network is unrolled, so its share of each thread sets the time to compile.
+    threads = max(keys // per_thread, (problem.network or 0) // (1 if problem.dtype.itemsize == 8 else 2))
+    fewest = clamp(threads // WARP, 1, MAX_WARPS)
     return max(fewest, clamp(keys // (WARP * 16), 1, 8)) if _is_latency_bound(problem) else fewest
 
 

@@ -12,7 +12,7 @@ from triton_ops.kernels.topk.prune import prune_kernel
 from triton_ops.kernels.topk.radix import DIGIT_BITS, TALLY_SIZE, radix_collect_kernel, radix_count_kernel
 from triton_ops.kernels.topk.reorder import permute_kernel, sort_keys_kernel
 from triton_ops.kernels.topk.tile import tile_kernel
-from triton_ops.ops.topk.configs import MAX_NETWORK, WARP, Block, Config, Nested, Problem, Prune, Radix, Tile
+from triton_ops.ops.topk.configs import WARP, Block, Config, Nested, Problem, Prune, Radix, Tile
 from triton_ops.ops.topk.heuristic import choose_config
 from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.runtime.plan import Buffer, Plan, Scratch, Step, TorchCall, launch
@@ -52,7 +52,7 @@ def _steps(problem: Problem, config: Config, operands: _Operands, scratch: Scrat
         return _tile(problem, config, operands)
     if isinstance(config, Nested):
         return _nested(problem, config, operands, scratch)
-    if problem.sorted and (isinstance(config, Radix) or problem.k > MAX_NETWORK):
+    if problem.sorted and (isinstance(config, Radix) or problem.network is None):
         return _select_then_sort(problem, config, operands, scratch)
     if isinstance(config, Block):
         return _block(problem, config, operands, scratch)
@@ -87,11 +87,9 @@ def _lanes(problem: Problem, block: int, warps: int, vector: int) -> dict[str, i
 
 def _shortlist(problem: Problem, keys: int, warps: int, scratch: Scratch) -> tuple[Buffer, int]:
     """The buffer and the `WIDTH` that `finish` needs."""
-    if not problem.sorted:
+    if problem.network is None:
         return scratch.take(torch.uint16, problem.rows * problem.k), 2 * WARP * warps
-    # Slack spares the bisection its last rounds, but a wide network costs more than they do.
-    slack = problem.k // 4 if problem.k <= 256 else 0
-    width = min(max(ceil_pow2(problem.k + slack), WARP), keys)
+    width = min(problem.network, keys)
     return scratch.take(torch.uint16, problem.rows * width), width
 
 
