@@ -6,10 +6,14 @@ import re
 import sys
 
 import torch
+from pointwise_plans import plan_for as pointwise_plan
 from topk_support import plan_for
 from triton.backends.compiler import GPUTarget
 
 import triton_ops.kernels
+from triton_ops.ops.pointwise.inference import Layout, infer
+from triton_ops.ops.pointwise.planning import Flat, plan_pointwise
+from triton_ops.ops.pointwise.table import BINARY_NAMES, OPS
 from triton_ops.ops.topk.configs import Nested
 from triton_ops.runtime.compilation import variant_of
 
@@ -20,6 +24,7 @@ TARGETS = {
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 STREAMING_KERNELS = {"tile_kernel", "block_kernel", "prune_kernel", "maxima_along_kernel", "radix_count_kernel"}
+STREAMING_KERNELS |= {"flat_kernel", "tiled_kernel"}
 
 
 def all_kernel_names():
@@ -29,6 +34,24 @@ def all_kernel_names():
     }
 
 
+def pointwise_plans():
+    """Every device function on floats and on integers, and both kernels."""
+    for dtype in (torch.bfloat16, torch.int32):
+        a = torch.empty(64, 64, dtype=dtype, device="meta")
+        for name in ("floor_divide", "remainder", "div_trunc", "pow"):
+            yield from (pointwise_plan(name, a, other) for other in (a, 3))
+    yield pointwise_plan("select_gt", a, a.T, a[0], a[0, 0])
+    yield pointwise_plan("add_scaled", a, a[:, :1], 2)
+    yield pointwise_plan("log", a, 2.0)
+
+
+def every_binary_op():
+    """One kernel with a result for each op compiles much sooner than a kernel for each."""
+    layout = Layout((64,), (1,), torch.int32, torch.device("meta"))
+    values, results = zip(*(infer(OPS[name], [layout, layout]) for name in BINARY_NAMES), strict=True)
+    return plan_pointwise(values, [layout, layout, *results], Flat(block=128, warps=1))
+
+
 def main(target):
     contiguous = [
         plan_for((4096, 64), 4),
@@ -36,6 +59,8 @@ def main(target):
         plan_for((4096, 9001), 8, torch.bfloat16),
         plan_for((1, 65536), 40, torch.float16, largest=False, sorted=False, config=Nested(chunk=32, group=128)),
         plan_for((2, 2**16), 2**15, torch.int8),
+        *pointwise_plans(),
+        every_binary_op(),
     ]
     strided = plan_for((20000, 64), 4, dim=0).launches[0]
     compiled = set()

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from triton_ops import topk
 from triton_ops.cli.main import app
-from triton_ops.perf import verify, workloads
+from triton_ops.perf import topk_workloads, verify
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +56,7 @@ def test_a_users_tensor_keeps_its_name_and_options():
 
 
 def test_a_wrong_result_fails_the_run_and_is_not_timed(monkeypatch):
-    monkeypatch.setattr(workloads, "topk", lambda x, *arguments: [part.flip(-1) for part in topk(x, *arguments)])
+    monkeypatch.setattr(topk_workloads, "topk", lambda x, *arguments: [part.flip(-1) for part in topk(x, *arguments)])
     assert bench("--input", "saved.pt").exit_code == 1
     (case,) = saved_run()["results"]
     assert (case["status"], case["gpu_us"]) == ("wrong", {})

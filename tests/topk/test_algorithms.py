@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import DEVICE, random_bits, special_values
 from topk_support import check_forced
 
-from triton_ops.ops.topk.checks import DTYPES
+from triton_ops.ops.checks import REAL_DTYPES
 from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Tile
 from triton_ops.perf.data import DATA_KINDS, make_input
 
@@ -52,7 +52,7 @@ def test_hard_data(case, dtype, largest, sorted):
 
 @each_algorithm
 @both_directions
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", REAL_DTYPES, ids=str)
 def test_every_dtype_on_extreme_values(case, dtype, largest):
     skip_wide_tile(case, dtype)
     shape, specials = (1, case.n), special_values(dtype)

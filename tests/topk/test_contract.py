@@ -10,7 +10,7 @@ from topk_support import assert_matches_oracle
 from torch.utils.checkpoint import checkpoint
 
 from triton_ops import reference, topk
-from triton_ops.ops.topk.checks import DTYPES
+from triton_ops.ops.checks import REAL_DTYPES
 
 
 def tensor(values, **options):
@@ -116,7 +116,7 @@ def test_k_may_be_any_kind_of_integer():
         assert topk(tensor([1, 3, 2]), k).indices.tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", REAL_DTYPES, ids=str)
 @pytest.mark.parametrize("largest", [True, False])
 def test_the_reference_keeps_the_contract(dtype, largest):
     specials = special_values(dtype)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from topk_support import plan_for
 
-from triton_ops.ops.topk.checks import DTYPES
+from triton_ops.ops.checks import REAL_DTYPES
 from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Tile
 from triton_ops.runtime.compilation import variant_of
 
@@ -60,7 +60,7 @@ def sizes(most_bits):
 
 
 @settings(max_examples=400)
-@given(rows=sizes(16), n=sizes(33), k=sizes(33), dtype=st.sampled_from(DTYPES), dim=st.sampled_from([0, 1]))
+@given(rows=sizes(16), n=sizes(33), k=sizes(33), dtype=st.sampled_from(REAL_DTYPES), dim=st.sampled_from([0, 1]))
 def test_every_shape_gets_a_plan_that_can_launch(rows, n, k, dtype, dim):
     rows = max(min(rows, 2**36 // n), 1)
     plan = plan_for((n, rows) if dim == 0 else (rows, n), min(k, n), dtype, dim, sorted=False)

@@ -16,12 +16,14 @@ from rich.progress import MofNCompleteColumn, Progress
 from triton_ops.cli.saved_tensor import load_tensor
 from triton_ops.cli.tables import print_run
 from triton_ops.ops.topk.checks import check_types, result_shape
-from triton_ops.perf import workloads
+from triton_ops.perf import elementwise_workloads, topk_workloads
 from triton_ops.perf.case import Case, measure
 from triton_ops.perf.data import DATA_KINDS
 from triton_ops.perf.results import Run
 from triton_ops.perf.timing import wall_microseconds
 from triton_ops.runtime.device import INTERPRETED
+
+_TINY_CALLS = {"topk": topk_workloads.tiny_calls, "elementwise": elementwise_workloads.tiny_calls}
 
 # What the interpreter gets through in about a minute.
 _MAX_INTERPRETED_ROWS = 128
@@ -30,9 +32,10 @@ _MAX_INTERPRETED_ELEMENTS = 2**20
 
 def bench(
     quick: Annotated[bool, typer.Option("--quick", help="Run a few workloads. With no GPU, only check.")] = False,
+    op: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only topk, or only elementwise.")] = None,
     workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,
     data: Annotated[
-        list[str] | None, typer.Option(metavar="KIND", help=f"{', '.join(DATA_KINDS)}, or all. Repeatable.")
+        list[str] | None, typer.Option(metavar="KIND", help=f"For topk: {', '.join(DATA_KINDS)}, or all. Repeatable.")
     ] = None,
     input: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="Time a tensor that torch.save wrote.")
@@ -56,9 +59,11 @@ def bench(
     if input is None:
         if k is not None or dim is not None or smallest or unsorted:
             raise typer.BadParameter("--k, --dim, --smallest and --unsorted describe an --input, and none was given")
-        cases = _built_in_cases(quick, workload, data)
-    elif workload or data:
-        raise typer.BadParameter("it replaces --workload and --data, so give one or the other", param_hint="--input")
+        cases = _built_in_cases(quick, op, workload, data)
+    elif op or workload or data:
+        raise typer.BadParameter(
+            "it replaces --op, --workload and --data, so give one or the other", param_hint="--input"
+        )
     else:
         cases = [_own_case(input, device, k, -1 if dim is None else dim, not smallest, not unsorted)]
     _check_output(output, input)
@@ -70,16 +75,15 @@ def bench(
     raise typer.Exit(any(result.status != "exact" for result in run.results))
 
 
-def _built_in_cases(quick: bool, names: list[str] | None, data: list[str] | None) -> list[Case]:
+def _built_in_cases(quick: bool, ops: list[str] | None, names: list[str] | None, data: list[str] | None) -> list[Case]:
     if INTERPRETED and not quick:
         raise typer.BadParameter("there is no GPU to time on; --quick checks the kernels without one")
-    if INTERPRETED:
-        offered = workloads.SMALL_WORKLOADS
-    else:
-        offered = workloads.QUICK_WORKLOADS if quick and not names else workloads.WORKLOADS
-    by_name = {workload.name: workload for workload in offered}
-    kinds = _chosen("--data", data or ["randn"], DATA_KINDS)
-    return [by_name[name].case(kind) for name in _chosen("--workload", names or ["all"], [*by_name]) for kind in kinds]
+    few, timed, kinds = quick and not names, not INTERPRETED, _chosen("--data", data or ["randn"], DATA_KINDS)
+    wanted_ops = _chosen("--op", ops or ["all"], list(_TINY_CALLS))
+    cases = [*topk_workloads.cases(few, timed, kinds), *elementwise_workloads.cases(few, timed)]
+    cases = [case for case in cases if case.op in wanted_ops]
+    wanted = _chosen("--workload", names or ["all"], list(dict.fromkeys(case.name for case in cases)))
+    return [case for case in cases if case.name in wanted]
 
 
 def _chosen(option: str, typed: list[str], known: Sequence[str]) -> Sequence[str]:
@@ -101,9 +105,9 @@ def _own_case(path: Path, device: torch.device, k: int | None, dim: int, largest
     if INTERPRETED and (tensor.numel() > _MAX_INTERPRETED_ELEMENTS or tensor.numel() // n > _MAX_INTERPRETED_ROWS):
         limit = f"{_MAX_INTERPRETED_ROWS} rows and {_MAX_INTERPRETED_ELEMENTS} elements"
         raise typer.BadParameter(f"with no GPU the limit is {limit}, and {path} has shape {list(tensor.shape)}")
-    return workloads.Workload(path.name, tuple(tensor.shape), k or min(50, n), tensor.dtype, sorted, dim, largest).case(
-        tensor
-    )
+    return topk_workloads.Workload(
+        path.name, tuple(tensor.shape), k or min(50, n), tensor.dtype, sorted, dim, largest
+    ).case(tensor)
 
 
 def _check_output(output: Path, input: Path | None) -> None:
@@ -129,7 +133,8 @@ def _run(cases: Sequence[Case], device: torch.device, output: Path) -> Run:
             progress.advance(task)
         progress.update(task, description="done")
     if run.gpu:
-        for op, calls in workloads.tiny_calls(device).items():
+        for op in dict.fromkeys(case.op for case in cases):
+            calls = _TINY_CALLS[op](device)
             run.wall_us[op] = dict(zip(calls, wall_microseconds(list(calls.values())), strict=True))
         run.save(output)
     return run

@@ -25,12 +25,15 @@ def print_run(run: Run, console: Console) -> None:
 
 def _table(op: str, results: list[Result]) -> Table:
     timed = list(dict.fromkeys(name for result in results for name in result.gpu_us))
-    figures = [*(f"{name} µs" for name in timed), "speed-up"] if timed else []
+    figures = [*(f"{name} µs" for name in timed), "speed-up", "TB/s"] if timed else []
     columns = [Column(heading, overflow="fold") for heading in (op, "input", "result")]
     columns += [Column(heading, justify="right", overflow="fold") for heading in figures]
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for result in results:
-        cells = [f"{result.gpu_us[name]:.1f}" for name in timed] + [f"{result.speedup:.2f}x"] if result.gpu_us else []
+        cells = []
+        if result.gpu_us:
+            cells = [f"{result.gpu_us[name]:.1f}" for name in timed]
+            cells += [f"{result.speedup:.2f}x", f"{result.nbytes / result.gpu_us[OURS] / 1e6:.2f}"]
         status = Text(result.status, style="" if result.status == "exact" else "bold red")
         table.add_row(Text(result.name), Text(result.summary), status, *cells)
     return table

@@ -1,4 +1,7 @@
-"""Decides when a call may skip torch's dispatcher, which costs more than a small launch does."""
+"""The ways into an op. torch's dispatcher costs more than a small launch, so a call takes it only when it must."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -6,18 +9,62 @@ from torch.autograd import forward_ad
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
-def needs_dispatcher(tensor: torch.Tensor) -> bool:
-    """Whether something must see the call as one op: a compiler, a tracer, a subclass, a mode or a transform."""
+def is_observed() -> bool:
+    """Whether something must see the call as one op: a compiler, a tracer, a mode or a transform."""
     return (
         torch.compiler.is_compiling()
-        or type(tensor) not in _PLAIN_TYPES
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state() is not None
-        or tensor.is_neg()  # its memory does not hold its values
+        or torch._C._is_tracing()
     )
+
+
+def is_plain(value: Any) -> bool:
+    """Whether this is a tensor whose memory holds its values, as that of a subclass or a negated view may not."""
+    return type(value) in _PLAIN_TYPES and not value.is_neg()
 
 
 def needs_autograd(tensor: torch.Tensor) -> bool:
     return (tensor.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work. A registered op's own autograd supports neither."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+class Entries(NamedTuple):
+    with_autograd: Callable[..., Any]  # for plain tensors
+    observed: Callable[..., Any]  # for everything else
+
+
+def make_entries(
+    op: Any,
+    eager: Callable[..., Any],
+    remember: Callable[..., None],
+    backward: Callable[..., Any],
+    jvp: Callable[..., Any],
+) -> Entries:
+    """Gives a registered `op`, and the `eager` function behind it, the same derivatives."""
+    torch.library.register_autograd(op, backward, setup_context=remember)
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = eager(*inputs)
+        remember(ctx, inputs, output)
+        return output
+
+    def function(**members: Any) -> Any:
+        members = {name: staticmethod(member) for name, member in {"backward": backward, "jvp": jvp, **members}.items()}
+        return type(op._opname.title(), (torch.autograd.Function,), {"generate_vmap_rule": True, **members})
+
+    # `torch.func` needs a `setup_context`, which makes `apply` inspect a signature on every call. Hence two classes.
+    plain = function(forward=forward)
+    transformable = function(forward=lambda *inputs: op(*inputs), setup_context=remember)
+
+    def observed(*inputs: Any) -> Any:
+        if not torch.compiler.is_compiling() and is_transforming():
+            return transformable.apply(*inputs)
+        return op(*inputs)
+
+    return Entries(plain.apply, observed)

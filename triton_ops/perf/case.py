@@ -10,6 +10,7 @@ from triton_ops.perf.timing import gpu_microseconds, rotating_copies
 
 OURS = "triton_ops"
 TORCH = "torch"
+COMPILED = "torch.compile"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Result:
     parameters: Mapping[str, Any]
     summary: str
     status: str  # "exact", "wrong" or "out of memory"
+    nbytes: int = 0  # in the inputs and the results
     gpu_us: Mapping[str, float] = field(default_factory=dict)
 
     @property
@@ -42,11 +44,14 @@ def measure(case: Case, device: torch.device, timed: bool) -> Result:
     about = (case.op, case.name, case.parameters, case.summary)
     try:
         inputs = case.make_inputs(device)
-        if not case.is_exact(case.calls[OURS](*inputs), *inputs):
-            return Result(*about, "wrong")
+        result = case.calls[OURS](*inputs)
+        nbytes = sum(tensor.nbytes for tensor in (*inputs, *(result if isinstance(result, Sequence) else [result])))
+        if not case.is_exact(result, *inputs):
+            return Result(*about, "wrong", nbytes)
         if not timed:
-            return Result(*about, "exact")
+            return Result(*about, "exact", nbytes)
         copies = rotating_copies(inputs)
-        return Result(*about, "exact", {name: gpu_microseconds(call, copies) for name, call in case.calls.items()})
+        times = {name: gpu_microseconds(call, copies) for name, call in case.calls.items()}
+        return Result(*about, "exact", nbytes, times)
     except torch.OutOfMemoryError:
         return Result(*about, "out of memory")

@@ -1,4 +1,4 @@
-"""Compares a top-k result with the reference, bit for bit."""
+"""Compares results with the reference, by their bits."""
 
 from collections.abc import Sequence
 
@@ -19,3 +19,10 @@ def is_exact(
         return all(is_exact(half, part, k, dim, largest, sorted) for part, *half in halves)
     values, indices = reference.topk(input, k, dim, largest, sorted)
     return torch.equal(result[1], indices) and torch.equal(reference.as_bits(result[0]), reference.as_bits(values))
+
+
+def is_within_ulps(result: torch.Tensor, expected: torch.Tensor, ulps: int) -> bool:
+    if (result.dtype, result.shape) != (expected.dtype, expected.shape):
+        return False
+    distance = (reference.as_bits(result).long() - reference.as_bits(expected)).abs_()
+    return bool(((distance >= 0) & (distance <= ulps) | (result.isnan() & expected.isnan())).all())

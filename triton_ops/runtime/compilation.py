@@ -13,23 +13,26 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from triton_ops.runtime.plan import Launch
-from triton_ops.runtime.rows import VECTOR_BYTES
+from triton_ops.runtime.plan import Buffer, Launch, Number
 
-_POINTER_TYPES = {
-    torch.float16: "*fp16",
-    torch.bfloat16: "*bf16",
-    torch.float32: "*fp32",
-    torch.float64: "*fp64",
-    torch.int8: "*i8",
-    torch.int16: "*i16",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-    torch.uint8: "*u8",
-    torch.uint16: "*u16",
-    torch.uint32: "*u32",
-    torch.uint64: "*u64",
+TRITON_DTYPES = {
+    torch.bool: tl.int1,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+    torch.int8: tl.int8,
+    torch.int16: tl.int16,
+    torch.int32: tl.int32,
+    torch.int64: tl.int64,
+    torch.uint8: tl.uint8,
+    torch.uint16: tl.uint16,
+    torch.uint32: tl.uint32,
+    torch.uint64: tl.uint64,
 }
+
+# Eager torch rounds after every op and keeps denormals.
+_EXACT_ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 Path = tuple[int, ...]
 
@@ -42,7 +45,7 @@ class Variant:
     warps: int
     types: tuple[Any, ...]
     constants: tuple[tuple[Path, Any], ...]
-    aligned: tuple[int, ...]
+    alignments: tuple[tuple[Path, int], ...]
 
     def compile(self, target: GPUTarget | None = None) -> CompiledKernel:
         """Compiles for `target`, or for the current GPU. Triton keeps the result on disk."""
@@ -50,25 +53,28 @@ class Variant:
             self.kernel,
             signature=dict(zip(self.kernel.arg_names, self.types, strict=True)),
             constexprs=dict(self.constants),
-            attrs={(position,): [["tt.divisibility", VECTOR_BYTES]] for position in self.aligned},
+            attrs={path: [["tt.divisibility", alignment]] for path, alignment in self.alignments},
         )
-        return triton.compile(source, target=target, options={"num_warps": self.warps})
+        return triton.compile(source, target=target, options={"num_warps": self.warps, **_EXACT_ARITHMETIC})
 
 
 def variant_of(launch: Launch) -> Variant:
     constants: list[tuple[Path, Any]] = []
+    alignments: list[tuple[Path, int]] = []
 
     def type_of(value: Any, path: Path) -> Any:
-        if isinstance(value, tl.constexpr):
-            constants.append((path, value.value))
+        if value is None or isinstance(value, tl.constexpr):
+            constants.append((path, None if value is None else value.value))
             return "constexpr"
         if isinstance(value, tuple):
             types = [type_of(item, (*path, position)) for position, item in enumerate(value)]
             return getattr(value, "_make", tuple)(types)
-        return "i32" if value < 2**31 else "i64"
+        if isinstance(value, Buffer):
+            if value.alignment:
+                alignments.append((path, value.alignment))
+            return "*" + str(TRITON_DTYPES[value.dtype]).replace("uint", "u").replace("int", "i")
+        return "i64" if isinstance(value, Number) or value >= 2**31 else "i32"
 
-    types = [_POINTER_TYPES[buffer.dtype] for buffer in launch.buffers]
-    for value in (*launch.scalars, *map(tl.constexpr, launch.constants)):
-        types.append(type_of(value, (len(types),)))
-    aligned = tuple(position for position, buffer in enumerate(launch.buffers) if buffer.aligned)
-    return Variant(launch.kernel, launch.warps, tuple(types), tuple(constants), aligned)
+    operands = (launch.operands,) if launch.grouped else launch.operands
+    types = type_of((*operands, *launch.scalars, *map(tl.constexpr, launch.constants)), ())
+    return Variant(launch.kernel, launch.warps, types, tuple(constants), tuple(alignments))

@@ -8,22 +8,23 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from triton import knobs
 from triton.compiler import CompiledKernel
 
 from triton_ops.runtime.compilation import Variant, variant_of
 from triton_ops.runtime.device import INTERPRETED
-from triton_ops.runtime.plan import Buffer, Launch, Plan, Step, TorchCall
+from triton_ops.runtime.plan import Buffer, Launch, Number, Plan, Step, TorchCall
 
-# Takes the call's tensors, with the scratch memory last, and the stream.
-_BoundStep = Callable[[Sequence[torch.Tensor], int], object]
+# Takes the call's operands, with the scratch memory last, and the stream.
+_BoundStep = Callable[[Sequence[Any], int], object]
 
 
 def bind(plan: Plan, device: torch.device, results: Sequence[torch.Tensor] = ()) -> Callable[..., Any]:
     """A function that runs `plan` on the current stream of `device`.
 
-    It takes the call's first tensors. It allocates and returns the rest, laid out like the meta tensors in `results`.
+    It takes the call's first operands. It allocates and returns the rest, laid out like the meta tensors in `results`.
     """
     steps = [_bind_step(step, device) for step in plan.steps]
     # Scratch memory is allocated by each call, so streams, threads and graphs never share it.
@@ -31,15 +32,15 @@ def bind(plan: Plan, device: torch.device, results: Sequence[torch.Tensor] = ())
     allocators = [_allocator(like, device) for like in (*results, *scratch)]
     index, on_gpu, result_count = device.index, device.type == "cuda", len(results)
 
-    def run(*given: torch.Tensor) -> Any:
+    def run(*given: Any) -> Any:
         if on_gpu and torch._C._cuda_getDevice() != index:
             with torch.cuda.device(index):
                 return run(*given)
         stream = torch._C._cuda_getCurrentRawStream(index) if on_gpu else 0
         fresh = tuple([allocate() for allocate in allocators])
-        tensors = given + fresh
+        operands = given + fresh
         for step in steps:
-            step(tensors, stream)
+            step(operands, stream)
         return fresh[:result_count]
 
     return run
@@ -52,11 +53,18 @@ def _allocator(like: torch.Tensor, device: torch.device) -> Callable[[], torch.T
 
 def _bind_step(step: Step, device: torch.device) -> _BoundStep:
     if isinstance(step, TorchCall):
-        return lambda tensors, _: step.function(*_views(step.buffers, tensors), *step.scalars)
-    if INTERPRETED:
-        interpret = step.kernel[(step.programs,)]
-        return lambda tensors, _: interpret(*_views(step.buffers, tensors), *step.scalars, *step.constants)
-    return _bind_compiled(step, device)
+        return lambda given, _: step.function(*_in_python(step.operands, given), *step.scalars)
+    return _bind_interpreted(step) if INTERPRETED else _bind_compiled(step, device)
+
+
+def _bind_interpreted(launch: Launch) -> _BoundStep:
+    def step(given: Sequence[Any], stream: int) -> None:
+        operands = _in_python(launch.operands, given)
+        with np.errstate(all="ignore"):  # NumPy warns of the overflows and NaNs that a GPU takes in silence
+            start = launch.kernel[(launch.programs,)]
+            start(*((operands,) if launch.grouped else operands), *launch.scalars, *launch.constants)
+
+    return step
 
 
 def _bind_compiled(launch: Launch, device: torch.device) -> _BoundStep:
@@ -64,17 +72,25 @@ def _bind_compiled(launch: Launch, device: torch.device) -> _BoundStep:
         kernel = _load(variant_of(launch), device)
         start_observed = kernel[(launch.programs, 1, 1)]
     start, programs, function, metadata = kernel.run, launch.programs, kernel.function, kernel.packed_metadata
-    places = [(-1 if buffer.tensor is None else buffer.tensor, buffer.offset) for buffer in launch.buffers]
-    rest, runtime = launch.scalars + launch.constants, knobs.runtime
+    readers = [_reader(operand) for operand in launch.operands]
+    rest, grouped, runtime = launch.scalars + launch.constants, launch.grouped, knobs.runtime
 
-    def step(tensors: Sequence[torch.Tensor], stream: int) -> None:
-        pointers = [tensors[at].data_ptr() + offset for at, offset in places]
+    def step(given: Sequence[Any], stream: int) -> None:
+        operands: Sequence[Any] = [read(given[at]) + offset for read, at, offset in readers]
+        if grouped:
+            operands = (tuple(operands),)
         if getattr(runtime.launch_enter_hook, "calls", True):  # a profiler is listening
-            start_observed(*pointers, *rest, stream=stream)
+            start_observed(*operands, *rest, stream=stream)
         else:
-            start(programs, 1, 1, stream, function, metadata, None, None, None, *pointers, *rest)
+            start(programs, 1, 1, stream, function, metadata, None, None, None, *operands, *rest)
 
     return step
+
+
+def _reader(operand: Buffer | Number) -> tuple[Callable[[Any], int], int, int]:
+    if isinstance(operand, Number):
+        return operand.encode, operand.operand, 0
+    return torch.Tensor.data_ptr, -1 if operand.operand is None else operand.operand, operand.offset
 
 
 @functools.cache
@@ -83,10 +99,14 @@ def _load(variant: Variant, device: torch.device) -> CompiledKernel:
     return variant.compile()
 
 
-def _views(buffers: Sequence[Buffer], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [
-        tensors[-1].narrow(0, buffer.offset, buffer.numel * buffer.dtype.itemsize).view(buffer.dtype)
-        if buffer.tensor is None
-        else tensors[buffer.tensor].detach()
-        for buffer in buffers
-    ]
+def _in_python(operands: Sequence[Buffer | Number], given: Sequence[Any]) -> tuple[Any, ...]:
+    """Tensors in place of addresses."""
+
+    def value_of(operand: Buffer | Number) -> Any:
+        if isinstance(operand, Number):
+            return operand.encode(given[operand.operand])
+        if operand.operand is None:
+            return given[-1].narrow(0, operand.offset, operand.numel * operand.dtype.itemsize).view(operand.dtype)
+        return given[operand.operand].detach()
+
+    return tuple(map(value_of, operands))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from triton_ops.runtime.integers import round_up
+from triton_ops.runtime.rows import VECTOR_BYTES
 
 MAX_PROGRAMS = 2**31 - 1
 _SCRATCH_ALIGNMENT = 128
@@ -14,13 +15,21 @@ _SCRATCH_ALIGNMENT = 128
 
 @dataclass(frozen=True)
 class Buffer:
-    """A pointer argument: one of the call's tensors by position, or a piece of its scratch memory."""
+    """A pointer argument: one of the call's operands by position, or a piece of its scratch memory."""
 
     dtype: torch.dtype
-    tensor: int | None = None
-    aligned: bool = False  # to 16 bytes
+    operand: int | None = None
+    alignment: int = 0  # bytes that the compiler may count on
     offset: int = 0  # in bytes, from the start of the scratch memory
     numel: int = 0
+
+
+@dataclass(frozen=True)
+class Number:
+    """An argument by value that changes from call to call: `encode` makes an int64 of the call's `operand`."""
+
+    operand: int
+    encode: Callable[[Any], int]
 
 
 class Scratch:
@@ -32,33 +41,36 @@ class Scratch:
     def take(self, dtype: torch.dtype, numel: int) -> Buffer:
         offset = round_up(self.nbytes, _SCRATCH_ALIGNMENT)
         self.nbytes = offset + numel * dtype.itemsize
-        return Buffer(dtype, aligned=True, offset=offset, numel=numel)
+        return Buffer(dtype, alignment=VECTOR_BYTES, offset=offset, numel=numel)
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel launch. The kernel's parameters are `buffers`, then `scalars`, then `constants`."""
+    """One kernel launch. The kernel's parameters are `operands`, then `scalars`, then `constants`."""
 
     kernel: Any
     programs: int
     warps: int
-    buffers: tuple[Buffer, ...]
+    operands: tuple[Buffer | Number, ...]
+    grouped: bool  # whether the kernel takes its operands as one tuple, and so any number of them
     scalars: tuple[Any, ...]
     constants: tuple[Any, ...]
 
     def __str__(self) -> str:
-        names = self.kernel.arg_names[len(self.buffers) + len(self.scalars) :]
+        names = self.kernel.arg_names[-len(self.constants) :]
         constants = ", ".join(f"{name}={value}" for name, value in zip(names, self.constants, strict=True))
         return f"{self.kernel.__name__}: {self.programs} programs of {self.warps} warps, {constants}"
 
 
 def launch(kernel: Any, programs: int, warps: int, *arguments: Any, **constants: Any) -> Launch:
-    """A `Launch`, written like the kernel call that it stands for."""
+    """A `Launch`, written like the kernel call that it stands for. A list groups the operands."""
     if programs > MAX_PROGRAMS:
         raise RuntimeError(f"input is too large: it needs {programs} GPU programs, and a launch has {MAX_PROGRAMS}")
-    buffers = tuple(argument for argument in arguments if isinstance(argument, Buffer))
+    grouped = isinstance(arguments[0], list)
+    operands = tuple(arguments[0] if grouped else (item for item in arguments if isinstance(item, Buffer)))
+    scalars = arguments[1 if grouped else len(operands) :]
     ordered = tuple(constants[name] for name in kernel.arg_names[len(arguments) :])
-    return Launch(kernel, programs, warps, buffers, arguments[len(buffers) :], ordered)
+    return Launch(kernel, programs, warps, operands, grouped, scalars, ordered)
 
 
 @dataclass(frozen=True)
@@ -66,7 +78,7 @@ class TorchCall:
     """A step that torch performs, on flat views of scratch memory."""
 
     function: Callable[..., object]
-    buffers: tuple[Buffer, ...]
+    operands: tuple[Buffer, ...]
     scalars: tuple[Any, ...]
 
     def __str__(self) -> str:

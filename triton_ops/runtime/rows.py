@@ -1,10 +1,12 @@
-"""Stride analysis: any tensor, seen as rows along one of its dimensions."""
+"""Any tensor, seen as rows along one of its dimensions."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton.language as tl
+
+from triton_ops.runtime.strides import collapse, dense_strides
 
 VECTOR_BYTES = 16
 
@@ -35,6 +37,7 @@ class Rows(NamedTuple):
 def make_rows(length: int, step: int, sizes: Sequence[int], strides: Sequence[int], vector: int = 1) -> Rows:
     """`vector` is the elements in 16 bytes if the first row starts on such a boundary, and otherwise 1."""
     step = step if length > 1 else 1
+    strides = strides if math.prod(sizes) > 1 else [0]
     aligned = step == 1 and all(extent % vector == 0 for extent in (length, *strides))
     align = vector if aligned else 1
     return Rows(
@@ -56,18 +59,9 @@ def packed_rows(total: int, length: int, vector: int = 1) -> Rows:
 def pair_rows(shape: Sequence[int], strides: Sequence[int], dim: int, length: int, vector: int) -> tuple[Rows, Rows]:
     """The rows along `dim` of a tensor, and of a contiguous result that has `length` there, numbered alike."""
     result_shape = [length if axis == dim else size for axis, size in enumerate(shape)]
-    result_strides = [math.prod(result_shape[axis + 1 :]) for axis in range(len(shape))]
-    batch_axes = [axis for axis, size in enumerate(shape) if axis != dim and size > 1]
-    merged: list[tuple[int, int, int]] = []
-    for axis in sorted(batch_axes, key=lambda axis: (strides[axis], -axis)):
-        size, stride, result_stride = shape[axis], strides[axis], result_strides[axis]
-        if merged:
-            inner_size, inner_stride, inner_result_stride = merged[-1]
-            if (stride, result_stride) == (inner_size * inner_stride, inner_size * inner_result_stride):
-                merged[-1] = (inner_size * size, inner_stride, inner_result_stride)
-                continue
-        merged.append((size, stride, result_stride))
-    sizes, source_strides, target_strides = zip(*(merged or [(1, 0, 0)]), strict=True)
+    result_strides = dense_strides(result_shape, range(len(shape))[::-1])
+    batch_axes = sorted((axis for axis in range(len(shape)) if axis != dim), key=lambda axis: (strides[axis], -axis))
+    sizes, (source_strides, target_strides) = collapse(shape, [strides, result_strides], batch_axes)
     return (
         make_rows(shape[dim], strides[dim], sizes, source_strides, vector),
         make_rows(length, result_strides[dim], sizes, target_strides),

@@ -1,14 +1,14 @@
 """The public `topk`."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
 
-from triton_ops.ops.dispatch import needs_autograd, needs_dispatcher
+from triton_ops.ops.dispatch import is_observed, is_plain, needs_autograd
+from triton_ops.ops.out import resize_out
 from triton_ops.ops.topk.checks import as_int, check_out, check_types
 from triton_ops.ops.topk.eager import Pair, topk_eager
-from triton_ops.ops.topk.library import PlainTopK, TransformableTopK, topk_op
+from triton_ops.ops.topk.library import entries
 
 
 def topk(
@@ -39,11 +39,10 @@ def topk(
     if out is not None:
         check_out(out, input)
 
-    if needs_dispatcher(input):
-        transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
-        result = (TransformableTopK.apply if transformed else topk_op)(input, k, dim, largest, sorted)
+    if is_observed() or not is_plain(input):
+        result = entries.observed(input, k, dim, largest, sorted)
     elif needs_autograd(input):
-        result = PlainTopK.apply(input, k, dim, largest, sorted)
+        result = entries.with_autograd(input, k, dim, largest, sorted)
     else:
         result = topk_eager(input, k, dim, largest, sorted)
     return torch.return_types.topk(result if out is None else _write_out(result, out))
@@ -52,10 +51,6 @@ def topk(
 def _write_out(result: Pair, out: Sequence[torch.Tensor]) -> Pair:
     """Copying the k winners lets `out` have any strides, and even overlap the input."""
     for target, source in zip(out, result, strict=True):
-        if target.shape != source.shape:
-            if target.numel() > 0 and not torch.compiler.is_compiling():
-                message = f"topk: out was resized from {list(target.shape)} to {list(source.shape)}"
-                warnings.warn(message, stacklevel=3)
-            target.resize_(source.shape)
+        resize_out("topk", target, source.shape, source.stride())
         target.copy_(source)
     return out[0], out[1]

@@ -6,17 +6,8 @@ from typing import Any
 
 import torch
 
-DTYPES = (
-    torch.float16,
-    torch.bfloat16,
-    torch.float32,
-    torch.float64,
-    torch.uint8,
-    torch.int8,
-    torch.int16,
-    torch.int32,
-    torch.int64,
-)
+from triton_ops.ops.checks import REAL_DTYPES, check_dense, check_dtype
+from triton_ops.ops.out import check_writable, refuse_autograd
 
 
 def as_int(name: str, value: Any) -> Any:
@@ -33,21 +24,12 @@ def check_types(input: object, largest: object, sorted: object) -> None:
         raise TypeError(f"topk: largest must be a bool, not {type(largest).__name__}")
     if not isinstance(sorted, bool):
         raise TypeError(f"topk: sorted must be a bool, not {type(sorted).__name__}")
-    if input.layout != torch.strided or input.is_nested:
-        kind = "nested" if input.is_nested else input.layout
-        raise NotImplementedError(f"topk: input must be a dense tensor, but it is {kind}")
-
-
-def check_device(device: torch.device) -> None:
-    if device.type not in ("cuda", "cpu", "meta"):
-        raise NotImplementedError(f"topk: input must be on a CUDA or ROCm device or on the CPU, but it is on {device}")
+    check_dense("topk", "input", input)
 
 
 def result_shape(shape: Sequence[int], dtype: torch.dtype, k: int, dim: int) -> list[int]:
     """The shape of the values and the indices, once the arguments have passed."""
-    if dtype not in DTYPES:
-        names = ", ".join(str(supported).removeprefix("torch.") for supported in DTYPES)
-        raise NotImplementedError(f"topk: input has dtype {dtype}, which is not one of {names}")
+    check_dtype("topk", "input", dtype, REAL_DTYPES)
     rank = max(len(shape), 1)
     if not -rank <= dim < rank:
         raise IndexError(
@@ -69,11 +51,7 @@ def check_out(out: Any, input: torch.Tensor) -> None:
     for name, tensor, dtype in (("out[0] (values)", out[0], input.dtype), ("out[1] (indices)", out[1], torch.int64)):
         if tensor.dtype != dtype:
             raise RuntimeError(f"topk: {name} must have dtype {dtype}, but it has {tensor.dtype}")
-        if tensor.device != input.device:
-            raise RuntimeError(f"topk: {name} must be on {input.device} like input, but it is on {tensor.device}")
-        if tensor.numel() > 0 and any(tensor.size(d) > 1 and tensor.stride(d) == 0 for d in range(tensor.ndim)):
-            raise RuntimeError(f"topk: {name} is expanded, so several of its elements share one memory location")
+        check_writable("topk", name, tensor, input.device)
     if out[0] is out[1]:
         raise RuntimeError("topk: out[0] (values) and out[1] (indices) are the same tensor")
-    if torch.is_grad_enabled() and (input.requires_grad or out[0].requires_grad):
-        raise RuntimeError("topk: out= does not support automatic differentiation, but an argument requires grad")
+    refuse_autograd("topk", (input, *out))

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from triton_ops import reference
-from triton_ops.ops.topk.checks import check_device, result_shape
+from triton_ops.ops.checks import check_device
+from triton_ops.ops.topk.checks import result_shape
 from triton_ops.ops.topk.configs import Problem
 from triton_ops.ops.topk.planning import plan_topk
 from triton_ops.runtime.device import multiprocessors, runs_kernels
@@ -60,7 +61,7 @@ def _prepare(
     largest: bool,
     sorted: bool,
 ) -> Callable[[torch.Tensor], Pair]:
-    check_device(device)
+    check_device("topk", "input", device)
     size = result_shape(shape, dtype, k, dim)
     if 0 in size or device.type == "meta":
         return lambda input: empty_result(input, size)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from triton_ops.ops.dispatch import make_entries
 from triton_ops.ops.topk.checks import result_shape
 from triton_ops.ops.topk.eager import Pair, empty_result, topk_eager
 
@@ -36,6 +37,7 @@ def _vmap(info: Any, in_dims: Any, input: torch.Tensor, k: int, dim: int, larges
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Pair) -> None:
     ctx.input_shape, ctx.dim = inputs[0].shape, inputs[2]
     ctx.save_for_backward(output[1])
+    ctx.save_for_forward(output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
@@ -50,35 +52,8 @@ def _backward(ctx: Any, grad: torch.Tensor | None, _: object) -> tuple[torch.Ten
     return grad, None, None, None, None
 
 
-torch.library.register_autograd(_NAME, _backward, setup_context=_remember)
+def _jvp(ctx: Any, tangent: torch.Tensor, *_: object) -> tuple[torch.Tensor, None]:
+    return tangent.gather(ctx.dim, *ctx.saved_tensors), None
 
 
-class PlainTopK(torch.autograd.Function):
-    """Autograd for plain tensors. Without `setup_context`, `apply` does not inspect a signature on every call."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Pair:
-        output = topk_eager(*inputs)
-        TransformableTopK.setup_context(ctx, inputs, output)
-        return output
-
-    backward = staticmethod(_backward)
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: torch.Tensor, *_: object) -> tuple[torch.Tensor, None]:
-        return tangent.gather(ctx.dim, *ctx.saved_tensors), None
-
-
-class TransformableTopK(PlainTopK):
-    """Autograd under `torch.func` and in forward mode, which the registered op's own does not support."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(input: torch.Tensor, k: int, dim: int, largest: bool, sorted: bool) -> Pair:
-        return topk_op(input, k, dim, largest, sorted)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Pair) -> None:
-        _remember(ctx, inputs, output)
-        ctx.save_for_forward(output[1])
+entries = make_entries(topk_op, topk_eager, _remember, _backward, _jvp)

@@ -16,7 +16,7 @@ from triton_ops.ops.topk.configs import WARP, Block, Config, Nested, Problem, Pr
 from triton_ops.ops.topk.heuristic import choose_config
 from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.runtime.plan import Buffer, Plan, Scratch, Step, TorchCall, launch
-from triton_ops.runtime.rows import packed_rows
+from triton_ops.runtime.rows import VECTOR_BYTES, packed_rows
 
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WORD = 32  # slots in a word of the shortlist's bit mask, and so the least that a block may hold
@@ -39,9 +39,9 @@ def plan_topk(problem: Problem, config: Config | None = None) -> Plan:
         raise ValueError(f"config {config} cannot take k = {problem.k} of n = {problem.n} {problem.dtype} elements")
     scratch = Scratch()
     operands = _Operands(
-        Buffer(problem.dtype, tensor=0, aligned=problem.src.is_aligned),
-        Buffer(problem.dtype, tensor=1),
-        Buffer(torch.int64, tensor=2),
+        Buffer(problem.dtype, operand=0, alignment=VECTOR_BYTES if problem.src.is_aligned else 0),
+        Buffer(problem.dtype, operand=1),
+        Buffer(torch.int64, operand=2),
     )
     steps = _steps(problem, config, operands, scratch)
     return Plan(config, tuple(steps), scratch.nbytes)

@@ -1,6 +1,6 @@
 """The top-k workloads of the benchmark."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -78,12 +78,10 @@ WORKLOADS = (
     Workload("expert-choice", (16384, 64), 512, float32, dim=0),
 )
 
-QUICK_WORKLOADS = tuple(
-    workload for workload in WORKLOADS if workload.name in ("moe-dsv3", "mid-rows", "sae-32k", "sample-64", "channels")
-)
+_QUICK = ("moe-dsv3", "mid-rows", "sae-32k", "sample-64", "channels")
 
 # Small enough for the interpreter.
-SMALL_WORKLOADS: tuple[Workload, ...] = (
+_SMALL = (
     Workload("short-rows", (8, 64), 4, float32),
     Workload("middle-rows", (2, 1000), 40, bfloat16),
     Workload("long-rows", (2, 20001), 16, float32),
@@ -92,7 +90,12 @@ SMALL_WORKLOADS: tuple[Workload, ...] = (
 )
 
 
-def tiny_calls(device: torch.device) -> dict[str, dict[str, Callable[[], object]]]:
+def cases(quick: bool, timed: bool, kinds: Sequence[str]) -> list[Case]:
+    chosen = [each for each in WORKLOADS if each.name in _QUICK or not quick] if timed else _SMALL
+    return [workload.case(kind) for workload in chosen for kind in kinds]
+
+
+def tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:
     """Calls so small that only the host's work counts."""
     input = torch.randn(4, 64, device=device)
-    return {"topk": {OURS: lambda: topk(input, 4), TORCH: lambda: torch.topk(input, 4)}}
+    return {OURS: lambda: topk(input, 4), TORCH: lambda: torch.topk(input, 4)}

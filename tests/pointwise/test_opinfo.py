@@ -1,0 +1,37 @@
+"""torch's own reference inputs for each op: shapes, layouts, scalars and extreme values."""
+
+import pytest
+import torch
+from pointwise_support import ON_GPU, ROUNDED_DIVS, check_op, defined_divisor
+from support import DEVICE
+
+from triton_ops.ops.pointwise.table import BINARY_NAMES
+
+VARIANTS = {"div": "no_rounding_mode", "div_trunc": "trunc_rounding", "div_floor": "floor_rounding"}
+MAX_INTERPRETED_ELEMENTS = 4096
+
+
+def op_info(name):
+    from torch.testing._internal.common_methods_invocations import op_db  # takes seconds, so not while collecting
+
+    key = ("div", VARIANTS[name]) if name in VARIANTS else (name, "")
+    return next(info for info in op_db if (info.name, info.variant_test_name) == key)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in (*BINARY_NAMES, *ROUNDED_DIVS, "where") if name != "squared_difference"]
+)
+def test_reference_inputs(name):
+    checked = 0
+    for sample in op_info(name).reference_inputs(str(DEVICE), torch.int16 if "bitwise" in name else torch.float32):
+        operands = [sample.input, *sample.args]
+        if name == "where":
+            operands[:2] = operands[1::-1]  # OpInfo puts the condition second
+        if any(x.is_complex() if torch.is_tensor(x) else isinstance(x, complex) for x in operands):
+            continue
+        if not ON_GPU and any(torch.is_tensor(x) and x.numel() > MAX_INTERPRETED_ELEMENTS for x in operands):
+            continue
+        options = {key: value for key, value in sample.kwargs.items() if key != "rounding_mode"}
+        check_op(name, *operands[:-1], defined_divisor(name, *operands[-2:]), **options)
+        checked += 1
+    assert checked >= 15

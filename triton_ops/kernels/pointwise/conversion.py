@@ -1,0 +1,38 @@
+"""Changes of dtype, as torch makes them."""
+
+import triton
+import triton.language as tl
+
+from triton_ops.kernels.portable import float32_to_half, half_to_float32
+
+
+@triton.constexpr_function
+def _is_half(dtype: tl.dtype) -> bool:
+    return dtype.is_floating() and dtype.primitive_bitwidth == 16
+
+
+@triton.jit
+def convert(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """To and from a 16-bit float by way of float32, so a float64 is rounded twice."""
+    if x.dtype == DTYPE:
+        return x
+    elif _is_half(x.dtype):
+        return convert(half_to_float32(x), DTYPE)
+    elif _is_half(DTYPE):
+        return float32_to_half(x.to(tl.float32), DTYPE)
+    elif DTYPE == tl.int1:
+        return x != 0
+    else:
+        return x.to(DTYPE)
+
+
+@triton.jit
+def round_as(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`x` after a stay in a variable of `DTYPE`."""
+    return convert(convert(x, DTYPE), x.dtype)
+
+
+@triton.jit
+def float_from_bits(bits: tl.tensor) -> tl.tensor:
+    """A Python float travels as the bits of a float64, because Triton would round it to float32."""
+    return bits.to(tl.float64, bitcast=True)

@@ -1,0 +1,64 @@
+"""What Triton's interpreter lacks or gets wrong. On a GPU each of these is the plain operation."""
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from triton_ops.runtime.device import INTERPRETED
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+
+
+@triton.constexpr_function
+def _in_numpy(name: str, *operands: tl.tensor) -> tl.tensor:
+    """libdevice does not run in the interpreter, whose tensors are NumPy arrays."""
+    first = operands[0]
+    data = [operand.handle.data.astype(np.float64) for operand in operands]
+    result = data[0] * data[1] + data[2] if name == "fma" else getattr(np, name)(*data)
+    return tl.tensor(type(first.handle)(result.astype(first.handle.data.dtype), first.dtype), first.type)
+
+
+@triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    return _in_numpy("fma", a, b, c) if _INTERPRETED else tl.fma(a, b, c)
+
+
+@triton.jit
+def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Triton's own `%` on floats is inexact."""
+    return _in_numpy("fmod", a, b) if _INTERPRETED else libdevice.fmod(a, b)
+
+
+@triton.jit
+def power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return _in_numpy("power", a, b) if _INTERPRETED else libdevice.pow(a, b)
+
+
+@triton.jit
+def atan2(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return _in_numpy("arctan2", a, b) if _INTERPRETED else libdevice.atan2(a, b)
+
+
+@triton.jit
+def log(x: tl.tensor) -> tl.tensor:
+    return _in_numpy("log", x) if _INTERPRETED else libdevice.log(x)
+
+
+@triton.jit
+def half_to_float32(x: tl.tensor) -> tl.tensor:
+    if _INTERPRETED and x.dtype == tl.bfloat16:
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
+def float32_to_half(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Rounds to nearest even, where the interpreter would truncate."""
+    if _INTERPRETED and DTYPE == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return tl.where(x != x, 0x7FFF, rounded).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(DTYPE)

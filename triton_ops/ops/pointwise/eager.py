@@ -1,0 +1,129 @@
+"""Check, plan and launch for real tensors. All but the launch is cached by what the plan depends on."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from triton_ops import reference
+from triton_ops.ops.checks import check_dtype
+from triton_ops.ops.out import check_writable, resize_out
+from triton_ops.ops.pointwise.inference import DTYPES, Inferred, Layout, Signature, infer
+from triton_ops.ops.pointwise.planning import plan_pointwise
+from triton_ops.ops.pointwise.table import Op
+from triton_ops.ops.pointwise.values import cast
+from triton_ops.runtime.device import runs_kernels
+from triton_ops.runtime.execution import bind
+from triton_ops.runtime.strides import is_dense
+
+NUMBER_TYPES = (float, int, bool)
+
+
+def run_eager(op: Op, operands: Sequence[Any]) -> torch.Tensor:
+    return _prepare(op, torch.get_default_dtype(), *keys_of(operands))(*operands)[0]
+
+
+def run_eager_into(op: Op, operands: Sequence[Any], out: torch.Tensor) -> None:
+    keys = keys_of(operands)
+    result = _infer(op, torch.get_default_dtype(), *keys).result
+    prepare_out(op, operands, out, result)
+    _prepare_into(op, torch.get_default_dtype(), *keys, *keys_of([out]))(*operands, out)
+
+
+def prepare_out(op: Op, operands: Sequence[Any], out: torch.Tensor, result: Any) -> None:
+    """Checks that `out` can take `result`, which is a tensor or its `Layout`, and resizes it."""
+    check_dtype(op.function, "out", out.dtype, DTYPES)
+    check_writable(op.function, "out", out, result.device)
+    casts = op.function not in ("where", "select")
+    if out.dtype != result.dtype and not (casts and torch.can_cast(result.dtype, out.dtype)):
+        raise RuntimeError(
+            f"{op.function}: the result has dtype {result.dtype}, which can't be cast to out's {out.dtype}"
+        )
+    if out.shape != result.shape:
+        if any(operand is out for operand in operands):
+            shapes = f"its shape {list(out.shape)} doesn't match the broadcast shape {list(result.shape)}"
+            raise RuntimeError(f"{op.function}: out is also an operand, and {shapes}")
+        resize_out(op.function, out, result.shape, result.strides if isinstance(result, Layout) else result.stride())
+
+
+def keys_of(operands: Sequence[Any]) -> list[Any]:
+    """Signatures as plain tuples, which are much quicker to make than `Layout`s."""
+    return [
+        type(x) if type(x) in NUMBER_TYPES else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
+        for x in operands
+    ]
+
+
+def signatures_of(keys: Sequence[Any]) -> list[Signature]:
+    return [key if isinstance(key, type) else Layout(*key) for key in keys]
+
+
+@functools.lru_cache(maxsize=4096)
+def _infer(op: Op, default_dtype: torch.dtype, *keys: Any) -> Inferred:
+    return infer(op, signatures_of(keys))
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepare(op: Op, default_dtype: torch.dtype, *keys: Any) -> Callable[..., Sequence[torch.Tensor]]:
+    value, result = _infer(op, default_dtype, *keys)
+    allocate = functools.partial(torch.empty_strided, result.shape, result.strides, dtype=result.dtype)
+    if 0 in result.shape or result.device.type == "meta":
+        return lambda *operands: [allocate(device=result.device)]
+    if not runs_kernels(result.device):
+        return lambda *operands: [_with_strides(reference.pointwise(op.name, *operands), result.strides)]
+    return bind(plan_pointwise([value], [*signatures_of(keys), result]), result.device, [allocate(device="meta")])
+
+
+def _with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """A compiler has been promised these strides, and the reference's several steps can end in others."""
+    return (
+        tensor if tensor.stride() == tuple(strides) else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepare_into(op: Op, default_dtype: torch.dtype, *keys: Any) -> Callable[..., None]:
+    layouts, out = signatures_of(keys), Layout(*keys[-1])
+    if 0 in out.shape or out.device.type == "meta":
+        return lambda *operands: None
+    check_overlap = _overlap_check(op, layouts[:-1], out)
+    value = cast(_infer(op, default_dtype, *keys[:-1]).value, out.dtype)
+    write = bind(plan_pointwise([value], layouts), out.device) if runs_kernels(out.device) else None
+
+    def run(*operands: Any) -> None:
+        check_overlap(*operands)
+        if write is None:
+            operands[-1].copy_(reference.pointwise(op.name, *operands[:-1]))
+        else:
+            torch.autograd.graph.increment_version(operands[-1])
+            write(*operands)
+
+    return run
+
+
+def _overlap_check(op: Op, signatures: Sequence[Signature], out: Layout) -> Callable[..., None]:
+    """As in torch, `out` may be an operand but not part of one, and tensors with gaps are not examined."""
+
+    def extent(tensor: Signature) -> int:
+        """Bytes, for a tensor that can be examined."""
+        examined = isinstance(tensor, Layout) and tensor.device == out.device and is_dense(*tensor[:2])
+        return math.prod(tensor.shape) * tensor.dtype.itemsize if isinstance(tensor, Layout) and examined else 0
+
+    out_bytes = extent(out)
+    suspects = [
+        (position, extent(tensor), extent(tensor) == out_bytes and tensor.strides == out.strides)
+        for position, tensor in enumerate(signatures)
+        if isinstance(tensor, Layout) and extent(tensor) and out_bytes
+    ]
+
+    def check(*operands: Any) -> None:
+        start = operands[-1].data_ptr()
+        for position, nbytes, alike in suspects:
+            distance = start - operands[position].data_ptr()
+            if -out_bytes < distance < nbytes and not (alike and distance == 0):
+                name = op.operands[position]
+                raise RuntimeError(f"{op.function}: out and {name} overlap in part; clone {name} before the call")
+
+    return check

@@ -1,0 +1,92 @@
+"""Checks a call's operands, and works out its result: device, shape, layout and expression. Sizes may be symbolic."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from triton_ops.ops.checks import REAL_DTYPES, check_device, check_dtype
+from triton_ops.ops.pointwise.lowering import Context
+from triton_ops.ops.pointwise.table import Op
+from triton_ops.ops.pointwise.values import Operand, Tier, Value
+from triton_ops.runtime.strides import axis_order, broadcast_strides, dense_strides, is_dense
+
+DTYPES = (torch.bool, *REAL_DTYPES)
+
+
+class Layout(NamedTuple):
+    """All that a plan needs to know of a tensor. Of a Python number it needs only the type."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+    device: torch.device
+    misalignment: int = 0  # bytes past a 16-byte boundary
+
+
+Signature = Layout | type
+
+
+class Inferred(NamedTuple):
+    value: Value
+    result: Layout
+
+
+def infer(op: Op, signatures: Sequence[Signature]) -> Inferred:
+    tensors = {name: each for name, each in zip(op.operands, signatures, strict=True) if isinstance(each, Layout)}
+    for name, tensor in tensors.items():
+        check_dtype(op.function, name, tensor.dtype, DTYPES)
+    device, shape = _device(op, tensors), _shape(op, tensors)
+    operands = [_operand(op, position, signature, device) for position, signature in enumerate(signatures)]
+    value = op.lower(Context(op.function, on_gpu=device.type != "cpu"), *operands)
+    return Inferred(value, Layout(shape, _strides(op, shape, signatures), value.dtype, device))
+
+
+def _operand(op: Op, position: int, signature: Signature, device: torch.device) -> Operand:
+    label = f"{op.function}: {op.operands[position]}"
+    if isinstance(signature, Layout):
+        tier = Tier.TENSOR if len(signature.shape) else Tier.ZERO_DIM
+        return Operand(signature.dtype, tier, position, label, on_host=signature.device != device)
+    dtypes: dict[Any, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
+    return Operand(dtypes[signature], Tier.PYTHON_NUMBER, position, label, on_host=True)
+
+
+def _device(op: Op, tensors: dict[str, Layout]) -> torch.device:
+    """A 0-d CPU tensor may join tensors on any device."""
+    placed = {name: each.device for name, each in tensors.items() if len(each.shape) or each.device.type != "cpu"}
+    if len(set(placed.values())) > 1:
+        places = ", ".join(f"{name} is on {device}" for name, device in placed.items())
+        raise RuntimeError(f"{op.function}: expected all tensors to be on the same device, but {places}")
+    for name, device in placed.items():
+        check_device(op.function, name, device)
+    return next(iter(placed.values()), torch.device("cpu"))
+
+
+def _shape(op: Op, tensors: dict[str, Layout]) -> tuple[int, ...]:
+    shape = [1] * max((len(tensor.shape) for tensor in tensors.values()), default=0)
+    for tensor in tensors.values():
+        for axis, size in enumerate(tensor.shape, len(shape) - len(tensor.shape)):
+            if shape[axis] == 1:
+                shape[axis] = size
+            elif size != 1 and size != shape[axis]:
+                shapes = ", ".join(f"{name} has shape {list(each.shape)}" for name, each in tensors.items())
+                sizes = f"size {shape[axis]} must match size {size} at dimension {axis}"
+                raise RuntimeError(f"{op.function}: the operands do not broadcast: {shapes}, and {sizes}")
+    return tuple(shape)
+
+
+def _strides(op: Op, shape: tuple[int, ...], signatures: Sequence[Signature]) -> Sequence[int]:
+    """The result has no gaps, and its axes are in the order of the operands' own."""
+    row_major, channels_last = range(len(shape))[::-1], (1, 3, 2, 0)
+    if 0 in shape or (op.function == "pow" and not isinstance(signatures[0], Layout)):
+        return dense_strides([size or 1 for size in shape], row_major)
+    tensors = [each for each in signatures if isinstance(each, Layout)]
+    # torch looks for these layouts first, which shows only in the strides of axes of size 1.
+    if len(tensors) == len(signatures) and all(tuple(tensor.shape) == shape for tensor in tensors):
+        for order in (row_major, channels_last)[: 2 if len(shape) == 4 else 1]:
+            dense = dense_strides(shape, order)
+            if all(each.strides[axis] == dense[axis] for each in tensors for axis in order if shape[axis] != 1):
+                return dense
+        if all(tensor.strides == tensors[0].strides for tensor in tensors) and is_dense(shape, tensors[0].strides):
+            return tensors[0].strides
+    return dense_strides(shape, axis_order(shape, [broadcast_strides(*each[:2], shape) for each in tensors]))
