@@ -251,3 +251,26 @@ def test_opcodes():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(3, device=DEVICE))
+
+
+def hard_powers(count):
+    """Results from the denormals to near overflow, where an error in the logarithm is magnified most."""
+    for a in (torch.rand(count) * 1.5 + 0.5, 1 + torch.rand(count) * 1e-3 + 1e-6, (torch.rand(count) * 270 - 145).exp2()):
+        yield a.to(DEVICE), ((torch.rand(count) * 275 - 148) / a.log2()).to(DEVICE)
+
+
+def test_float32_pow_is_within_one_ulp_of_the_truth():
+    for a, b in hard_powers(2**22 if ON_GPU else 2**13):
+        rounded = (a.double() ** b.double()).float()
+        assert (triton_ops.pow(a, b).view(torch.int32) - rounded.view(torch.int32)).abs().max() <= 1
+
+
+@pytest.mark.gpu
+def test_float32_pow_stays_close_to_torch_where_it_is_hardest():
+    for a, b in hard_powers(2**22):
+        check_op("pow", a, b)
+
+
+def test_powers_that_float32_can_hold_are_exact():
+    a, b = torch.arange(-250.0, 250, device=DEVICE)[:, None], torch.arange(4.0, device=DEVICE)
+    assert torch.equal(triton_ops.pow(a, b), (a.long() ** b.long()).float())

@@ -6,6 +6,7 @@ import triton.language as tl
 from triton_ops.kernels import portable
 from triton_ops.kernels.pointwise.conversion import round_as
 from triton_ops.kernels.pointwise.division import reciprocal
+from triton_ops.kernels.pointwise.float_power import float32_power
 
 
 @triton.jit
@@ -21,9 +22,11 @@ def _integer_power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if a.dtype.is_floating():
+def power(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if a.dtype == tl.float64:
         return portable.power(a, b)
+    elif a.dtype == tl.float32:
+        return float32_power(a, b, DTYPE == tl.float32)
     else:
         return _integer_power(a, b)
 
@@ -55,5 +58,5 @@ def power_by_number(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tenso
     elif b == -2:
         result = reciprocal(round_as(a * a, DTYPE))
     else:
-        result = portable.power(a, round_as(b, DTYPE))
+        result = power(a, round_as(b, DTYPE), DTYPE)
     return result

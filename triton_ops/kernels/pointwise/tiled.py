@@ -96,4 +96,6 @@ def tiled_kernel(
     if planes.in_vectors != 0:
         _tile(arguments, coordinates, planes, EXPRESSION, ACROSS, DOWN, VECTOR)
     else:
-        _tile(arguments, coordinates, planes, EXPRESSION, ACROSS, DOWN, 1)
+        # Triton gives all accesses of one shape the widest layout among them. Another shape lets these scalar ones
+        # put neighbouring elements in neighbouring threads, which touches a quarter of the cache lines.
+        _tile(arguments, (across[None, :, :], down[None, :, :]) + coordinates[2:], planes, EXPRESSION, ACROSS, DOWN, 1)

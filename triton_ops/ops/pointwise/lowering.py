@@ -140,15 +140,12 @@ def rounded_div(on_gpu: Any, by_number: Any, on_cpu: Any) -> Lowering:
 
 
 def pow(context: Context, a: Value, b: Value) -> Value:
-    if not b.on_host:
-        return plain(power.power, not_bool)(context, a, b)
-    dtype = common_dtype(a, b)
-    if dtype.is_floating_point:
+    dtype = (any_dtype if b.on_host else not_bool)(context, a, b)
+    base, is_number = _rounded(a, dtype), b.tier == Tier.PYTHON_NUMBER
+    if b.on_host and dtype.is_floating_point:
         exponent = cast(b, compute_dtype(dtype), fits=dtype if dtype in HALF_DTYPES or context.on_gpu else None)
-        call = apply(power.power_by_number, _rounded(a, dtype), exponent, constant=dtype)
-        return cast(replace(call, takes_scalars=True), dtype)
-    exponent = _rounded(b, dtype, fits=dtype, exponent=b.tier == Tier.PYTHON_NUMBER)
-    return cast(apply(power.power, _rounded(a, dtype), exponent), dtype)
+        return cast(replace(apply(power.power_by_number, base, exponent, constant=dtype), takes_scalars=True), dtype)
+    return cast(apply(power.power, base, _rounded(b, dtype, fits=dtype, exponent=is_number), constant=dtype), dtype)
 
 
 def in_float32(lowering: Lowering) -> Lowering:

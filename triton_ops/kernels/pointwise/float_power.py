@@ -1,0 +1,122 @@
+"""a ** b in float32, as 2 ** (b log2 a).
+
+The libdevice that Triton ships has an older `pow` than torch's, which takes 120 instructions and is less accurate.
+An error in log2 a is magnified by up to 256, so with `PRECISE` the large terms are each carried as a float and its
+rounding error, and the result is within 1 ulp. A result that will be rounded to 16 bits needs none of that.
+"""
+
+import math
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from triton_ops.kernels.portable import fma
+
+_SQRT_HALF_BITS = tl.constexpr(0x3F3504F3)
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding this rounds to a whole number, which then stands in the low bits
+_INF = tl.constexpr(math.inf)
+
+
+@triton.constexpr_function
+def _log_term(degree: int) -> float:
+    """log2 m is the sum of these times s ** degree over the odd degrees, where s = (m - 1) / (m + 1)."""
+    return 2 / math.log(2) / degree
+
+
+@triton.constexpr_function
+def _exp_term(degree: int) -> float:
+    return math.log(2) ** degree / math.factorial(degree)
+
+
+@triton.constexpr_function
+def _lost_in_float32(constant: float) -> float:
+    return constant - float(np.float32(constant))
+
+
+@triton.jit
+def _times_plus(x: tl.tensor, CONSTANT: tl.constexpr, y: tl.tensor) -> tl.tensor:
+    return fma(x, tl.full(x.shape, CONSTANT, tl.float32), y)
+
+
+@triton.jit
+def _horner(total: tl.tensor, x: tl.tensor, CONSTANT: tl.constexpr) -> tl.tensor:
+    return fma(total, x, tl.full(x.shape, CONSTANT, tl.float32))
+
+
+@triton.jit
+def _accumulate(high: tl.tensor, low: tl.tensor, x: tl.tensor, CONSTANT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """high + low + x * CONSTANT, with all that rounding loses moved to `low`. The product must not dwarf `high`."""
+    total = _times_plus(x, CONSTANT, high)
+    return total, _times_plus(x, CONSTANT, high - total) + _times_plus(x, _lost_in_float32(CONSTANT), low)
+
+
+@triton.jit
+def _log2(x: tl.tensor, PRECISE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A high and a low part, for a positive, finite x = m * 2 ** exponent, with m between the roots of 1/2 and 2."""
+    denormal = x < 2.0**-126
+    bits = tl.where(denormal, x * 2.0**24, x).to(tl.int32, bitcast=True)
+    shift = (bits - _SQRT_HALF_BITS) >> 23
+    m = (bits - (shift << 23)).to(tl.float32, bitcast=True)
+    exponent = (shift - tl.where(denormal, 24, 0)).to(tl.float32)
+
+    inverse = 1 / (m + 1)
+    s = (m - 1) * inverse
+    square = s * s
+    cube = square * s
+    tail = tl.full(x.shape, _log_term(11 if PRECISE else 7), tl.float32)
+    for degree in tl.static_range(9 if PRECISE else 5, 3, -2):
+        tail = _horner(tail, square, _log_term(degree))
+    if PRECISE:
+        s_error = fma(s, 1 - m, _times_plus(s, -2, m - 1)) * inverse
+        cube_error = fma(s, fma(s, s, square * -1), fma(s, square, cube * -1))
+        low = _times_plus(cube_error, _log_term(3), tail * square * cube)
+        low = _times_plus(fma(s_error, square, s_error), _log_term(1), low)
+        high, low = _accumulate(exponent, low, s, _log_term(1))
+        return _accumulate(high, low, cube, _log_term(3))
+    else:
+        return _times_plus(s, _log_term(1), fma(_horner(tail, square, _log_term(3)), cube, exponent)), s
+
+
+@triton.jit
+def _exp2_of_product(b: tl.tensor, high: tl.tensor, low: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    """2 ** (b (high + low)), for a product below 200 in size. Only `PRECISE` looks at `low`."""
+    shifted = fma(b, high, tl.full(b.shape, _ROUNDER, tl.float32))
+    minus_whole = _ROUNDER - shifted
+    fraction = fma(b, high, minus_whole)
+    if PRECISE:
+        product = b * high
+        near, far = product + minus_whole, fma(b, low, fma(b, high, product * -1))
+        fraction = near + far
+        fraction_error = (near - fraction) + far
+    tail = tl.full(b.shape, _exp_term(8 if PRECISE else 6), tl.float32)
+    for degree in tl.static_range(7 if PRECISE else 5, 1, -1):
+        tail = _horner(tail, fraction, _exp_term(degree))
+    if PRECISE:
+        one = tl.full(b.shape, 1, tl.float32)
+        result, rest = _accumulate(one, tail * (fraction * fraction), fraction, _exp_term(1))
+        result += _times_plus(fraction_error * result, _exp_term(1), rest)
+    else:
+        result = _horner(_horner(tail, fraction, _exp_term(1)), fraction, 1)
+
+    # In two halves, because the whole power of two may be no float32.
+    whole = shifted.to(tl.int32, bitcast=True)  # the shifts drop all that belongs to _ROUNDER
+    scaled = (result.to(tl.int32, bitcast=True) + (whole >> 1 << 23)).to(tl.float32, bitcast=True)
+    return scaled * (((whole + 1) >> 1 << 23) + 0x3F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def float32_power(a: tl.tensor, b: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    """The special cases are those of C's `pow`."""
+    a, b = tl.broadcast(a, b)
+    size = tl.abs(a)
+    high, low = _log2(size, PRECISE)
+    product = b * tl.where(size == 0, -_INF, tl.where(size < _INF, high, size))
+    beyond = tl.where(product < 0, 0, product * _INF)  # 0, infinity or NaN
+    result = tl.where(tl.abs(product) < 200, _exp2_of_product(b, high, low, PRECISE), beyond)
+    result = tl.where((b == 0) | (a == 1) | ((size == 1) & (b == b)), 1, result)
+
+    parity = b * 0.5 - tl.floor(b * 0.5)  # NaN for an infinite b, which counts as even
+    negated = (a.to(tl.int32, bitcast=True) < 0) & (parity == 0.5)
+    undefined = (a < 0) & (size < _INF) & (tl.floor(b) < b)
+    return tl.where(undefined, float("nan"), tl.where(negated, result * -1, result))
