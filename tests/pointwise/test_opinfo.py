@@ -21,9 +21,11 @@ def op_info(name):
 @pytest.mark.parametrize(
     "name", [name for name in (*BINARY_NAMES, *ROUNDED_DIVS, "where") if name != "squared_difference"]
 )
-def test_reference_inputs(name):
+@pytest.mark.parametrize("wide", [True, pytest.param(False, marks=pytest.mark.gpu)], ids=["wide", "narrow"])
+def test_reference_inputs(name, wide):
+    floats, integers = (torch.float32, torch.int64) if wide else (torch.bfloat16, torch.uint8)
     checked = 0
-    for sample in op_info(name).reference_inputs(str(DEVICE), torch.int16 if "bitwise" in name else torch.float32):
+    for sample in op_info(name).reference_inputs(str(DEVICE), integers if "bitwise" in name else floats):
         operands = [sample.input, *sample.args]
         if name == "where":
             operands[:2] = operands[1::-1]  # OpInfo puts the condition second

@@ -15,7 +15,7 @@ from pointwise_support import (
     edge_values,
     function_in,
 )
-from support import DEVICE, assert_same_bits, random_bits
+from support import DEVICE, assert_same_bits, random_bits, run_python
 
 import triton_ops
 from triton_ops import Opcode, reference
@@ -87,7 +87,8 @@ def test_a_number_on_the_left(name, dtype):
 def test_a_0d_tensor_on_either_side(name, device):
     a, scalar = edge_values(torch.bfloat16), torch.tensor(1.7, dtype=torch.float64, device=device)
     check_op(name, a, scalar)
-    check_op(name, scalar, a)
+    # Here alone, torch refuses a CPU scalar beside a GPU tensor.
+    check_op(name, scalar.to(DEVICE) if name == "logical_and" else scalar, a)
 
 
 @pytest.mark.parametrize("name", ["maximum", "fmin", "atan2", "gt", "logical_or", "fmod"])
@@ -255,7 +256,11 @@ def test_bad_arguments(call, error, message):
 
 def hard_powers(count):
     """Results from the denormals to near overflow, where an error in the logarithm is magnified most."""
-    for a in (torch.rand(count) * 1.5 + 0.5, 1 + torch.rand(count) * 1e-3 + 1e-6, (torch.rand(count) * 270 - 145).exp2()):
+    for a in (
+        torch.rand(count) * 1.5 + 0.5,
+        1 + torch.rand(count) * 1e-3 + 1e-6,
+        (torch.rand(count) * 270 - 145).exp2(),
+    ):
         yield a.to(DEVICE), ((torch.rand(count) * 275 - 148) / a.log2()).to(DEVICE)
 
 
@@ -274,3 +279,15 @@ def test_float32_pow_stays_close_to_torch_where_it_is_hardest():
 def test_powers_that_float32_can_hold_are_exact():
     a, b = torch.arange(-250.0, 250, device=DEVICE)[:, None], torch.arange(4.0, device=DEVICE)
     assert torch.equal(triton_ops.pow(a, b), (a.long() ** b.long()).float())
+
+
+def test_cpu_tensors_need_no_interpreter():
+    script = """
+import torch, triton_ops
+x = torch.tensor([[7, -7], [1, 0]]).T
+print(triton_ops.floor_divide(5, x).tolist(), triton_ops.select("gt", x, 0, x, -1, out=x).tolist())
+triton_ops.pow(x, -1)
+"""
+    result = run_python("-c", script)
+    assert result.stdout == "[[0, 5], [-1, 0]] [[7, 1], [-1, -1]]\n"
+    assert "pow: b = -1" in result.stderr

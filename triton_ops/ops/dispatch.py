@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_observed() -> bool:
@@ -22,7 +22,7 @@ def is_observed() -> bool:
 
 def is_plain(value: Any) -> bool:
     """Whether this is a tensor whose memory holds its values, as that of a subclass or a negated view may not."""
-    return type(value) in _PLAIN_TYPES and not value.is_neg()
+    return type(value) in PLAIN_TYPES and not value.is_neg()
 
 
 def needs_autograd(tensor: torch.Tensor) -> bool:

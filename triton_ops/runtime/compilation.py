@@ -47,8 +47,8 @@ class Variant:
     constants: tuple[tuple[Path, Any], ...]
     alignments: tuple[tuple[Path, int], ...]
 
-    def compile(self, target: GPUTarget | None = None) -> CompiledKernel:
-        """Compiles for `target`, or for the current GPU. Triton keeps the result on disk."""
+    def compile(self, target: GPUTarget) -> CompiledKernel:
+        """Triton keeps the result on disk."""
         source = ASTSource(
             self.kernel,
             signature=dict(zip(self.kernel.arg_names, self.types, strict=True)),

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 from triton import knobs
 from triton.compiler import CompiledKernel
 
@@ -71,7 +72,7 @@ def _bind_compiled(launch: Launch, device: torch.device) -> _BoundStep:
     with torch.cuda.device(device):
         kernel = _load(variant_of(launch), device)
         start_observed = kernel[(launch.programs, 1, 1)]
-    start, programs, function, metadata = kernel.run, launch.programs, kernel.function, kernel.packed_metadata
+    (start, settings), programs = _entry_point(kernel), launch.programs
     readers = [_reader(operand) for operand in launch.operands]
     rest, grouped, runtime = launch.scalars + launch.constants, launch.grouped, knobs.runtime
 
@@ -82,21 +83,31 @@ def _bind_compiled(launch: Launch, device: torch.device) -> _BoundStep:
         if getattr(runtime.launch_enter_hook, "calls", True):  # a profiler is listening
             start_observed(*operands, *rest, stream=stream)
         else:
-            start(programs, 1, 1, stream, function, metadata, None, None, None, *operands, *rest)
+            start(programs, 1, 1, stream, *settings, *operands, *rest)
 
     return step
+
+
+@functools.cache
+def _load(variant: Variant, device: torch.device) -> CompiledKernel:
+    """Cached for good and per device: a loaded binary belongs to one GPU, and a CUDA graph may still refer to it."""
+    return variant.compile(triton.runtime.driver.active.get_current_target())
+
+
+def _entry_point(kernel: CompiledKernel) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """What starts the kernel without hooks, and its arguments between the stream and the kernel's own."""
+    launcher, without_hooks = kernel.run, (kernel.packed_metadata, None, None, None)
+    # The C function behind the launcher saves another µs, but its signature changes between versions.
+    known = triton.__version__.startswith("3.6.") and kernel.metadata.target.backend == "cuda"
+    if known and not (launcher.global_scratch_size or launcher.profile_scratch_size):
+        return launcher.launch, (kernel.function, False, False, None, None, *without_hooks)
+    return launcher, (kernel.function, *without_hooks)
 
 
 def _reader(operand: Buffer | Number) -> tuple[Callable[[Any], int], int, int]:
     if isinstance(operand, Number):
         return operand.encode, operand.operand, 0
     return torch.Tensor.data_ptr, -1 if operand.operand is None else operand.operand, operand.offset
-
-
-@functools.cache
-def _load(variant: Variant, device: torch.device) -> CompiledKernel:
-    """Cached for good and per device: a loaded binary belongs to one GPU, and a CUDA graph may still refer to it."""
-    return variant.compile()
 
 
 def _in_python(operands: Sequence[Buffer | Number], given: Sequence[Any]) -> tuple[Any, ...]:

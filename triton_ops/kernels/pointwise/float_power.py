@@ -60,7 +60,8 @@ def _log2(x: tl.tensor, PRECISE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     m = (bits - (shift << 23)).to(tl.float32, bitcast=True)
     exponent = (shift - tl.where(denormal, 24, 0)).to(tl.float32)
 
-    inverse = 1 / (m + 1)
+    root = tl.rsqrt(m + 1)
+    inverse = root * root  # cheaper than a division, and `s_error` makes up for it
     s = (m - 1) * inverse
     square = s * s
     cube = square * s
@@ -68,7 +69,7 @@ def _log2(x: tl.tensor, PRECISE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     for degree in tl.static_range(9 if PRECISE else 5, 3, -2):
         tail = _horner(tail, square, _log_term(degree))
     if PRECISE:
-        s_error = fma(s, 1 - m, _times_plus(s, -2, m - 1)) * inverse
+        s_error = fma(s * -1, m - 1, _times_plus(s, -2, m - 1)) * inverse
         cube_error = fma(s, fma(s, s, square * -1), fma(s, square, cube * -1))
         low = _times_plus(cube_error, _log_term(3), tail * square * cube)
         low = _times_plus(fma(s_error, square, s_error), _log_term(1), low)
@@ -83,26 +84,26 @@ def _exp2_of_product(b: tl.tensor, high: tl.tensor, low: tl.tensor, PRECISE: tl.
     """2 ** (b (high + low)), for a product below 200 in size. Only `PRECISE` looks at `low`."""
     shifted = fma(b, high, tl.full(b.shape, _ROUNDER, tl.float32))
     minus_whole = _ROUNDER - shifted
-    fraction = fma(b, high, minus_whole)
     if PRECISE:
         product = b * high
-        near, far = product + minus_whole, fma(b, low, fma(b, high, product * -1))
-        fraction = near + far
-        fraction_error = (near - fraction) + far
+        fraction = (product + minus_whole) + fma(b, low, fma(b, high, product * -1))
+    else:
+        fraction = fma(b, high, minus_whole)
     tail = tl.full(b.shape, _exp_term(8 if PRECISE else 6), tl.float32)
     for degree in tl.static_range(7 if PRECISE else 5, 1, -1):
         tail = _horner(tail, fraction, _exp_term(degree))
     if PRECISE:
         one = tl.full(b.shape, 1, tl.float32)
         result, rest = _accumulate(one, tail * (fraction * fraction), fraction, _exp_term(1))
-        result += _times_plus(fraction_error * result, _exp_term(1), rest)
+        result += rest
     else:
         result = _horner(_horner(tail, fraction, _exp_term(1)), fraction, 1)
 
     # In two halves, because the whole power of two may be no float32.
     whole = shifted.to(tl.int32, bitcast=True)  # the shifts drop all that belongs to _ROUNDER
-    scaled = (result.to(tl.int32, bitcast=True) + (whole >> 1 << 23)).to(tl.float32, bitcast=True)
-    return scaled * (((whole + 1) >> 1 << 23) + 0x3F800000).to(tl.float32, bitcast=True)
+    half = whole >> 1 << 23
+    scaled = (result.to(tl.int32, bitcast=True) + half).to(tl.float32, bitcast=True)
+    return scaled * ((whole << 23) - half + 0x3F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -7,12 +7,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from triton_ops.ops.checks import check_dense
-from triton_ops.ops.dispatch import is_observed, is_plain, is_transforming, make_entries, needs_autograd
+from triton_ops.ops.dispatch import PLAIN_TYPES, is_observed, is_plain, is_transforming, make_entries, needs_autograd
 from triton_ops.ops.out import refuse_autograd
 from triton_ops.ops.pointwise.derivatives import DERIVATIVES, needs
-from triton_ops.ops.pointwise.eager import NUMBER_TYPES, prepare_out, run_eager, run_eager_into
+from triton_ops.ops.pointwise.eager import NUMBER_TYPES, prepare, prepare_out, run_eager, run_eager_into
 from triton_ops.ops.pointwise.inference import Layout, Signature, infer
 from triton_ops.ops.pointwise.table import OPS, Op
 
@@ -22,16 +23,21 @@ _SYMBOLIC_TYPES = {torch.SymFloat: float, torch.SymInt: int, torch.SymBool: bool
 
 
 def call(op: Op, operands: Sequence[Any], out: torch.Tensor | None = None) -> torch.Tensor:
-    if out is None and not is_observed():
-        for x in operands:
-            if not (type(x) in NUMBER_TYPES or (is_plain(x) and not needs_autograd(x))):
-                break
-        else:
-            try:
-                return run_eager(op, operands)
-            except RuntimeError:
-                _checked(op, operands)  # a sparse tensor fails on the way, with a message that says less
-                raise
+    """The common case is spelled out here, `keys_of` included, because each function call adds 0.2 µs to about 10."""
+    if out is None and not is_observed() and forward_ad._current_level < 0:
+        keys: list[Any] = []
+        try:
+            for x in operands:
+                if type(x) in NUMBER_TYPES:
+                    keys.append(type(x))
+                elif type(x) not in PLAIN_TYPES or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()):
+                    break
+                else:
+                    keys.append((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15))
+        except RuntimeError:  # a sparse or nested tensor, for which `_checked` has a better message
+            pass
+        if len(keys) == len(operands):
+            return prepare(op, torch.get_default_dtype(), *keys)(*operands)[0]
     return _call_with_care(op, _checked(op, operands), out)
 
 
@@ -88,17 +94,18 @@ def _call_with_care(op: Op, operands: Sequence[Any], out: torch.Tensor | None) -
 
 def _to_slots(operands: Sequence[Any]) -> list[Any]:
     """A schema has no type for "tensor or number", so each operand has two arguments, of which one is None."""
-    padded = [*operands, *[None] * (_SLOTS - len(operands))]
-    return [slot for x in padded for slot in ((x, None) if isinstance(x, torch.Tensor) else (None, x))]
+    slots: list[Any] = [None] * (2 * _SLOTS)
+    for position, x in enumerate(operands):
+        slots[2 * position + (not isinstance(x, torch.Tensor))] = x
+    return slots
 
 
-def _from_slots(name: str, slots: Sequence[Any]) -> list[Any]:
-    pairs = zip(slots[::2], slots[1::2], OPS[name].operands, strict=False)
-    return [number if tensor is None else tensor for tensor, number, _ in pairs]
+def _from_slots(slots: Sequence[Any]) -> list[Any]:
+    return [x for x in slots if x is not None]
 
 
 def _run(name: str, *slots: Any) -> torch.Tensor:
-    return run_eager(OPS[name], _from_slots(name, slots))
+    return run_eager(OPS[name], _from_slots(slots))
 
 
 def _fake(name: str, *slots: Any) -> torch.Tensor:
@@ -107,25 +114,36 @@ def _fake(name: str, *slots: Any) -> torch.Tensor:
             return Layout(x.shape, x.stride(), x.dtype, x.device)
         return _SYMBOLIC_TYPES.get(type(x), type(x))
 
-    result = infer(OPS[name], [signature(x) for x in _from_slots(name, slots)]).result
+    result = infer(OPS[name], [signature(x) for x in _from_slots(slots)]).result
     return torch.empty_strided(result.shape, result.strides, dtype=result.dtype, device=result.device)
 
 
 def _remember(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
-    ctx.op, ctx.result_shape, ctx.result_dtype = OPS[inputs[0]], output.shape, output.dtype
-    known = dict(zip(ctx.op.operands, _from_slots(inputs[0], inputs[1:]), strict=True), result=output)
-    formulas = DERIVATIVES.get(ctx.op.name, {})
+    op, known = OPS[inputs[0]], [*_from_slots(inputs[1:]), output]
     # Forward mode and `torch.func` do not say which operands they differentiate.
     unknown = is_transforming()
-    wanted = [
-        name for name in formulas if isinstance(known[name], torch.Tensor) and (unknown or known[name].requires_grad)
-    ]
-    kept = {name: known[name] for operand in wanted for name in needs(formulas[operand])}
-    ctx.numbers = {name: x for name, x in kept.items() if not isinstance(x, torch.Tensor)}
-    ctx.saved_names = [name for name in kept if name not in ctx.numbers]
-    ctx.save_for_backward(*(kept[name] for name in ctx.saved_names))
-    ctx.save_for_forward(*(kept[name] for name in ctx.saved_names))
+    kinds = [(unknown or x.requires_grad) if isinstance(x, torch.Tensor) else None for x in known]
+    tensors, numbers = _to_keep(op, *kinds)
+    saved = [known[position] for position in tensors.values()]
+    ctx.op, ctx.saved_names, ctx.numbers = op, tensors, {name: known[at] for name, at in numbers.items()}
+    ctx.save_for_backward(*saved)
     ctx.set_materialize_grads(False)
+    if unknown:
+        ctx.result_shape, ctx.result_dtype = output.shape, output.dtype
+        ctx.save_for_forward(*saved)
+
+
+@functools.cache
+def _to_keep(op: Op, *kinds: bool | None) -> tuple[dict[str, int], dict[str, int]]:
+    """The positions of the tensors, and of the numbers, that the backward pass will need.
+
+    `kinds` says of each operand and the result whether it is differentiated, or with None that it is a number.
+    """
+    position = {name: at for at, name in enumerate((*op.operands, "result"))}
+    formulas = [formula for name, formula in DERIVATIVES.get(op.name, {}).items() if kinds[position[name]]]
+    kept = {name: position[name] for formula in formulas for name in needs(formula)}
+    tensors = {name: at for name, at in kept.items() if kinds[at] is not None}
+    return tensors, {name: at for name, at in kept.items() if name not in tensors}
 
 
 def _apply_formulas(ctx: Any, factors: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:

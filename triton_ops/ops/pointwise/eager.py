@@ -13,16 +13,17 @@ from triton_ops.ops.out import check_writable, resize_out
 from triton_ops.ops.pointwise.inference import DTYPES, Inferred, Layout, Signature, infer
 from triton_ops.ops.pointwise.planning import plan_pointwise
 from triton_ops.ops.pointwise.table import Op
-from triton_ops.ops.pointwise.values import cast
+from triton_ops.ops.pointwise.values import Value, cast, linearise
 from triton_ops.runtime.device import runs_kernels
 from triton_ops.runtime.execution import bind
+from triton_ops.runtime.plan import Number
 from triton_ops.runtime.strides import is_dense
 
-NUMBER_TYPES = (float, int, bool)
+NUMBER_TYPES = frozenset((float, int, bool))
 
 
 def run_eager(op: Op, operands: Sequence[Any]) -> torch.Tensor:
-    return _prepare(op, torch.get_default_dtype(), *keys_of(operands))(*operands)[0]
+    return prepare(op, torch.get_default_dtype(), *keys_of(operands))(*operands)[0]
 
 
 def run_eager_into(op: Op, operands: Sequence[Any], out: torch.Tensor) -> None:
@@ -66,14 +67,27 @@ def _infer(op: Op, default_dtype: torch.dtype, *keys: Any) -> Inferred:
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepare(op: Op, default_dtype: torch.dtype, *keys: Any) -> Callable[..., Sequence[torch.Tensor]]:
+def prepare(op: Op, default_dtype: torch.dtype, *keys: Any) -> Callable[..., Sequence[torch.Tensor]]:
+    """The function that runs `op` on operands with these keys. The default dtype is that of a Python float."""
     value, result = _infer(op, default_dtype, *keys)
     allocate = functools.partial(torch.empty_strided, result.shape, result.strides, dtype=result.dtype)
     if 0 in result.shape or result.device.type == "meta":
         return lambda *operands: [allocate(device=result.device)]
     if not runs_kernels(result.device):
-        return lambda *operands: [_with_strides(reference.pointwise(op.name, *operands), result.strides)]
+        compute = _by_reference(op, value)
+        return lambda *operands: [_with_strides(compute(*operands), result.strides)]
     return bind(plan_pointwise([value], [*signatures_of(keys), result]), result.device, [allocate(device="meta")])
+
+
+def _by_reference(op: Op, value: Value) -> Callable[..., torch.Tensor]:
+    numbers = [each for each in linearise([value])[0] if isinstance(each, Number)]
+
+    def compute(*operands: Any) -> torch.Tensor:
+        for number in numbers:
+            number.encode(operands[number.operand])  # for its errors, which name the argument
+        return reference.pointwise(op.name, *operands)
+
+    return compute
 
 
 def _with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
@@ -90,15 +104,18 @@ def _prepare_into(op: Op, default_dtype: torch.dtype, *keys: Any) -> Callable[..
         return lambda *operands: None
     check_overlap = _overlap_check(op, layouts[:-1], out)
     value = cast(_infer(op, default_dtype, *keys[:-1]).value, out.dtype)
-    write = bind(plan_pointwise([value], layouts), out.device) if runs_kernels(out.device) else None
+    if runs_kernels(out.device):
+        write = bind(plan_pointwise([value], layouts), out.device)
+    else:
+        compute = _by_reference(op, value)
+
+        def write(*operands: Any) -> None:
+            operands[-1].copy_(compute(*operands[:-1]))
 
     def run(*operands: Any) -> None:
         check_overlap(*operands)
-        if write is None:
-            operands[-1].copy_(reference.pointwise(op.name, *operands[:-1]))
-        else:
-            torch.autograd.graph.increment_version(operands[-1])
-            write(*operands)
+        write(*operands)
+        torch.autograd.graph.increment_version(operands[-1])
 
     return run
 

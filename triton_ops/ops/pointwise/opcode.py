@@ -61,13 +61,14 @@ _RENAMED = {
     "LEFTSHIFT": "bitwise_left_shift",
     "RIGHTSHIFT": "bitwise_right_shift",
 }
+_NAMES = frozenset(BINARY_NAMES)
 _BY_NUMBER = {int(code): _RENAMED.get(code.name, code.name.lower()) for code in Opcode}
 
 
 def name_of(function: str, op: Any) -> str:
     """The name of the binary op that `op` stands for."""
     if isinstance(op, str):
-        if op not in BINARY_NAMES:
+        if op not in _NAMES:
             raise ValueError(f"{function}: op = {op!r} is not one of {', '.join(BINARY_NAMES)}")
         return op
     if isinstance(op, bool) or not isinstance(op, int | numbers.Integral):

@@ -7,7 +7,8 @@ from typing import Any
 
 import triton.language as tl
 
-from triton_ops.kernels.pointwise import access
+from triton_ops.kernels.pointwise import access, division
+from triton_ops.kernels.pointwise.expression import Expression
 from triton_ops.kernels.pointwise.flat import Axes, flat_kernel
 from triton_ops.kernels.pointwise.tiled import Planes, tiled_kernel
 from triton_ops.ops.pointwise.inference import Layout
@@ -18,6 +19,12 @@ from triton_ops.runtime.rows import VECTOR_BYTES
 from triton_ops.runtime.strides import broadcast_strides, collapse, dense_strides
 
 _WARP = 32
+
+# These branch for each element. With more than 4 elements a thread they run out of registers, and lose up to half.
+_BRANCHING = {
+    each.__name__
+    for each in (division.floor_divide, division.floor_divide_by_number, division.remainder, division.fmod)
+}
 
 
 @dataclass(frozen=True)
@@ -82,7 +89,7 @@ def plan_pointwise(values: Sequence[Value], layouts: Sequence[Layout | type], co
     inputs, expression = linearise(values)
     results = range(len(layouts) - len(values), len(layouts))
     walk = _walk([*(each if isinstance(each, Number) else each.position for each in inputs), *results], layouts)
-    config = config or _choose_config(walk)
+    config = config or _choose_config(walk, expression)
     step = _flat(walk, config, expression) if isinstance(config, Flat) else _tiled(walk, config, expression)
     return Plan(config, (step,), scratch_bytes=0)
 
@@ -107,15 +114,16 @@ def _walk(sources: Sequence[int | Number], layouts: Sequence[Any]) -> _Walk:
     return _Walk([at if isinstance(at, Number) else buffer(at) for at in sources], sizes, strides, vector)
 
 
-def _choose_config(walk: _Walk) -> Config:
+def _choose_config(walk: _Walk, expression: Expression) -> Config:
     crossing = walk.crossing_axis()
     # Along a very short axis a tile is mostly empty, and a flat block covers whole cache lines anyway.
     if crossing is None or (min(walk.sizes[0], walk.sizes[crossing]) < 16 and walk.numel >= 2**16):
-        return Flat(block=4 * _WARP * 2 * walk.vector, warps=4)
+        branches = any(step.function.__name__ in _BRANCHING for step in expression.steps)
+        return Flat(block=4 * _WARP * (4 if branches else 2 * walk.vector), warps=4)
     return Tiled(width=64, height=64, warps=8)
 
 
-def _flat(walk: _Walk, config: Flat, expression: object) -> Launch:
+def _flat(walk: _Walk, config: Flat, expression: Expression) -> Launch:
     dense = dense_strides(walk.sizes, range(len(walk.sizes)))
     kinds = tuple(access.DENSE.value if each == dense else walk.access(at, 0) for at, each in enumerate(walk.strides))
     strided = [at for at, kind in enumerate(kinds) if kind > access.DENSE.value]
@@ -142,7 +150,7 @@ def _flat(walk: _Walk, config: Flat, expression: object) -> Launch:
     )
 
 
-def _tiled(walk: _Walk, config: Tiled, expression: object) -> Launch:
+def _tiled(walk: _Walk, config: Tiled, expression: Expression) -> Launch:
     down = walk.crossing_axis() or 1
     order = [0, down, *(axis for axis in range(1, len(walk.sizes)) if axis != down)]
     sizes, arguments = [walk.sizes[axis] for axis in order], range(len(walk.arguments))
