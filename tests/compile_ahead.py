@@ -36,12 +36,13 @@ def all_kernel_names():
 
 def pointwise_plans():
     """Every device function on floats and on integers, and both kernels."""
-    for dtype in (torch.bfloat16, torch.int32):
+    for dtype in (torch.float32, torch.int32):
         a = torch.empty(64, 64, dtype=dtype, device="meta")
         for name in ("floor_divide", "remainder", "div_trunc", "pow"):
             yield from (pointwise_plan(name, a, other) for other in (a, 3))
     yield pointwise_plan("select_gt", a, a.T, a[0], a[0, 0])
     yield pointwise_plan("add_scaled", a, a[:, :1], 2)
+    yield pointwise_plan("pow", a.bfloat16(), a.bfloat16())
     yield pointwise_plan("log", a, 2.0)
 
 
