@@ -36,9 +36,8 @@ def run(path: Path, k: int) -> None:
         raise SystemExit("The result differs from a stable sort on the CPU.")
     print(f"{list(logits.shape)} {logits.dtype}, k={k}: equal to a stable sort on the CPU")
 
-    copies = rotating_copies([on_gpu])
-    ours = gpu_microseconds(lambda x: triton_ops.topk(x, k), copies)
-    theirs = gpu_microseconds(lambda x: torch.topk(x, k), copies)
+    calls = [lambda x: triton_ops.topk(x, k), lambda x: torch.topk(x, k)]
+    ours, theirs = gpu_microseconds(calls, rotating_copies([on_gpu]))
     print(f"{torch.cuda.get_device_name()}: triton_ops.topk {ours:.1f} µs, torch.topk {theirs:.1f} µs")
 
 

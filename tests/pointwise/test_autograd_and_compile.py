@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 from pointwise_support import ON_GPU, assert_like_torch, function_in
 from support import DEVICE
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -171,3 +172,33 @@ def test_never_synchronises_allocates_only_its_result_and_replays_in_a_graph():
     a.normal_()
     graph.replay()
     assert_like_torch(result, torch.add(a, b, alpha=0.5))
+
+
+def test_export_sees_one_op_for_each_call():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return triton_ops.topk(triton_ops.mul(x, 2), 3).values
+
+    x = torch.randn(2, 9, device=DEVICE)
+    program = torch.export.export(Model(), (x,))
+    assert [str(node.target) for node in program.graph.nodes if "triton_ops" in str(node.target)] == [
+        "triton_ops.pointwise.default",
+        "triton_ops.topk.default",
+    ]
+    assert torch.equal(program.module()(x), (x * 2).topk(3).values)
+
+
+@pytest.mark.gpu
+def test_tritons_profiling_hooks_see_the_launch():
+    x, names = torch.randn(9, device=DEVICE), []
+
+    def record(metadata):
+        names.append(metadata.get()["name"])
+
+    triton.knobs.runtime.launch_enter_hook.add(record)
+    try:
+        result = triton_ops.add(x, x)
+    finally:
+        triton.knobs.runtime.launch_enter_hook.remove(record)
+    assert names == ["flat_kernel"]
+    assert_like_torch(result, x + x)

@@ -4,19 +4,26 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 def is_observed() -> bool:
     """Whether something must see the call as one op: a compiler, a tracer, a mode or a transform."""
     return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
     )
 
 
@@ -31,7 +38,7 @@ def needs_autograd(tensor: torch.Tensor) -> bool:
 
 def is_transforming() -> bool:
     """Whether `torch.func` or forward-mode autograd is at work. A registered op's own autograd supports neither."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 class Entries(NamedTuple):

@@ -50,8 +50,7 @@ def measure(case: Case, device: torch.device, timed: bool) -> Result:
             return Result(*about, "wrong", nbytes)
         if not timed:
             return Result(*about, "exact", nbytes)
-        copies = rotating_copies(inputs)
-        times = {name: gpu_microseconds(call, copies) for name, call in case.calls.items()}
-        return Result(*about, "exact", nbytes, times)
+        times = gpu_microseconds(list(case.calls.values()), rotating_copies(inputs))
+        return Result(*about, "exact", nbytes, dict(zip(case.calls, times, strict=True)))
     except torch.OutOfMemoryError:
         return Result(*about, "out of memory")

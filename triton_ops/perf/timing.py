@@ -12,6 +12,8 @@ from triton_ops.runtime.integers import ceil_div, clamp
 _ROTATION_BYTES = 200_000_000  # several times an L2 cache
 _FLUSH_ELEMENTS = 40_000_000
 _REPLAYS = 7
+# A capture gives cached memory back to the driver, and kernels that run right after that are up to 15% slower.
+_SETTLING_SECONDS = 0.1
 
 
 def rotating_copies(inputs: Sequence[torch.Tensor]) -> list[Sequence[torch.Tensor]]:
@@ -24,24 +26,35 @@ def rotating_copies(inputs: Sequence[torch.Tensor]) -> list[Sequence[torch.Tenso
     return [inputs, *(copy.deepcopy(inputs) for _ in range(count - 1))]
 
 
-def gpu_microseconds(call: Callable[..., object], copies: Sequence[Sequence[torch.Tensor]]) -> float:
-    """The median over replays of a CUDA graph with a call for each copy. The L2 cache is flushed before a replay."""
+def gpu_microseconds(calls: Sequence[Callable[..., object]], copies: Sequence[Sequence[torch.Tensor]]) -> list[float]:
+    """For each call, the median over replays of a CUDA graph that runs it on every copy.
+
+    The L2 cache is flushed before each replay. The graphs take turns, so that a disturbance hits all alike.
+    """
     flush = torch.zeros(_FLUSH_ELEMENTS, device=copies[0][0].device)
+    graphs = [_capture(call, copies) for call in calls]
+    torch.cuda.synchronize()
+    time.sleep(_SETTLING_SECONDS)
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(_REPLAYS):
+        for graph, samples in zip(graphs, times, strict=True):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            flush.sum()
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            samples.append(start.elapsed_time(end) * 1000 / len(copies))
+    return [statistics.median(samples) for samples in times]
+
+
+def _capture(call: Callable[..., object], copies: Sequence[Sequence[torch.Tensor]]) -> torch.cuda.CUDAGraph:
     call(*copies[0])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for inputs in copies:
             call(*inputs)
-    times = []
-    for _ in range(_REPLAYS):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        flush.sum()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1000 / len(copies))
-    return statistics.median(times)
+    return graph
 
 
 def wall_microseconds(calls: Sequence[Callable[[], object]], rounds: int = 15, repeats: int = 500) -> list[float]:

@@ -47,6 +47,28 @@ def bind(plan: Plan, device: torch.device, results: Sequence[torch.Tensor] = ())
     return run
 
 
+def bind_single(plan: Plan, device: torch.device, result: torch.Tensor) -> Callable[[Sequence[Any]], torch.Tensor]:
+    """`bind` for one grouped launch with one result and no scratch memory. Without the loops it takes 1 µs less."""
+    general, (launch,) = bind(plan, device, [result]), plan.launches
+    if INTERPRETED:
+        return lambda given: general(*given)[0]
+    start, settings = _entry_point(_load(variant_of(launch), device))
+    readers = [_reader(operand)[:2] for operand in launch.operands[:-1]]
+    allocate, index, programs = _allocator(result, device), device.index, launch.programs
+    rest, runtime = launch.scalars + launch.constants, knobs.runtime
+    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+    def run(given: Sequence[Any]) -> torch.Tensor:
+        if current_device() != index or getattr(runtime.launch_enter_hook, "calls", True):
+            return general(*given)[0]
+        fresh = allocate()
+        operands = (*[read(given[at]) for read, at in readers], fresh.data_ptr())
+        start(programs, 1, 1, current_stream(index), *settings, operands, *rest)
+        return fresh
+
+    return run
+
+
 def _allocator(like: torch.Tensor, device: torch.device) -> Callable[[], torch.Tensor]:
     empty_strided = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
     return functools.partial(empty_strided, tuple(like.shape), like.stride(), like.dtype)

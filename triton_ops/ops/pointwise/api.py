@@ -12,6 +12,8 @@ from triton_ops.ops.pointwise.table import BINARY_NAMES, OPS
 
 Operand = Tensor | float
 
+_SELECTS = {name: OPS[f"select_{name}"] for name in BINARY_NAMES}
+
 
 def where(condition: Tensor, input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
     """`input` where `condition` holds, and `other` elsewhere. The branch not taken gets a gradient of exactly 0."""
@@ -22,7 +24,7 @@ def select(
     op: str | Opcode | int, a: Operand, b: Operand, input: Operand, other: Operand, *, out: Tensor | None = None
 ) -> Tensor:
     """`where(binary(op, a, b), input, other)` in one kernel, with no mask in memory. `op` must give bool."""
-    return call(OPS["select_" + name_of("select", op)], (a, b, input, other), out)
+    return call(_SELECTS[name_of("select", op)], (a, b, input, other), out)
 
 
 def binary(op: str | Opcode | int, a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:

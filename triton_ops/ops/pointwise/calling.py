@@ -25,19 +25,20 @@ _SYMBOLIC_TYPES = {torch.SymFloat: float, torch.SymInt: int, torch.SymBool: bool
 def call(op: Op, operands: Sequence[Any], out: torch.Tensor | None = None) -> torch.Tensor:
     """The common case is spelled out here, `keys_of` included, because each function call adds 0.2 µs to about 10."""
     if out is None and not is_observed() and forward_ad._current_level < 0:
-        keys: list[Any] = []
-        try:
-            for x in operands:
-                if type(x) in NUMBER_TYPES:
-                    keys.append(type(x))
-                elif type(x) not in PLAIN_TYPES or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()):
-                    break
-                else:
+        keys: list[Any] = [op, torch.get_default_dtype()]
+        for x in operands:
+            kind = type(x)
+            if kind in NUMBER_TYPES:
+                keys.append(kind)
+            elif kind not in PLAIN_TYPES or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()):
+                break
+            else:
+                try:
                     keys.append((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15))
-        except RuntimeError:  # a sparse or nested tensor, for which `_checked` has a better message
-            pass
-        if len(keys) == len(operands):
-            return prepare(op, torch.get_default_dtype(), *keys)(*operands)[0]
+                except RuntimeError:  # a sparse or nested tensor, for which `_checked` has a better message
+                    break
+        else:
+            return prepare(*keys)(operands)
     return _call_with_care(op, _checked(op, operands), out)
 
 

@@ -15,7 +15,7 @@ from triton_ops.ops.pointwise.planning import plan_pointwise
 from triton_ops.ops.pointwise.table import Op
 from triton_ops.ops.pointwise.values import Value, cast, linearise
 from triton_ops.runtime.device import runs_kernels
-from triton_ops.runtime.execution import bind
+from triton_ops.runtime.execution import bind, bind_single
 from triton_ops.runtime.plan import Number
 from triton_ops.runtime.strides import is_dense
 
@@ -23,7 +23,7 @@ NUMBER_TYPES = frozenset((float, int, bool))
 
 
 def run_eager(op: Op, operands: Sequence[Any]) -> torch.Tensor:
-    return prepare(op, torch.get_default_dtype(), *keys_of(operands))(*operands)[0]
+    return prepare(op, torch.get_default_dtype(), *keys_of(operands))(operands)
 
 
 def run_eager_into(op: Op, operands: Sequence[Any], out: torch.Tensor) -> None:
@@ -67,16 +67,17 @@ def _infer(op: Op, default_dtype: torch.dtype, *keys: Any) -> Inferred:
 
 
 @functools.lru_cache(maxsize=4096)
-def prepare(op: Op, default_dtype: torch.dtype, *keys: Any) -> Callable[..., Sequence[torch.Tensor]]:
+def prepare(op: Op, default_dtype: torch.dtype, *keys: Any) -> Callable[[Sequence[Any]], torch.Tensor]:
     """The function that runs `op` on operands with these keys. The default dtype is that of a Python float."""
     value, result = _infer(op, default_dtype, *keys)
     allocate = functools.partial(torch.empty_strided, result.shape, result.strides, dtype=result.dtype)
     if 0 in result.shape or result.device.type == "meta":
-        return lambda *operands: [allocate(device=result.device)]
+        return lambda operands: allocate(device=result.device)
     if not runs_kernels(result.device):
         compute = _by_reference(op, value)
-        return lambda *operands: [_with_strides(compute(*operands), result.strides)]
-    return bind(plan_pointwise([value], [*signatures_of(keys), result]), result.device, [allocate(device="meta")])
+        return lambda operands: _with_strides(compute(*operands), result.strides)
+    plan = plan_pointwise([value], [*signatures_of(keys), result])
+    return bind_single(plan, result.device, allocate(device="meta"))
 
 
 def _by_reference(op: Op, value: Value) -> Callable[..., torch.Tensor]:
