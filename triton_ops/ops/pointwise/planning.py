@@ -45,7 +45,7 @@ Config = Flat | Tiled
 
 @dataclass(frozen=True)
 class _Walk:
-    """The collapsed axes, in the order of the first result's memory, and each argument's strides along them."""
+    """The collapsed axes, in the order of the last result's memory, and each argument's strides along them."""
 
     arguments: list[Buffer | Number]
     sizes: list[int]
