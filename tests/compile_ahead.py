@@ -11,8 +11,9 @@ from topk_support import plan_for
 from triton.backends.compiler import GPUTarget
 
 import triton_ops.kernels
+from triton_ops.ops.pointwise.configs import Flat, problem_of
 from triton_ops.ops.pointwise.inference import Layout, infer
-from triton_ops.ops.pointwise.planning import Flat, plan_pointwise
+from triton_ops.ops.pointwise.planning import plan_pointwise
 from triton_ops.ops.pointwise.table import BINARY_NAMES, OPS
 from triton_ops.ops.topk.configs import Nested
 from triton_ops.runtime.compilation import variant_of
@@ -50,7 +51,7 @@ def every_binary_op():
     """One kernel with a result for each op compiles much sooner than a kernel for each."""
     layout = Layout((64,), (1,), torch.int32, torch.device("meta"))
     values, results = zip(*(infer(OPS[name], [layout, layout]) for name in BINARY_NAMES), strict=True)
-    return plan_pointwise(values, [layout, layout, *results], Flat(block=128, warps=1))
+    return plan_pointwise(problem_of(values, [layout, layout, *results]), Flat(block=128, warps=1))
 
 
 def main(target):

@@ -51,3 +51,47 @@ def _quicker_interpreter():
         patch.setattr(interpreter, "_patch_lang", patch_once)
         patch.setattr(interpreter.GridExecutor, "__call__", run_afresh)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _away_from_the_users_configs(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("TRITON_OPS_CONFIG_DIR", raising=False)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def folders(tmp_path, monkeypatch):
+    """Three empty stores, in the order of lookup."""
+    from triton_ops.configs import folders, lookup
+
+    monkeypatch.setenv("TRITON_OPS_CONFIG_DIR", str(tmp_path / "chosen"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(folders, "SHIPPED", tmp_path / "shipped")
+    lookup.reload()
+    yield list(folders.folders().values())
+    lookup.reload()
+
+
+@pytest.fixture
+def folder(folders):
+    """The store that sweeps write to."""
+    return folders[0]
+
+
+@pytest.fixture
+def configs_run(monkeypatch):
+    """The config of each plan that an op binds."""
+    from triton_ops.configs import overrides
+    from triton_ops.ops.pointwise import eager as pointwise
+    from triton_ops.ops.topk import eager as topk
+
+    def spying(bind):
+        return lambda plan, *rest: (bind(plan, *rest), configs.append(plan.config))[0]
+
+    configs = []
+    for module, name in ((topk, "bind"), (pointwise, "bind"), (pointwise, "bind_single")):
+        monkeypatch.setattr(module, name, spying(getattr(module, name)))
+    overrides.drop_plans()
+    return configs

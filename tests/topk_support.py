@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from support import assert_same_bits
 
-from triton_ops.ops.topk.eager import describe, problem_of
+from triton_ops.ops.topk.eager import problem_of
 from triton_ops.ops.topk.planning import plan_topk
 from triton_ops.reference import as_bits
 from triton_ops.runtime.execution import bind
@@ -43,4 +43,4 @@ def check_forced(config, input, k, dim=-1, largest=True, sorted=True):
 def plan_for(shape, k, dtype=torch.float32, dim=-1, largest=True, sorted=True, config=None):
     """The plan for a contiguous tensor that need not exist."""
     like = torch.empty(shape, dtype=dtype, device="meta")
-    return plan_topk(describe(like.shape, like.stride(), dtype, like.device, True, k, dim, largest, sorted), config)
+    return plan_topk(problem_of(like, k, dim, largest, sorted), config)

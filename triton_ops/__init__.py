@@ -1,5 +1,7 @@
 """Triton kernels for choosing things on a GPU."""
 
+from triton_ops.configs.lookup import ConfigWarning
+from triton_ops.configs.shape_list import record_shapes
 from triton_ops.ops.pointwise.api import (
     add,
     atan2,
@@ -35,9 +37,11 @@ from triton_ops.ops.pointwise.api import (
 )
 from triton_ops.ops.pointwise.opcode import Opcode
 from triton_ops.ops.topk.api import topk
+from triton_ops.ops.tuning import pin_config
 
 __version__ = "0.1.0"
 __all__ = [
+    "ConfigWarning",
     "Opcode",
     "add",
     "atan2",
@@ -64,7 +68,9 @@ __all__ = [
     "minimum",
     "mul",
     "ne",
+    "pin_config",
     "pow",
+    "record_shapes",
     "remainder",
     "select",
     "squared_difference",

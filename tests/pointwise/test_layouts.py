@@ -10,8 +10,9 @@ from support import DEVICE, assert_same_bits
 
 import triton_ops
 from triton_ops.kernels.pointwise import functions
+from triton_ops.ops.pointwise.configs import Flat, Tiled, problem_of
 from triton_ops.ops.pointwise.eager import keys_of, signatures_of
-from triton_ops.ops.pointwise.planning import Flat, Tiled, plan_pointwise
+from triton_ops.ops.pointwise.planning import plan_pointwise
 from triton_ops.ops.pointwise.values import Operand, Tier, apply
 from triton_ops.runtime.compilation import variant_of
 from triton_ops.runtime.execution import bind
@@ -100,7 +101,9 @@ def test_the_engine_takes_any_number_of_operands_and_results(config):
     shared = apply(functions.mul, a, b)
     values = [apply(functions.add, shared, c), apply(functions.sub, apply(functions.maximum, shared, d), e)]
 
-    bind(plan_pointwise(values, signatures_of(keys_of(inputs + results)), config), DEVICE)(*inputs, *results)
+    bind(plan_pointwise(problem_of(values, signatures_of(keys_of(inputs + results))), config), DEVICE)(
+        *inputs, *results
+    )
 
     a, b, c, d, e = inputs
     assert_same_bits(results[0], a * b + c)

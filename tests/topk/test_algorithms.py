@@ -23,8 +23,8 @@ class Case(NamedTuple):
 CASES = {
     "tile": Case(Tile(rows=4, span=8, warps=1), 64, 6),
     "block": Case(Block(warps=2), 512, 21),
-    "prune-fused": Case(Prune(chunk=16, group=32, block=128, warps=2, split=False), 1200, 13),
-    "prune-split": Case(Prune(chunk=16, group=32, block=128, warps=2, split=True), 1200, 13),
+    "prune-fused": Case(Prune(chunk=16, group=32, headroom=1, warps=2, split=False), 1200, 13),
+    "prune-split": Case(Prune(chunk=16, group=32, headroom=1, warps=2, split=True), 1200, 13),
     "nested": Case(Nested(chunk=16, group=32), 1200, 13),
     "radix": Case(Radix(segments=2, warps=1), 1200, 500),
 }
@@ -109,9 +109,9 @@ def test_layouts(case, layout):
         (Block(warps=1), 100, 100),
         (Block(warps=4), 1024, 1024),
         (Block(warps=4), 1500, 1025),
-        (Prune(chunk=4, group=128, block=256, warps=1, split=True), 700, 1),
-        (Prune(chunk=4, group=128, block=256, warps=1, split=True), 700, 171),
-        (Prune(chunk=4, group=1024, block=2048, warps=8, split=False), 4500, 1030),
+        (Prune(chunk=4, group=128, headroom=1, warps=1, split=True), 700, 1),
+        (Prune(chunk=4, group=128, headroom=1, warps=1, split=True), 700, 171),
+        (Prune(chunk=4, group=1024, headroom=1, warps=8, split=False), 4500, 1030),
         (Nested(chunk=4, group=128), 700, 1),
         (Nested(chunk=4, group=128), 700, 171),
         (Radix(segments=3, warps=1), 700, 1),

@@ -15,6 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from triton_ops.cli.saved_tensor import load_tensor
 from triton_ops.cli.tables import print_run
+from triton_ops.cli.terminal import new_console, say
 from triton_ops.ops.topk.checks import check_types, result_shape
 from triton_ops.perf import elementwise_workloads, topk_workloads
 from triton_ops.perf.case import Case, measure
@@ -69,9 +70,9 @@ def bench(
     _check_output(output, input)
 
     run = _run(cases, device, output)
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 160)
+    console = new_console()
     print_run(run, console)
-    console.print(f"Results are in {output}", markup=False, emoji=False, soft_wrap=True)
+    say(console, f"Results are in {output}")
     raise typer.Exit(any(result.status != "exact" for result in run.results))
 
 

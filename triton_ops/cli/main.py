@@ -3,9 +3,15 @@
 import typer
 
 from triton_ops.cli.bench import bench
+from triton_ops.cli.configs import configs
+from triton_ops.cli.env import env
+from triton_ops.cli.explain import explain
+from triton_ops.cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(bench)
+for command in (bench, tune, explain, env):
+    app.command()(command)
+app.add_typer(configs, name="configs")
 
 
 @app.callback()

@@ -1,10 +1,10 @@
 """A benchmark run, for the terminal."""
 
-from rich import box
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
+from triton_ops.cli.terminal import new_table
 from triton_ops.perf.case import OURS, TORCH, Result
 from triton_ops.perf.results import Run
 
@@ -26,14 +26,12 @@ def print_run(run: Run, console: Console) -> None:
 def _table(op: str, results: list[Result]) -> Table:
     timed = list(dict.fromkeys(name for result in results for name in result.gpu_us))
     figures = [*(f"{name} µs" for name in timed), "speed-up", "TB/s"] if timed else []
-    columns = [Column(heading, overflow="fold") for heading in (op, "input", "result")]
-    columns += [Column(heading, justify="right", overflow="fold") for heading in figures]
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    rows: list[list[str | Text]] = []
     for result in results:
         cells = []
         if result.gpu_us:
             cells = [f"{result.gpu_us[name]:.1f}" for name in timed]
             cells += [f"{result.speedup:.2f}x", f"{result.nbytes / result.gpu_us[OURS] / 1e6:.2f}"]
         status = Text(result.status, style="" if result.status == "exact" else "bold red")
-        table.add_row(Text(result.name), Text(result.summary), status, *cells)
-    return table
+        rows.append([result.name, result.summary, status, *cells])
+    return new_table([op, "input", "result"], figures, rows)

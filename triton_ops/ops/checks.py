@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from triton_ops.configs.notation import dtype_name
+
 REAL_DTYPES = (
     torch.float16,
     torch.bfloat16,
@@ -19,7 +21,7 @@ REAL_DTYPES = (
 
 def check_dtype(function: str, name: str, dtype: torch.dtype, supported: Sequence[torch.dtype]) -> None:
     if dtype not in supported:
-        names = ", ".join(str(each).removeprefix("torch.") for each in supported)
+        names = ", ".join(map(dtype_name, supported))
         raise NotImplementedError(f"{function}: {name} has dtype {dtype}, which is not one of {names}")
 
 

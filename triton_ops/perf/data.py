@@ -31,11 +31,15 @@ _KINDS: dict[str, _Reshape] = {
 DATA_KINDS = tuple(_KINDS)
 
 
-def make_input(kind: str, shape: Sequence[int], dtype: torch.dtype, dim: int, device: torch.device) -> torch.Tensor:
+def make_input(
+    kind: str, shape: Sequence[int], dtype: torch.dtype, dim: int, device: torch.device, seed: int = 0
+) -> torch.Tensor:
     """Seeded data of one kind. Integers are the floats times 30, with infinities and NaNs at the dtype's limits."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         data = _KINDS[kind](torch.randn(tuple(shape), device=device), dim)
+    if dtype == torch.bool:
+        return data > 0
     if dtype.is_floating_point:
         return data.to(dtype)
     limits = torch.iinfo(dtype)

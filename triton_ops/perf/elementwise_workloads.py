@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 import triton_ops
+from triton_ops.configs.notation import dtype_name
 from triton_ops.perf.case import COMPILED, OURS, TORCH, Case
 from triton_ops.perf.verify import is_within_ulps
 
 _New = Callable[..., Tensor]  # makes normal noise of a shape, in the workload's dtype
+SIZES = [(n, dtype) for dtype in (torch.bfloat16, torch.float32) for n in (8192, 8191)]
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,10 @@ class Workload:
     eager: Callable[..., Tensor]
     ulps: int = 0
 
-    def case(self, n: int, dtype: torch.dtype) -> Case:
-        dtype_name = str(dtype).removeprefix("torch.")
+    def meta_operands(self, n: int, dtype: torch.dtype) -> Sequence[Tensor]:
+        return self.operands(lambda *shape: torch.empty(shape, dtype=dtype, device="meta"), n)
 
+    def case(self, n: int, dtype: torch.dtype) -> Case:
         def make_inputs(device: torch.device) -> Sequence[Tensor]:
             generator = torch.Generator(device).manual_seed(0)
             return self.operands(lambda *shape: torch.randn(shape, generator=generator, device=device).to(dtype), n)
@@ -36,8 +39,8 @@ class Workload:
         return Case(
             op="elementwise",
             name=self.name,
-            parameters={"formula": self.formula, "n": n, "dtype": dtype_name},
-            summary=f"{self.formula}, {n}x{n} {dtype_name}",
+            parameters={"formula": self.formula, "n": n, "dtype": dtype_name(dtype)},
+            summary=f"{self.formula}, {n}x{n} {dtype_name(dtype)}",
             make_inputs=make_inputs,
             calls={OURS: self.ours, TORCH: self.eager, COMPILED: compiled},
             is_exact=lambda result, *inputs: is_within_ulps(result, self.eager(*inputs), self.ulps),
@@ -105,9 +108,7 @@ def cases(quick: bool, timed: bool) -> list[Case]:
         return [workload.case(67, torch.float32) for workload in WORKLOADS]
     if quick:
         return [each.case(8192, torch.bfloat16) for each in WORKLOADS if each.name in ("add-row", "add-transposed")]
-    return [
-        each.case(n, dtype) for each in WORKLOADS for dtype in (torch.bfloat16, torch.float32) for n in (8192, 8191)
-    ]
+    return [each.case(n, dtype) for each in WORKLOADS for n, dtype in SIZES]
 
 
 def tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:

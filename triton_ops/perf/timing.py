@@ -4,6 +4,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -12,49 +13,62 @@ from triton_ops.runtime.integers import ceil_div, clamp
 _ROTATION_BYTES = 200_000_000  # several times an L2 cache
 _FLUSH_ELEMENTS = 40_000_000
 _REPLAYS = 7
-# A capture gives cached memory back to the driver, and kernels that run right after that are up to 15% slower.
+_CYCLES_TO_ENQUEUE = 400_000  # about 0.2 ms, for one replay
+# Kernels that run right after cached memory has gone back to the driver are up to 15% slower.
 _SETTLING_SECONDS = 0.1
 
 
-def rotating_copies(inputs: Sequence[torch.Tensor]) -> list[Sequence[torch.Tensor]]:
+def rotating_copies(inputs: Sequence[Any]) -> list[Sequence[Any]]:
     """`inputs` and enough copies of them that no call finds its data in the cache.
 
     Copies keep their strides and offsets, and views of one storage stay views of one storage.
     """
-    nbytes = sum(tensor.nbytes for tensor in inputs)
+    nbytes = sum(each.nbytes for each in inputs if isinstance(each, torch.Tensor))
     count = clamp(ceil_div(_ROTATION_BYTES, max(nbytes, 1)), 2, 48)
     return [inputs, *(copy.deepcopy(inputs) for _ in range(count - 1))]
 
 
 def gpu_microseconds(calls: Sequence[Callable[..., object]], copies: Sequence[Sequence[torch.Tensor]]) -> list[float]:
-    """For each call, the median over replays of a CUDA graph that runs it on every copy.
+    """For each call, the median over replays of a CUDA graph that runs it on every copy."""
+    graphs = []
+    for call in calls:
+        call(*copies[0])
+        torch.cuda.empty_cache()  # a graph cannot use memory that is cached outside it
+        graphs.append(capture(call, copies))
+    torch.cuda.synchronize()
+    time.sleep(_SETTLING_SECONDS)
+    return [statistics.median(samples) for samples in replay_microseconds(graphs, len(copies), _REPLAYS)]
+
+
+def capture(call: Callable[..., object], copies: Sequence[Sequence[Any]]) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            for inputs in copies:
+                call(*inputs)
+        finally:
+            graph.capture_end()
+    return graph
+
+
+def replay_microseconds(graphs: Sequence[torch.cuda.CUDAGraph], calls: int, replays: int) -> list[list[float]]:
+    """For each graph of so many `calls`, the time of one call in each replay.
 
     The L2 cache is flushed before each replay. The graphs take turns, so that a disturbance hits all alike.
     """
-    flush = torch.zeros(_FLUSH_ELEMENTS, device=copies[0][0].device)
-    graphs = [_capture(call, copies) for call in calls]
-    torch.cuda.synchronize()
-    time.sleep(_SETTLING_SECONDS)
-    times: list[list[float]] = [[] for _ in calls]
-    for _ in range(_REPLAYS):
-        for graph, samples in zip(graphs, times, strict=True):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    flush = torch.zeros(_FLUSH_ELEMENTS, device="cuda")
+    spans = [[[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in graphs] for _ in range(replays)]
+    # The host gets a head start, or the GPU would wait for it in the middle of a short replay's span.
+    torch.cuda._sleep(_CYCLES_TO_ENQUEUE * len(graphs) * replays)
+    for turns in spans:
+        for graph, (start, end) in zip(graphs, turns, strict=True):
             flush.sum()
             start.record()
             graph.replay()
             end.record()
-            end.synchronize()
-            samples.append(start.elapsed_time(end) * 1000 / len(copies))
-    return [statistics.median(samples) for samples in times]
-
-
-def _capture(call: Callable[..., object], copies: Sequence[Sequence[torch.Tensor]]) -> torch.cuda.CUDAGraph:
-    call(*copies[0])
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for inputs in copies:
-            call(*inputs)
-    return graph
+    torch.cuda.synchronize()
+    return [[start.elapsed_time(end) * 1000 / calls for start, end in each] for each in zip(*spans, strict=True)]
 
 
 def wall_microseconds(calls: Sequence[Callable[[], object]], rounds: int = 15, repeats: int = 500) -> list[float]:

@@ -7,6 +7,7 @@ import torch
 from torch import bfloat16, float32
 
 from triton_ops import topk
+from triton_ops.configs.notation import dtype_name
 from triton_ops.perf.case import OURS, TORCH, Case
 from triton_ops.perf.data import make_input
 from triton_ops.perf.verify import is_exact
@@ -29,7 +30,7 @@ class Workload:
 
     def case(self, data: str | torch.Tensor) -> Case:
         """The workload on a kind of generated data, or on a given tensor."""
-        dtype, kind = str(self.dtype).removeprefix("torch."), data if isinstance(data, str) else "given"
+        dtype, kind = dtype_name(self.dtype), data if isinstance(data, str) else "given"
         notes = {
             f"dim={self.dim}": self.dim != -1,
             "smallest": not self.largest,

@@ -4,6 +4,8 @@ Triton's JIT also specialises on every integer that is 1 or a multiple of 16, so
 compiling. Here an integer counts only by its width, and the same code compiles for a GPU that is not present.
 """
 
+import hashlib
+import pathlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +36,10 @@ TRITON_DTYPES = {
 # Eager torch rounds after every op and keeps denormals.
 _EXACT_ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
+# Taken on import, as Triton takes the source, so that a later edit cannot file old code under a new key.
+_KERNEL_FILES = sorted((pathlib.Path(__file__).parent.parent / "kernels").rglob("*.py"))
+_KERNELS_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _KERNEL_FILES)).hexdigest()
+
 Path = tuple[int, ...]
 
 
@@ -49,13 +55,26 @@ class Variant:
 
     def compile(self, target: GPUTarget) -> CompiledKernel:
         """Triton keeps the result on disk."""
-        source = ASTSource(
-            self.kernel,
-            signature=dict(zip(self.kernel.arg_names, self.types, strict=True)),
-            constexprs=dict(self.constants),
-            attrs={path: [["tt.divisibility", alignment]] for path, alignment in self.alignments},
+        return triton.compile(_Source(self), target=target, options={"num_warps": self.warps, **_EXACT_ARITHMETIC})
+
+
+class _Source(ASTSource):  # type: ignore[misc]
+    """Has a cache key that is the same in every process.
+
+    Triton 3.6's own depends on which other kernels the process has used, so one process misses what another compiled.
+    """
+
+    def __init__(self, variant: Variant) -> None:
+        super().__init__(
+            variant.kernel,
+            signature=dict(zip(variant.kernel.arg_names, variant.types, strict=True)),
+            constexprs=dict(variant.constants),
+            attrs={path: [["tt.divisibility", alignment]] for path, alignment in variant.alignments},
         )
-        return triton.compile(source, target=target, options={"num_warps": self.warps, **_EXACT_ARITHMETIC})
+        self._key = (variant.kernel.__name__, variant.types, variant.constants, variant.alignments)
+
+    def hash(self) -> str:
+        return hashlib.sha256(repr((_KERNELS_DIGEST, self._key)).encode()).hexdigest()
 
 
 def variant_of(launch: Launch) -> Variant:

@@ -34,12 +34,7 @@ class Expression:
     def __repr__(self) -> str:
         calls = [(step.function.__name__, *step.arguments, step.constant) for step in self.steps]
         words = [self.inputs, *(word for call in calls for word in call if word is not None), "gives", *self.results]
-        return "_".join(map(str, words))  # Triton puts this in the names of functions
-
-    @property
-    def cache_key(self) -> str:
-        """Read by Triton, so that its disk cache notices a change in the source of any step."""
-        return "".join([repr(self), *(step.function.cache_key for step in self.steps)])
+        return "_".join(map(str, words))  # goes into the names of functions, and the cache key
 
 
 @triton.jit

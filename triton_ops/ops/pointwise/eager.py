@@ -8,15 +8,18 @@ from typing import Any
 import torch
 
 from triton_ops import reference
+from triton_ops.configs import overrides
+from triton_ops.configs.lookup import choose
 from triton_ops.ops.checks import check_dtype
 from triton_ops.ops.out import check_writable, resize_out
+from triton_ops.ops.pointwise.configs import problem_of
 from triton_ops.ops.pointwise.inference import DTYPES, Inferred, Layout, Signature, infer
-from triton_ops.ops.pointwise.planning import plan_pointwise
 from triton_ops.ops.pointwise.table import Op
+from triton_ops.ops.pointwise.tuning import POINTWISE, call_of
 from triton_ops.ops.pointwise.values import Value, cast, linearise
-from triton_ops.runtime.device import runs_kernels
+from triton_ops.runtime.device import gpu_of, runs_kernels
 from triton_ops.runtime.execution import bind, bind_single
-from triton_ops.runtime.plan import Number
+from triton_ops.runtime.plan import Number, Plan
 from triton_ops.runtime.strides import is_dense
 
 NUMBER_TYPES = frozenset((float, int, bool))
@@ -66,18 +69,30 @@ def _infer(op: Op, default_dtype: torch.dtype, *keys: Any) -> Inferred:
     return infer(op, signatures_of(keys))
 
 
-@functools.lru_cache(maxsize=4096)
+@overrides.plan_cache
 def prepare(op: Op, default_dtype: torch.dtype, *keys: Any) -> Callable[[Sequence[Any]], torch.Tensor]:
     """The function that runs `op` on operands with these keys. The default dtype is that of a Python float."""
     value, result = _infer(op, default_dtype, *keys)
     allocate = functools.partial(torch.empty_strided, result.shape, result.strides, dtype=result.dtype)
+    _announce(op, signatures_of(keys), result, is_given=False)
     if 0 in result.shape or result.device.type == "meta":
         return lambda operands: allocate(device=result.device)
     if not runs_kernels(result.device):
         compute = _by_reference(op, value)
         return lambda operands: _with_strides(compute(*operands), result.strides)
-    plan = plan_pointwise([value], [*signatures_of(keys), result])
-    return bind_single(plan, result.device, allocate(device="meta"))
+    layouts, like = [*signatures_of(keys), result], allocate(device="meta")
+    return _bind_chosen(op, value, layouts, result.device, lambda plan: bind_single(plan, result.device, like))
+
+
+def _announce(op: Op, signatures: Sequence[Signature], result: Layout, is_given: bool) -> None:
+    for listener in overrides.listeners if 0 not in result.shape else ():
+        listener(call_of(op, signatures, result, is_given))
+
+
+def _bind_chosen(
+    op: Op, value: Value, layouts: Sequence[Signature], device: torch.device, binder: Callable[[Plan], Any]
+) -> Any:
+    return choose(POINTWISE, op.function, gpu_of(device).name, problem_of([value], layouts), binder)[0]
 
 
 def _by_reference(op: Op, value: Value) -> Callable[..., torch.Tensor]:
@@ -98,15 +113,16 @@ def _with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     )
 
 
-@functools.lru_cache(maxsize=4096)
+@overrides.plan_cache
 def _prepare_into(op: Op, default_dtype: torch.dtype, *keys: Any) -> Callable[..., None]:
     layouts, out = signatures_of(keys), Layout(*keys[-1])
+    _announce(op, layouts[:-1], out, is_given=True)
     if 0 in out.shape or out.device.type == "meta":
         return lambda *operands: None
     check_overlap = _overlap_check(op, layouts[:-1], out)
     value = cast(_infer(op, default_dtype, *keys[:-1]).value, out.dtype)
     if runs_kernels(out.device):
-        write = bind(plan_pointwise([value], layouts), out.device)
+        write = _bind_chosen(op, value, layouts, out.device, lambda plan: bind(plan, out.device))
     else:
         compute = _by_reference(op, value)
 
@@ -124,16 +140,16 @@ def _prepare_into(op: Op, default_dtype: torch.dtype, *keys: Any) -> Callable[..
 def _overlap_check(op: Op, signatures: Sequence[Signature], out: Layout) -> Callable[..., None]:
     """As in torch, `out` may be an operand but not part of one, and tensors with gaps are not examined."""
 
-    def extent(tensor: Signature) -> int:
+    def extent(tensor: Layout) -> int:
         """Bytes, for a tensor that can be examined."""
-        examined = isinstance(tensor, Layout) and tensor.device == out.device and is_dense(*tensor[:2])
-        return math.prod(tensor.shape) * tensor.dtype.itemsize if isinstance(tensor, Layout) and examined else 0
+        examined = tensor.device == out.device and is_dense(tensor.shape, tensor.strides)
+        return math.prod(tensor.shape) * tensor.dtype.itemsize if examined else 0
 
     out_bytes = extent(out)
     suspects = [
-        (position, extent(tensor), extent(tensor) == out_bytes and tensor.strides == out.strides)
+        (position, nbytes, nbytes == out_bytes and tensor.strides == out.strides)
         for position, tensor in enumerate(signatures)
-        if isinstance(tensor, Layout) and extent(tensor) and out_bytes
+        if out_bytes and isinstance(tensor, Layout) and (nbytes := extent(tensor))
     ]
 
     def check(*operands: Any) -> None:

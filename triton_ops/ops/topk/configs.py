@@ -4,11 +4,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from triton_ops.runtime.device import WARP
 from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp, round_up
 from triton_ops.runtime.rows import VECTOR_BYTES, Rows, packed_rows
 
-WARP = 32
-MAX_WARPS = 16  # 1024 threads where a warp has 64
 MAX_TILE_BLOCK = 1024
 MAX_TILE_K = 32
 
@@ -35,6 +34,11 @@ class Problem:
     @property
     def k(self) -> int:
         return self.dst.length
+
+    @property
+    def is_latency_bound(self) -> bool:
+        """With so few rows, the time is that of one program, and more threads shorten it."""
+        return self.rows <= 2 * self.multiprocessors
 
     @property
     def vector(self) -> int:
@@ -108,20 +112,27 @@ class Block:
 
 @dataclass(frozen=True)
 class Prune:
-    """Maxima of `chunk` neighbours, `group` chunks at a time, then one program a row that holds up to `block` of them.
+    """Maxima of `chunk` neighbours, `group` chunks at a time, then one program a row that holds them all.
 
-    `split` takes the maxima in a launch of their own, which spreads each row over the GPU.
+    `split` takes the maxima in a launch of their own, which spreads each row over the GPU. A `headroom` of 2 makes
+    room for twice the maxima, so that rows of twice the length need no other compilation.
     """
 
     chunk: int
     group: int
-    block: int
+    headroom: int
     warps: int
     split: bool
 
+    def block(self, problem: Problem) -> int:
+        return self.headroom * ceil_pow2(problem.chunks(self.chunk))
+
+    def keys(self, problem: Problem) -> int:
+        """The most that the program holds at once: the maxima, or the chosen chunks."""
+        return max(self.block(problem), ceil_pow2(problem.k) * self.chunk)
+
     def fits(self, problem: Problem) -> bool:
-        in_registers = max(self.block, ceil_pow2(problem.k) * self.chunk) <= problem.max_block
-        return in_registers and problem.can_prune(self.chunk) and problem.chunks(self.chunk) <= self.block
+        return self.keys(problem) <= problem.max_block and problem.can_prune(self.chunk)
 
 
 @dataclass(frozen=True)

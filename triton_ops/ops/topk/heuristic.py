@@ -2,7 +2,8 @@
 
 import math
 
-from triton_ops.ops.topk.configs import MAX_WARPS, WARP, Block, Config, Nested, Problem, Prune, Radix, Tile
+from triton_ops.ops.topk.configs import Block, Config, Nested, Problem, Prune, Radix, Tile
+from triton_ops.runtime.device import MAX_WARPS, WARP
 from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp, floor_pow2
 
 _BYTES_PER_THREAD = 128  # in flight while streaming; half as much costs 5 to 20%
@@ -16,11 +17,6 @@ def _in_registers(problem: Problem) -> Config | None:
     return _tile(problem) or _prune(problem) or _block(problem)
 
 
-def _is_latency_bound(problem: Problem) -> bool:
-    """With so few rows, the time is that of one program, and more threads shorten it."""
-    return problem.rows <= 2 * problem.multiprocessors
-
-
 def _warps(problem: Problem, keys: int, per_thread: int) -> int:
     """As few as the registers allow, because every warp repeats the steps that are not per key."""
     if problem.dtype.itemsize == 8:
@@ -28,13 +24,13 @@ def _warps(problem: Problem, keys: int, per_thread: int) -> int:
     # The network is unrolled, so its share of each thread sets the time to compile.
     threads = max(keys // per_thread, (problem.network or 0) // (1 if problem.dtype.itemsize == 8 else 2))
     fewest = clamp(threads // WARP, 1, MAX_WARPS)
-    return max(fewest, clamp(keys // (WARP * 16), 1, 8)) if _is_latency_bound(problem) else fewest
+    return max(fewest, clamp(keys // (WARP * 16), 1, 8)) if problem.is_latency_bound else fewest
 
 
 def _tile(problem: Problem) -> Tile | None:
     block = ceil_pow2(problem.n)
-    threads = clamp(block // (4 if _is_latency_bound(problem) else 32), 1, WARP)
-    if _is_latency_bound(problem):
+    threads = clamp(block // (4 if problem.is_latency_bound else 32), 1, WARP)
+    if problem.is_latency_bound:
         warps = 1
     elif problem.src.is_contiguous:
         warps = clamp(32 // block, 1, 4)
@@ -49,7 +45,7 @@ def _block(problem: Problem) -> Block | None:
     return config if config.fits(problem) else None
 
 
-def _balanced_chunk(problem: Problem, capacity: int) -> int:
+def balanced_chunk(problem: Problem, capacity: int) -> int:
     """The chunk that leaves about as many maxima as candidates."""
     return clamp(floor_pow2(math.isqrt(2 * capacity // ceil_pow2(problem.k))), problem.vector, 512)
 
@@ -64,19 +60,19 @@ def _prune(problem: Problem) -> Prune | None:
         return None
     split = problem.rows < 8 * problem.multiprocessors or not problem.src.is_contiguous
     capacity = ceil_pow2(problem.n + problem.max_skew)
-    if split and capacity in (2**14, 2**16):
-        capacity *= 2  # two kernels to compile for each size, so half as many sizes
-    chunk = _balanced_chunk(problem, capacity)
-    block = capacity // chunk
-    warps = _warps(problem, max(block, ceil_pow2(problem.k) * chunk), 32)
+    # Split, there are two kernels to compile for each size, so half as many sizes.
+    headroom = 2 if split and capacity in (2**14, 2**16) else 1
+    capacity *= headroom
+    chunk = balanced_chunk(problem, capacity)
+    warps = _warps(problem, max(capacity // chunk, ceil_pow2(problem.k) * chunk), 32)
     if not split:
         warps = max(warps, 4)
-    config = Prune(chunk, _group(problem, chunk, 4 if split else min(warps, 8)), block, warps, split)
+    config = Prune(chunk, _group(problem, chunk, 4 if split else min(warps, 8)), headroom, warps, split)
     return config if config.fits(problem) and 2 * problem.k * chunk <= capacity else None
 
 
 def _nested(problem: Problem) -> Nested | None:
-    chunk = _balanced_chunk(problem, ceil_pow2(problem.n))
+    chunk = balanced_chunk(problem, ceil_pow2(problem.n))
     if 4 * problem.k * chunk > problem.n:
         return None
     # Two radix selections cost 80 µs in launches alone, which only a large input pays back.

@@ -12,8 +12,9 @@ from triton_ops.kernels.topk.prune import prune_kernel
 from triton_ops.kernels.topk.radix import DIGIT_BITS, TALLY_SIZE, radix_collect_kernel, radix_count_kernel
 from triton_ops.kernels.topk.reorder import permute_kernel, sort_keys_kernel
 from triton_ops.kernels.topk.tile import tile_kernel
-from triton_ops.ops.topk.configs import WARP, Block, Config, Nested, Problem, Prune, Radix, Tile
+from triton_ops.ops.topk.configs import Block, Config, Nested, Problem, Prune, Radix, Tile
 from triton_ops.ops.topk.heuristic import choose_config
+from triton_ops.runtime.device import WARP
 from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.runtime.plan import Buffer, Plan, Scratch, Step, TorchCall, launch
 from triton_ops.runtime.rows import VECTOR_BYTES, packed_rows
@@ -23,7 +24,7 @@ _WORD = 32  # slots in a word of the shortlist's bit mask, and so the least that
 
 # For the kernels that only stream or move data.
 _COPY_BLOCK = 512
-_COPY_WARPS = 4
+COPY_WARPS = 4
 
 
 class _Operands(NamedTuple):
@@ -122,11 +123,11 @@ def _maxima(problem: Problem, config: Prune | Nested, input: Buffer, maxima: Buf
     constants = {"LARGEST": problem.largest, "CHUNK": config.chunk}
     if src.is_contiguous or problem.rows == 1 or src.strides[0] >= src.step:
         programs = problem.rows * ceil_div(chunks, config.group)
-        return launch(maxima_along_kernel, programs, _COPY_WARPS, *arguments, GROUP=config.group, **constants)
+        return launch(maxima_along_kernel, programs, COPY_WARPS, *arguments, GROUP=config.group, **constants)
     rows = min(ceil_pow2(problem.rows), 2 * WARP)
-    group = _COPY_WARPS * WARP // rows
+    group = COPY_WARPS * WARP // rows
     programs = ceil_div(problem.rows, rows) * ceil_div(chunks, group)
-    return launch(maxima_across_kernel, programs, _COPY_WARPS, *arguments, GROUP=group, ROWS=rows, **constants)
+    return launch(maxima_across_kernel, programs, COPY_WARPS, *arguments, GROUP=group, ROWS=rows, **constants)
 
 
 def _prune(problem: Problem, config: Prune, operands: _Operands, scratch: Scratch) -> list[Step]:
@@ -151,7 +152,7 @@ def _prune(problem: Problem, config: Prune, operands: _Operands, scratch: Scratc
         GROUP=None if config.split else config.group,
         CHOSEN=chosen,
         WIDTH=width,
-        **_lanes(problem, max(config.block, _WORD), config.warps, problem.vector),
+        **_lanes(problem, max(config.block(problem), _WORD), config.warps, problem.vector),
     )
     return [_maxima(problem, config, operands.input, maxima), step] if config.split else [step]
 
@@ -170,10 +171,10 @@ def _nested(problem: Problem, config: Nested, operands: _Operands, scratch: Scra
         _maxima(problem, config, operands.input, maxima),
         *_steps(among_maxima, choose_config(among_maxima), _Operands(maxima, best_maxima, chosen), scratch),
         launch(
-            gather_kernel, rows * ceil_div(width, _COPY_BLOCK), _COPY_WARPS, *gather, LARGEST=problem.largest, **sizes
+            gather_kernel, rows * ceil_div(width, _COPY_BLOCK), COPY_WARPS, *gather, LARGEST=problem.largest, **sizes
         ),
         *_steps(among_candidates, choose_config(among_candidates), operands._replace(input=candidates), scratch),
-        launch(renumber_kernel, rows * ceil_div(k, _COPY_BLOCK), _COPY_WARPS, *renumber, **sizes),
+        launch(renumber_kernel, rows * ceil_div(k, _COPY_BLOCK), COPY_WARPS, *renumber, **sizes),
     ]
 
 
@@ -211,9 +212,9 @@ def _select_then_sort(problem: Problem, config: Config, operands: _Operands, scr
     constants = {"LARGEST": problem.largest, "BLOCK": _COPY_BLOCK}
     return [
         *_steps(unsorted, config, _Operands(operands.input, winners, columns), scratch),
-        launch(sort_keys_kernel, ceil_div(total, _COPY_BLOCK), _COPY_WARPS, winners, keys, total, **constants),
+        launch(sort_keys_kernel, ceil_div(total, _COPY_BLOCK), COPY_WARPS, winners, keys, total, **constants),
         TorchCall(_sort_rows, (keys, sorted_keys, order), (k,)),
-        launch(permute_kernel, rows * ceil_div(k, _COPY_BLOCK), _COPY_WARPS, *permute, BLOCK=_COPY_BLOCK),
+        launch(permute_kernel, rows * ceil_div(k, _COPY_BLOCK), COPY_WARPS, *permute, BLOCK=_COPY_BLOCK),
     ]
 
 

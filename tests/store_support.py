@@ -1,0 +1,48 @@
+"""Stored entries for the GPU, or the interpreter, that the tests run on."""
+
+import json
+
+import triton
+from support import DEVICE
+
+from triton_ops.configs import files, lookup
+from triton_ops.configs.files import Entry
+from triton_ops.ops.tuning import SPACES, parse_line
+from triton_ops.runtime.device import gpu_of
+
+GPU = gpu_of(DEVICE)
+
+
+def call_of(line):
+    (call,) = parse_line(line)
+    return call
+
+
+def path_of(folder, op="topk"):
+    return files.path_in(folder, GPU.name, op)
+
+
+def store(folder, line, config, **changes):
+    op = call_of(line).op
+    measured = {"us": 10.0, "noise_us": 0.1, "default_us": 12.0, "complete": True, "triton": triton.__version__}
+    entry = Entry(line, config, **measured | {"revision": SPACES[op].revision} | changes)
+    files.save(path_of(folder, op), SPACES[op], GPU, entry)
+    lookup.reload()
+    return path_of(folder, op)
+
+
+def stored_entries(folder, op="topk"):
+    return json.loads(path_of(folder, op).read_text())["entries"]
+
+
+def edit(path, change):
+    document = json.loads(path.read_text())
+    change(document)
+    path.write_text(json.dumps(document))
+    lookup.reload()
+
+
+def looked_up(line, gpu=GPU):
+    """The plan, and the entry behind it."""
+    call = call_of(line)
+    return lookup.choose(SPACES[call.op], call.op, gpu.name, call.problem(gpu.multiprocessors), lambda plan: plan)

@@ -1,0 +1,78 @@
+"""The configs worth trying for a problem. These lists may hold illegal ones, which the sweep prunes."""
+
+import itertools
+from collections.abc import Iterator
+
+from triton_ops.ops.pointwise import configs as pointwise
+from triton_ops.ops.topk import configs as topk
+from triton_ops.ops.topk.heuristic import balanced_chunk, choose_config
+from triton_ops.ops.topk.planning import COPY_WARPS
+from triton_ops.runtime.device import MAX_WARPS, WARP
+from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp
+
+
+def _powers(low: int, high: int) -> list[int]:
+    return [2**bits for bits in range(high.bit_length()) if 2**bits >= low]
+
+
+def topk_candidates(problem: topk.Problem) -> Iterator[topk.Config]:
+    yield from _tiles(problem)
+    yield from map(topk.Block, _warps(problem, ceil_pow2(problem.n)))
+    yield from _prunes(problem)
+    # These take many launches, and have a chance only where one program a row has much to do, or cannot do it.
+    default = choose_config(problem)
+    if isinstance(default, topk.Nested | topk.Radix) or (problem.n > 8192 and problem.k >= 256):
+        for chunk in _chunks(problem):
+            yield from (topk.Nested(chunk, group) for group in _groups(problem, chunk, COPY_WARPS))
+    if isinstance(default, topk.Nested | topk.Radix):
+        for waves, warps in itertools.product((2, 8, 32), (2, 4, 8)):
+            yield topk.Radix(clamp(ceil_div(waves * problem.multiprocessors, problem.rows), 1, 512), warps)
+
+
+def _tiles(problem: topk.Problem) -> Iterator[topk.Tile]:
+    block = ceil_pow2(problem.n)
+    if block * problem.k > 16384:  # k rounds over every key
+        return
+    fewest_keys, most_keys = (1, 32) if problem.is_latency_bound else (4, 128)
+    for threads, warps in itertools.product(_powers(1, WARP), (1, 2, 4)):
+        if min(fewest_keys, block) <= block // threads <= most_keys:
+            yield topk.Tile(warps * WARP // threads, min(block, threads * problem.src.align.value), warps)
+
+
+def _warps(problem: topk.Problem, keys: int) -> list[int]:
+    """Many rows want few warps, because every warp repeats the steps that are not per key."""
+    fewest_keys, most_keys = (2, 32) if problem.is_latency_bound else (16, 128)
+    most = max(keys // (fewest_keys * WARP), (problem.network or 0) // WARP)
+    return _powers(min(keys // (most_keys * WARP), MAX_WARPS), clamp(most, 1, MAX_WARPS))
+
+
+def _chunks(problem: topk.Problem) -> list[int]:
+    balanced = balanced_chunk(problem, ceil_pow2(problem.n + problem.max_skew))
+    return [chunk for chunk in (balanced // 2, balanced, balanced * 2) if 2 * problem.k * chunk <= problem.n]
+
+
+def _groups(problem: topk.Problem, chunk: int, warps: int) -> list[int]:
+    """For each number of bytes that a thread has in flight. A small input needs small groups to fill the GPU."""
+    is_small = problem.rows * problem.n * problem.dtype.itemsize < 2**24
+    choices = (32, 128) if is_small else (128, 256)
+    return [max(warps * WARP * nbytes // problem.dtype.itemsize // chunk, 1) for nbytes in choices]
+
+
+def _prunes(problem: topk.Problem) -> Iterator[topk.Prune]:
+    for chunk in _chunks(problem) if problem.n > 2048 else ():
+        keys = topk.Prune(chunk, 1, 1, 1, split=True).keys(problem)
+        for warps in _warps(problem, keys):
+            yield from (topk.Prune(chunk, group, 1, warps, True) for group in _groups(problem, chunk, COPY_WARPS))
+        # One program streams a whole row, so there must be rows for every multiprocessor.
+        if problem.rows >= problem.multiprocessors and problem.src.is_contiguous:
+            streaming = (8, 16) if problem.rows < 8 * problem.multiprocessors else (2, 4, 8)
+            for warps in streaming if keys < 8192 else (4, 8, 16):
+                yield topk.Prune(chunk, _groups(problem, chunk, warps)[0], 1, warps, False)
+
+
+def pointwise_candidates(problem: pointwise.Problem) -> Iterator[pointwise.Config]:
+    for warps, per_thread in itertools.product((2, 4, 8), _powers(max(problem.vector // 2, 2), 4 * problem.vector)):
+        yield pointwise.Flat(warps * WARP * per_thread, warps)
+    if problem.crossing_axis() is not None:
+        for width, height, per_thread in itertools.product((32, 64, 128), (32, 64, 128), (16, 32)):
+            yield pointwise.Tiled(width, height, width * height // (per_thread * WARP))

@@ -1,0 +1,65 @@
+"""Between a sweep and the store: which calls are still to do, and the entry for each that is done."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from pathlib import Path
+
+import triton
+
+from triton_ops.autotune.sweep import Report
+from triton_ops.configs import files
+from triton_ops.configs.files import Entry
+from triton_ops.configs.lookup import why_outdated
+from triton_ops.configs.space import Call, Key
+from triton_ops.ops.tuning import SPACES
+from triton_ops.runtime.device import Gpu
+
+
+class Ledger:
+    def __init__(self, folder: Path, gpu: Gpu) -> None:
+        self._folder, self._gpu = folder, gpu
+
+    def path_of(self, op: str) -> Path:
+        return files.path_in(self._folder, self._gpu.name, op)
+
+    def distinct(self, calls: Iterable[Call]) -> list[Call]:
+        """The first of the calls that would share an entry."""
+        firsts: dict[Hashable, Call] = {}
+        for call in calls:
+            firsts.setdefault((call.op, self._key_of(call)), call)
+        return list(firsts.values())
+
+    def finished(self, calls: Sequence[Call]) -> dict[Call, Entry]:
+        """The calls that have a current entry from a whole search."""
+        stored = {op: files.read(self.path_of(op), SPACES[op]).entries for op in {call.op for call in calls}}
+        return {
+            call: entry
+            for call in calls
+            if (entry := stored[call.op].get(self._key_of(call)))
+            and entry.complete
+            and not why_outdated(entry, SPACES[call.op])
+        }
+
+    def save(self, report: Report) -> Entry | None:
+        """None where there is no winner."""
+        (call, subject, configs, _), outcome = report.job, report.outcome
+        if not outcome.timing:
+            return None
+        entry = Entry(
+            call=str(call),
+            config=None if outcome.winner == configs[0] else outcome.winner,
+            us=_rounded(outcome.timing.us),
+            noise_us=_rounded(outcome.timing.noise_us, digits=2),
+            default_us=_rounded(outcome.default_timing.us) if outcome.default_timing else None,
+            complete=outcome.complete,
+            triton=triton.__version__,
+            revision=subject.space.revision,
+        )
+        files.save(self.path_of(call.op), subject.space, self._gpu, entry)
+        return entry
+
+    def _key_of(self, call: Call) -> Key:
+        return SPACES[call.op].key_of(call.problem(self._gpu.multiprocessors))
+
+
+def _rounded(us: float, digits: int = 4) -> float:
+    return float(f"{us:.{digits}g}")

@@ -1,0 +1,65 @@
+"""`triton-ops configs`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from triton_ops.cli import options
+from triton_ops.cli.terminal import new_console, new_table, say
+from triton_ops.cli.tune_output import FIGURES, figures_of
+from triton_ops.configs.files import Entry, StoreError, read
+from triton_ops.configs.folders import folders, is_shipped, stored_files
+from triton_ops.configs.lookup import why_outdated
+from triton_ops.configs.space import config_text
+from triton_ops.ops.tuning import SPACES, space_of
+
+configs = typer.Typer(no_args_is_help=True, help="Look at the stored configs.", rich_markup_mode=None)
+
+
+@configs.command("list")
+def list_configs(
+    op: Annotated[str | None, typer.Option(metavar="NAME", help="Only this op.")] = None,
+    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="Only GPUs with this in their name.")] = None,
+) -> None:
+    """Show every stored entry, file by file in the order of lookup, and every fault."""
+    console, op = new_console(), op and op.strip().lower()
+    if op:
+        with options.refusing_bad_input():
+            space_of(op)
+    paths = [path for path in stored_files() if op in (None, path.stem)]
+    paths = [path for path in paths if not gpu or options.matches(gpu, path.parent.name)]
+    for path in paths:
+        entries, faults = survey(path)
+        say(console, f"{path}: {len(entries)} usable")
+        for fault in faults:
+            say(console, f"  {fault}")
+        rows = [
+            [
+                each.call,
+                config_text(each.config) + ("" if each.complete else " (cut short)"),
+                each.triton,
+                *figures_of(each),
+            ]
+            for each in entries
+        ]
+        console.print(new_table(["call", "config", "Triton"], FIGURES, rows) if rows else "")
+    if not paths:
+        say(console, f"No such configs are stored in {', '.join(map(str, folders().values()))}")
+
+
+def survey(path: Path) -> tuple[list[Entry], list[str]]:
+    """The entries that a lookup would use, and a line for each that it would not."""
+    if path.stem not in SPACES:
+        return [], ["ignored: no op has this name"]
+    try:
+        contents = read(path, SPACES[path.stem])
+    except StoreError as error:
+        return [], [f"unreadable: {error}"]
+    entries, faults = [], [f"damaged: {fault}" for fault in contents.faults]
+    for entry in contents.entries.values():
+        if reason := why_outdated(entry, SPACES[path.stem], is_shipped(path)):
+            faults.append(f"outdated: {entry.call}, {config_text(entry.config)}: {reason}")
+        else:
+            entries.append(entry)
+    return entries, faults

@@ -1,0 +1,73 @@
+"""`triton-ops explain`."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from triton_ops.cli import options
+from triton_ops.cli.terminal import new_console, say
+from triton_ops.configs.files import folder_name
+from triton_ops.configs.folders import folders
+from triton_ops.configs.lookup import Stored, choose
+from triton_ops.configs.space import Call, Key, config_text, encode
+from triton_ops.ops.tuning import SPACES, calls_of
+from triton_ops.runtime.device import Gpu, gpu_of
+
+
+def explain(
+    op: Annotated[str, typer.Argument(help="topk, add, where, ...")],
+    shape: options.Shapes = None,
+    k: options.Ks = None,
+    dtype: options.Dtypes = None,
+    dim: options.Dims = None,
+    smallest: options.Smallest = False,
+    unsorted: options.Unsorted = False,
+    operand: options.Operands = None,
+    gpu: options.GpuName = None,
+) -> None:
+    """Print the plan that a call gets, and where its config comes from."""
+    flags = options.flags_of(
+        shape=shape, k=k, dtype=dtype, dim=dim, smallest=smallest, unsorted=unsorted, operand=operand
+    )
+    with options.refusing_bad_input():
+        calls, device = calls_of(op.strip().lower(), flags), options.local_device()
+        if gpu is not None:
+            target = options.named_gpu(gpu)
+        elif device:
+            target = gpu_of(device)
+        else:
+            known = ", ".join(repr(each.name) for each in options.stored_gpus().values()) or "none"
+            raise ValueError(f"there is no GPU here, so name one with --gpu. Those with stored configs: {known}")
+    console = new_console()
+    for call in calls:
+        for line in _explanation(call, target):
+            say(console, line)
+
+
+def _explanation(call: Call, gpu: Gpu) -> Iterator[str]:
+    space, problem = SPACES[call.op], call.problem(gpu.multiprocessors)
+    plan, stored = choose(space, call.op, gpu.name, problem, lambda plan: plan)
+    yield str(call)
+    yield f"  GPU:     {gpu.name}, planned for {gpu.multiprocessors} multiprocessors"
+    yield f"  Config:  {config_text(plan.config)}"
+    if stored:
+        yield from _origin(stored, space.key_of(problem))
+    elif folder_name(gpu.name) in options.stored_gpus():
+        yield "  From:    the heuristic, because no usable entry is near"
+    else:
+        yield "  From:    the heuristic, because nothing is stored for this GPU"
+    yield f"  Scratch: {plan.scratch_bytes} bytes"
+    for number, step in enumerate(plan.steps):
+        yield f"  {'' if number else 'Steps:':8} {step}"
+    yield f"  Pin it:  triton_ops.pin_config({call.op!r}, {encode(plan.config)})"
+
+
+def _origin(stored: Stored, key: Key) -> Iterator[str]:
+    entry = stored.entry
+    source = next(name for name, folder in folders().items() if stored.path.is_relative_to(folder))
+    which = "its own entry" if stored.key == key else f"its nearest neighbour, {entry.call}"
+    yield f"  From:    {which}" if entry.config else f"  From:    the heuristic, which nothing beat for {which}"
+    yield f"  File:    {stored.path} ({source})"
+    default = f"; the default took {entry.default_us:g} µs" if entry.config and entry.default_us else ""
+    yield f"  Entry:   {entry.us:g} ± {entry.noise_us:g} µs with Triton {entry.triton}{default}"

@@ -1,0 +1,34 @@
+"""Output in which a user's text stays text."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+
+def new_console(stderr: bool = False) -> Console:
+    """With no markup, and wide where the output goes to a file."""
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def say(console: Console, line: str) -> None:
+    """Unwrapped, so that paths and calls can be copied."""
+    console.print(_printable(line), soft_wrap=True)
+
+
+def new_table(texts: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
+    """Columns of text, then columns of figures."""
+    columns = [Column(heading, overflow="fold") for heading in texts]
+    columns += [Column(heading, justify="right", overflow="fold") for heading in figures]
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(_printable(cell)) for cell in row))
+    return table
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

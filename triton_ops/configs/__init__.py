@@ -1,0 +1,1 @@
+"""Stored block configs: their format, their files and their lookup. It knows no op."""

@@ -1,0 +1,180 @@
+"""One file of stored configs, FOLDER/GPU/OP.json: reading it, and adding to it safely."""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from triton_ops.configs.notation import quoted, split_line
+from triton_ops.configs.space import Key, Space, encode
+from triton_ops.runtime.device import DEFAULT_MULTIPROCESSORS, Gpu
+
+FORMAT_VERSION = 1
+
+_FIELD_TYPES: dict[str, tuple[type, ...]] = {
+    "call": (str,),
+    "config": (dict, type(None)),
+    "us": (float, int),
+    "noise_us": (float, int),
+    "default_us": (float, int, type(None)),
+    "complete": (bool,),
+    "triton": (str,),
+    "revision": (int,),
+}
+
+
+class StoreError(Exception):
+    """A file that cannot be read or written. The message names it."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    call: str
+    config: Any  # None where the heuristic's config was as fast as any
+    us: float
+    noise_us: float
+    default_us: float | None  # None where the heuristic's config failed
+    complete: bool  # False where a time budget cut the search short
+    triton: str
+    revision: int
+
+
+@dataclass(frozen=True)
+class Contents:
+    gpu: Gpu | None
+    entries: dict[Key, Entry]
+    faults: list[str]  # one for each entry that is damaged or illegal
+
+
+def folder_name(gpu_name: str) -> str:
+    return "-".join(re.findall("[a-z0-9]+", gpu_name.lower()))
+
+
+def path_in(folder: Path, gpu_name: str, op: str) -> Path:
+    return folder / folder_name(gpu_name) / f"{op}.json"
+
+
+def read(path: Path, space: Space) -> Contents:
+    """A file that does not exist holds no entries."""
+    document = _read_document(path)
+    if not document:
+        return Contents(None, {}, [] if document is None else ["the file is empty"])
+    entries, faults = {}, []
+    for number, fields in enumerate(document["entries"], 1):
+        try:
+            key, entry = _decode(fields, path.stem, space)
+            entries[key] = entry
+        except ValueError as error:
+            faults.append(f"entry {number}: {error}")
+    return Contents(Gpu(document["gpu"], document["multiprocessors"]), entries, faults)
+
+
+def read_gpu(path: Path) -> Gpu | None:
+    document = _read_document(path)
+    return Gpu(document["gpu"], document["multiprocessors"]) if document else None
+
+
+def check_writable(path: Path) -> None:
+    """Fails where `save` would, so that no sweep is run in vain."""
+    _read_document(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with lock_beside(path):
+            _draft_of(path).touch()
+            _draft_of(path).unlink()
+    except OSError as error:
+        raise StoreError(f"cannot write {path}: {error.strerror}") from None
+
+
+def save(path: Path, space: Space, gpu: Gpu, entry: Entry) -> None:
+    """Replaces the entry with the same key, and keeps all else as it is, damaged entries too."""
+    fields = {**dataclasses.asdict(entry), "config": encode(entry.config)}
+    key, _ = _decode(fields, path.stem, space)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with lock_beside(path):
+            header = {"format_version": FORMAT_VERSION, "gpu": gpu.name, "multiprocessors": gpu.multiprocessors}
+            document: dict[str, Any] = _read_document(path) or header
+            others = [each for each in document.pop("entries", []) if _key_or_none(each, path.stem, space) != key]
+            with _draft_of(path).open("w", encoding="utf-8") as draft:
+                draft.write(_as_text(document, [*others, fields]))
+                draft.flush()
+                os.fsync(draft.fileno())
+            _draft_of(path).replace(path.resolve())
+    except OSError as error:
+        raise StoreError(f"cannot write {path}: {error.strerror}") from None
+
+
+def lock_beside(path: Path) -> FileLock:
+    """The system releases it when its holder dies."""
+    return FileLock(path.resolve().with_name(f".{path.name}.lock"))
+
+
+def _draft_of(path: Path) -> Path:
+    """Only the lock's holder writes it, so one name serves, and a kill leaves no pile of them."""
+    return path.resolve().with_name(f".{path.name}.draft")
+
+
+def _as_text(header: dict[str, Any], entries: list[Any]) -> str:
+    """One entry a line, in the order of their sizes, so that a diff shows just what changed."""
+    lines = sorted(map(json.dumps, entries), key=lambda line: re.sub("[0-9]+", lambda match: match[0].zfill(18), line))
+    head = "".join(f" {json.dumps(name)}: {json.dumps(value)},\n" for name, value in header.items())
+    return "{\n" + head + ' "entries": [\n  ' + ",\n  ".join(lines) + "\n ]\n}\n"
+
+
+def _read_document(path: Path) -> dict[str, Any] | None:
+    """None for no file, and {} for an empty one, in which there is nothing to lose."""
+    try:
+        text = path.read_bytes()
+        if not text.strip():
+            return {}
+        document = json.loads(text)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise StoreError(f"{path} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise StoreError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(document, dict) or type(document.get("format_version")) is not int:
+        raise StoreError(f"{path} is not a file of configs: it has no whole number as its format_version")
+    if document["format_version"] != FORMAT_VERSION:
+        raise StoreError(f"{path} has format {document['format_version']}, and this triton-ops reads {FORMAT_VERSION}")
+    for name, kind in (("gpu", str), ("multiprocessors", int), ("entries", list)):
+        if type(document.get(name)) is not kind or (kind is int and document[name] < 1):
+            raise StoreError(f"{path} is damaged: its {name} is missing or of the wrong kind")
+    return document
+
+
+def _decode(fields: Any, op: str, space: Space) -> tuple[Key, Entry]:
+    if not isinstance(fields, dict):
+        raise ValueError("it is not a JSON object")
+    for name, kinds in _FIELD_TYPES.items():
+        value = fields.get(name, ...)
+        if type(value) not in kinds or (float in kinds and value is not None and not 0 < value < math.inf):
+            raise ValueError(f"its {name} is missing or of the wrong kind")
+    problem, config = _problem_of(fields["call"], op, space), space.decode(fields["config"])
+    if config and (objection := space.objection(config, problem)):
+        raise ValueError(f"the config is illegal for {quoted(fields['call'])}: {objection}")
+    return space.key_of(problem), Entry(**{name: fields[name] for name in _FIELD_TYPES} | {"config": config})
+
+
+def _key_or_none(fields: Any, op: str, space: Space) -> Key | None:
+    try:
+        return space.key_of(_problem_of(str(fields["call"]), op, space))
+    except (ValueError, TypeError, KeyError):
+        return None
+
+
+@functools.cache
+def _problem_of(line: str, op: str, space: Space) -> Any:
+    calls = space.calls_of(*split_line(line))
+    if len(calls) != 1 or calls[0].op != op:
+        raise ValueError(f"{quoted(line)} is not one call of {op}")
+    return calls[0].problem(DEFAULT_MULTIPROCESSORS)

@@ -1,0 +1,69 @@
+"""What an op tells the store about its calls and its configs."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from triton_ops.configs.notation import Flags, quoted
+
+_MAX_FIELD = 2**16
+
+
+class Key(NamedTuple):
+    """Calls with one key share an entry. Calls of one family may borrow each other's configs."""
+
+    family: Hashable
+    sizes: tuple[int, ...]
+    detail: Hashable = None  # what hardly changes the best config
+
+
+class Call(Protocol):
+    """The arguments of a call, without their values. `str` gives its line of text."""
+
+    @property
+    def op(self) -> str: ...
+
+    def problem(self, multiprocessors: int) -> Any:
+        """What the op plans from."""
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    revision: int  # raised when the kernels change so much that stored timings no longer hold
+    algorithms: tuple[type, ...]  # frozen dataclasses of ints and bools
+    weights: tuple[float, ...]  # how far it is to twice each of a key's sizes
+    calls_of: Callable[[str, Flags], list[Call]]  # one for each combination of repeated flags
+    key_of: Callable[[Any], Key]  # of a problem
+    objection: Callable[[Any, Any], str | None]  # why a config is illegal for a problem, if it is
+    plan: Callable[[Any, Any], Any]  # of a problem, by a config or with None by the heuristic
+
+    def decode(self, fields: object) -> Any:
+        """The inverse of `encode`."""
+        if fields is None:
+            return None
+        if not isinstance(fields, Mapping):
+            raise ValueError(f"config must map names to values, but it is of type {type(fields).__name__}")
+        algorithms = {each.__name__.lower(): each for each in self.algorithms}
+        name = str(fields.get("algorithm")).strip().lower()
+        if name not in algorithms:
+            raise ValueError(f"config's algorithm must be one of {', '.join(algorithms)}, not {quoted(name)}")
+        types = {field.name: field.type for field in dataclasses.fields(algorithms[name])}
+        if set(fields) != {"algorithm", *types}:
+            raise ValueError(f"a {name} config must have exactly the fields algorithm, {', '.join(types)}")
+        for field, kind in types.items():
+            if type(fields[field]) is not kind or (kind is int and not 1 <= fields[field] <= _MAX_FIELD):
+                wanted = "true or false" if kind is bool else f"a whole number from 1 to {_MAX_FIELD}"
+                raise ValueError(f"config's {field} must be {wanted}, not {quoted(str(fields[field]))}")
+        return algorithms[name](**{field: fields[field] for field in types})
+
+
+def encode(config: Any) -> dict[str, Any] | None:
+    """A config as JSON values. None stands for the heuristic."""
+    return config and {"algorithm": type(config).__name__.lower(), **dataclasses.asdict(config)}
+
+
+def config_text(config: Any) -> str:
+    if config is None:
+        return "default"
+    return " ".join([type(config).__name__.lower(), *(f"{name}={value}" for name, value in vars(config).items())])
