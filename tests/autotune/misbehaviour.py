@@ -25,3 +25,7 @@ def find_fault_or_misbehave(setting, config):
             torch.empty(2**40, device="cuda")
         raise torch.OutOfMemoryError
     return _find_fault(setting, config)
+
+
+def always_wrong(setting, config):
+    return "was wrong"

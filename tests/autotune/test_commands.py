@@ -10,11 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 import triton
+from misbehaviour import always_wrong
 from store_support import GPU, edit, looked_up, path_of, store, stored_entries
 from support import DEVICE, ROOT, run_python
 from typer.testing import CliRunner
 
-from triton_ops.autotune import subjects
+from triton_ops import ConfigWarning
+from triton_ops.autotune import subjects, trial
 from triton_ops.cli.main import app
 from triton_ops.configs import lookup
 from triton_ops.ops.topk.configs import Block
@@ -59,7 +61,8 @@ def test_outdated_entries_and_forced_ones_are_tuned_again(folder, monkeypatch):
     monkeypatch.setattr(subjects, "pointwise_candidates", lambda problem: [])
     store(folder, "add --shape 64", None, triton="3.1.0")
     store(folder, "add --shape 128", None, us=1e-9)
-    assert "outdated" in run("tune add --shape 64 --shape 128").output
+    with pytest.warns(ConfigWarning, match="outdated"):
+        run("tune add --shape 64 --shape 128")
     assert [(each["triton"], each["us"] == 1e-9) for each in stored_entries(folder, "add")] == [
         (triton.__version__, False),
         (triton.__version__, True),
@@ -112,6 +115,22 @@ def test_under_torchrun_the_ranks_share_the_calls_out(folder):
     assert process.returncode == 0, output
     assert (output.count("rank 0 of 2: ["), output.count("rank 1 of 2: [")) == (2, 1)
     assert len(stored_entries(folder, "add")) == 3
+
+
+def test_a_call_for_which_nothing_works_fails_the_command_but_no_other_rank(folder, monkeypatch):
+    monkeypatch.setattr(subjects, "pointwise_candidates", lambda problem: [])
+    monkeypatch.setattr(trial, "find_fault", always_wrong)
+    result = run("tune add --shape 64")
+    assert (result.exit_code, "not tuned: no config works" in result.stdout) == (1, True)
+    assert "skipped flat block=1024 warps=4, which was wrong" in result.output
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert run("tune add --shape 64").exit_code == 0
+    assert not path_of(folder, "add").exists()
+
+
+def test_calls_that_round_to_the_sizes_of_earlier_ones_come_last(folder):
+    output = run("tune topk --shape 100x64 --shape 101x64 --shape 900x64 --k 2 --dry-run").stdout
+    assert output.index("100x64") < output.index("900x64") < output.index("101x64")
 
 
 def test_an_unreadable_file_stops_a_sweep_before_it_starts(folder):
@@ -197,7 +216,14 @@ def test_the_list_shows_entries_and_every_fault_as_plain_text(folders):
     edit(path, lambda document: document["entries"].append({}))
     store(folders[1], "add --shape 8", None).write_text("{")
     output = run("configs list").stdout
-    for text in (LINE, "block warps=4", "1.20x", "Triton [bold]1\\x1b[2J", "damaged: entry 3", "add.json is not valid"):
+    for text in (
+        LINE,
+        "block warps=4",
+        "1.20x",
+        "Triton '[bold]1\\x1b[2J'",
+        "damaged: entry 3",
+        "add.json is not valid",
+    ):
         assert text in output
     assert "add.json" not in run("configs list --op topk").stdout
     assert "No such configs are stored" in run("configs list --gpu Z9").stdout

@@ -20,6 +20,7 @@ from triton_ops.autotune.sweep import job_for, sweep
 from triton_ops.autotune.trial import Setting, Trial
 from triton_ops.autotune.worker import Failure, Worker
 from triton_ops.ops.pointwise.configs import Flat, Tiled
+from triton_ops.ops.pointwise.table import OPS
 from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Tile
 
 
@@ -92,6 +93,12 @@ def test_any_legal_topk_config_is_exact(config, n, k, dtype, flags, kind):
 )
 def test_any_legal_elementwise_config_is_exact(config, op, dtype, b):
     assert_exact_if_legal(f"{op} --shape 3x20x48 --dtype {dtype} --operand b={b}", config)
+
+
+@pytest.mark.parametrize("name", [name for name in OPS if name == "select_le" or not name.startswith("select")])
+def test_every_elementwise_op_can_be_tuned(name):
+    call = call_of(f"{name} --shape 300 --dtype {'int32' if 'bitwise' in name else 'bf16'}")
+    assert Trial(Setting(call, "randn", DEVICE)).find_fault(None) is None
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import torch
-from store_support import edit, looked_up, store
+from store_support import GPU, edit, looked_up, store
 from support import DEVICE, assert_same_bits
 from topk_support import assert_matches_oracle
 
@@ -90,7 +90,7 @@ def test_another_gpus_entries_are_not_used(folder):
 def test_a_neighbour_whose_config_is_illegal_here_is_passed_over(folder):
     store(folder, "topk --shape 64x1024 --k 32", Tile(1, 128, 1))
     assert looked_up("topk --shape 64x1024 --k 33 --dtype fp32")[1] is None
-    store(folder, "topk --shape 64x4096 --k 64", Block(16))
+    store(folder, "topk --shape 64x2048 --k 128", Block(16))
     assert config_for("topk --shape 64x1024 --k 33") == Block(16)
 
 
@@ -98,6 +98,12 @@ def test_a_neighbour_that_kept_the_default_keeps_it_here(folder):
     store(folder, "topk --shape 3x256 --k 4", None)
     store(folder, "topk --shape 3x2048 --k 4", Block(4))
     assert isinstance(config_for(LINE), Tile)
+
+
+def test_a_config_is_not_borrowed_across_a_cliff(folder):
+    store(folder, "topk --shape 512x32768 --k 32", fused := Prune(32, 256, 1, 8, split=False))
+    assert config_for("topk --shape 400x32768 --k 32") == fused
+    assert config_for(f"topk --shape {min(GPU.multiprocessors - 1, 128)}x32768 --k 32").split
 
 
 def test_a_pruning_config_scales_to_a_longer_row(folder):
@@ -112,7 +118,7 @@ def change(**fields):
 FAULTS = {
     "not an object": (lambda document: document.update(entries=[3, None]), "entry 1: it is not a JSON object"),
     "no timing": (lambda document: document["entries"][0].pop("us"), "its us is missing"),
-    "nan": (change(us=float("nan")), "its us is missing or of the wrong kind"),
+    "nan": (change(us=float("nan")), "its us must be a number above 0, not NaN"),
     "bad call": (change(call="topk --shape 3x512"), "needs --k"),
     "another op": (change(call="add --shape 3x512"), "'add' is not topk"),
     "algorithm": (change(config={"algorithm": "heap"}), "algorithm must be one of"),
@@ -123,8 +129,8 @@ FAULTS = {
     "many": (change(config={"algorithm": "block", "warps": 64}), "warps is above 16"),
     "huge": (change(config={"algorithm": "tile", "rows": 4096, "span": 4, "warps": 1}), "registers"),
     "unfit": (change(config={"algorithm": "nested", "chunk": 256, "group": 1}), "cannot take k = 4 of n = 512"),
-    "old kernels": (change(revision=0), "outdated.*revision 0"),
-    "old Triton": (change(triton="3.1.0"), "outdated.*Triton 3.1.0"),
+    "other kernels": (change(revision=99), "outdated.*revision 99"),
+    "old Triton": (change(triton="3.1.0"), "outdated.*Triton '3.1.0'"),
     "newer format": (lambda document: document.update(format_version=2), "has format 2"),
     "no entries": (lambda document: document.pop("entries"), "its entries is missing"),
 }

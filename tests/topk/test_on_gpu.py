@@ -1,5 +1,8 @@
 """What the interpreter cannot show: full sizes, races, graphs and streams."""
 
+import math
+import random
+
 import pytest
 import torch
 from support import DEVICE
@@ -34,6 +37,18 @@ def test_workloads_on_every_kind_of_data(workload):
         assert is_exact(topk(input, *workload.arguments), input, *workload.arguments), kind
     del input
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_shapes_that_borrow_a_shipped_config_on_every_kind_of_data(seed):
+    generator = random.Random(seed)
+    rows, n = (round(2 ** generator.uniform(low, high)) for low, high in ((0, 14), (3, 18)))
+    shape = min(rows, 2**24 // n), n if seed % 3 == 0 else n // 8 * 8
+    k = round(2 ** generator.uniform(0, min(math.log2(shape[1]), 10)))
+    dtype, largest = generator.choice([torch.float16, torch.float32]), generator.random() < 0.5
+    for kind in DATA_KINDS:
+        input = make_input(kind, shape, dtype, -1, DEVICE)
+        assert is_exact(topk(input, k, largest=largest), input, k, -1, largest, True), kind
 
 
 @each_regime

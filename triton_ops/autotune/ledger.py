@@ -8,7 +8,7 @@ import triton
 from triton_ops.autotune.sweep import Report
 from triton_ops.configs import files
 from triton_ops.configs.files import Entry
-from triton_ops.configs.lookup import why_outdated
+from triton_ops.configs.lookup import point_of, why_outdated
 from triton_ops.configs.space import Call, Key
 from triton_ops.ops.tuning import SPACES
 from triton_ops.runtime.device import Gpu
@@ -22,11 +22,17 @@ class Ledger:
         return files.path_in(self._folder, self._gpu.name, op)
 
     def distinct(self, calls: Iterable[Call]) -> list[Call]:
-        """The first of the calls that would share an entry."""
-        firsts: dict[Hashable, Call] = {}
+        """The first of the calls that would share an entry.
+
+        Those that would borrow from an earlier one at no distance come last, so that a short sweep covers the most.
+        """
+        firsts: dict[tuple[str, Key], Call] = {}
         for call in calls:
-            firsts.setdefault((call.op, self._key_of(call)), call)
-        return list(firsts.values())
+            firsts.setdefault((call.op, self.key_of(call)), call)
+        leaders: dict[Hashable, Call] = {}
+        for (op, key), call in firsts.items():
+            leaders.setdefault((op, key.family, point_of(SPACES[op], key)), call)
+        return list(dict.fromkeys([*leaders.values(), *firsts.values()]))
 
     def finished(self, calls: Sequence[Call]) -> dict[Call, Entry]:
         """The calls that have a current entry from a whole search."""
@@ -34,10 +40,14 @@ class Ledger:
         return {
             call: entry
             for call in calls
-            if (entry := stored[call.op].get(self._key_of(call)))
+            if (entry := stored[call.op].get(self.key_of(call)))
             and entry.complete
             and not why_outdated(entry, SPACES[call.op])
         }
+
+    def check_writable(self, calls: Iterable[Call]) -> None:
+        for op in {call.op for call in calls}:
+            files.check_writable(self.path_of(op))
 
     def save(self, report: Report) -> Entry | None:
         """None where there is no winner."""
@@ -57,7 +67,7 @@ class Ledger:
         files.save(self.path_of(call.op), subject.space, self._gpu, entry)
         return entry
 
-    def _key_of(self, call: Call) -> Key:
+    def key_of(self, call: Call) -> Key:
         return SPACES[call.op].key_of(call.problem(self._gpu.multiprocessors))
 
 

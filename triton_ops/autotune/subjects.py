@@ -1,6 +1,7 @@
 """What a sweep must know of a call: its candidates, its inputs and its right results."""
 
 import abc
+import contextlib
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -40,7 +41,8 @@ class Subject(abc.ABC):
         by_steps = {default.steps: default.config}
         for config in proposed:
             if not self.space.objection(config, self.problem):
-                by_steps.setdefault(self.plan(config).steps, config)
+                with contextlib.suppress(RuntimeError):  # it needs more programs than a launch has
+                    by_steps.setdefault(self.plan(config).steps, config)
         return list(by_steps.values())
 
     @property
@@ -92,7 +94,7 @@ class _Pointwise(Subject):
 
     def make_inputs(self, kind: str, device: torch.device) -> list[Any]:
         inputs = [
-            operand(3.25) if isinstance(operand, type) else _filled(operand, kind, 0, device, seed)
+            operand(2) if isinstance(operand, type) else _filled(operand, kind, 0, device, seed)
             for seed, operand in enumerate(self._call.operands)
         ]
         if self._call.op == "pow" and isinstance(base := inputs[0], torch.Tensor) and base.is_floating_point():

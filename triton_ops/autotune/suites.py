@@ -10,6 +10,9 @@ from triton_ops.configs.space import Call
 from triton_ops.ops.topk.tuning import TopkCall
 from triton_ops.perf import elementwise_workloads, topk_workloads
 
+_KS = (2, 8, 32, 128, 512, 2048)
+_ROWS = (4, 32, 256, 2048, 16384)
+
 
 def suite(name: str) -> list[Call]:
     by_workload = _workloads()
@@ -35,10 +38,12 @@ def _workloads() -> dict[str, list[Call]]:
 
 def _common() -> list[Call]:
     """A grid of top-k shapes. Rows vary fastest, because calls that differ only in them share their compilations."""
-    lengths, ks = [4**power for power in range(2, 11)], (2, 8, 32, 128, 512, 2048)
-    grid = itertools.product(lengths, ks, (torch.float32, torch.bfloat16), (4, 32, 256, 2048, 16384))
+    # Long rows have few lengths, because a run whose lengths change compiles the config of each.
+    aligned = [*(2**power for power in range(3, 14)), *(4**power for power in range(7, 11))]
+    unaligned = [51, 201, 801, 3201, 12801]
+    grid = itertools.product([*aligned, *unaligned], _KS, (torch.float32, torch.bfloat16), _ROWS)
     return [
         TopkCall(contiguous((rows, n), dtype), k, sorted=k < 2048)
         for n, k, dtype, rows in grid
-        if 2 * k <= n and rows * n <= 2**28 and (k > 2 or n <= 1024)
+        if 2 * k <= n and rows * n <= 2**28 and (k > 2 or n <= 1024) and (n in aligned or n < 8192 or rows == 16384)
     ]

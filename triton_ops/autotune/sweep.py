@@ -66,7 +66,7 @@ def sweep(
         worker, compiler, identity = stack.enter_context(contextlib.closing(Worker())), None, "interpreter"
         if device.type == "cuda":
             target, identity = worker.call(max(timeout, _LEAST_SETUP_SECONDS), trial.describe_gpu, device)
-            processes = max((cores or len(os.sched_getaffinity(0))) - 1, 1)
+            processes = max((len(os.sched_getaffinity(0)) if cores is None else cores) - 1, 1)
             compiler = stack.enter_context(
                 contextlib.closing(Compiler(target, gpu.multiprocessors, processes, timeout))
             )

@@ -1,5 +1,8 @@
 """The command's entry point."""
 
+import sys
+import warnings
+
 import typer
 
 from triton_ops.cli.bench import bench
@@ -20,4 +23,6 @@ def _describe() -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # not every terminal has a µ
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     app(prog_name="triton-ops")

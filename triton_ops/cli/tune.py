@@ -3,10 +3,9 @@
 import contextlib
 import math
 import os
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 import typer
@@ -14,13 +13,12 @@ import typer
 from triton_ops.autotune.ledger import Ledger
 from triton_ops.autotune.subjects import subject_of
 from triton_ops.autotune.suites import suite as suite_named
-from triton_ops.autotune.sweep import sweep
+from triton_ops.autotune.sweep import Report, sweep
 from triton_ops.autotune.worker import Failure
 from triton_ops.cli import options
 from triton_ops.cli.tune_output import TuneOutput, print_dry_run
-from triton_ops.configs.files import StoreError, check_writable
+from triton_ops.configs.files import StoreError
 from triton_ops.configs.folders import FOLDER_VARIABLE, writable_folder
-from triton_ops.configs.lookup import ConfigWarning
 from triton_ops.configs.notation import Flags, parse_int
 from triton_ops.configs.shape_list import read_calls
 from triton_ops.configs.space import Call
@@ -29,6 +27,13 @@ from triton_ops.runtime.device import DEFAULT_MULTIPROCESSORS, Gpu, gpu_of
 
 _MAX_INTERPRETED_ELEMENTS = 2**16
 _MAX_TIMEOUT = 86400
+
+
+class _Place(NamedTuple):
+    rank: int
+    ranks: int
+    local_rank: int
+    local_ranks: int
 
 
 def tune(
@@ -66,49 +71,54 @@ def tune(
     with options.refusing_bad_input():
         _check_seconds(budget, timeout)
         calls = _chosen_calls(op and op.strip().lower(), flags, suite or [], lists or [])
-        rank, ranks, local_rank, local_ranks = _place_in_torchrun()
-        device = options.local_device(local_rank)
-        if gpu is not None and not dry_run:
-            raise ValueError("--gpu goes with --dry-run: a sweep measures the GPU that is here")
-        if device is None and not dry_run:
-            raise ValueError("there is no GPU to measure; --dry-run needs none")
-        local = gpu_of(device) if device else Gpu("an unnamed GPU", DEFAULT_MULTIPROCESSORS)
-        target = local if gpu is None else options.named_gpu(gpu)
+        place = _place_in_torchrun()
+        device = options.local_device(place.local_rank)
+        target = _target(device, gpu, dry_run)
         ledger = Ledger(writable_folder(), target)
         # Shared out first, because a rank that starts later sees more in the store.
-        calls = ledger.distinct(calls)[rank::ranks]
+        calls = ledger.distinct(calls)[place.rank :: place.ranks]
         try:
             finished = {} if force else ledger.finished(calls)
-            for name in () if dry_run else {call.op for call in calls if call not in finished}:
-                check_writable(ledger.path_of(name))
+            remaining = [call for call in calls if call not in finished]
+            if device is None or dry_run:
+                return print_dry_run(calls, finished, target, verbose)
+            _check_interpretable(remaining, device)
+            ledger.check_writable(remaining)
         except StoreError as error:
             raise StoreError(f"{error}. Nothing was changed; mend it, or set {FOLDER_VARIABLE} elsewhere") from None
-        if device is None or dry_run:
-            return print_dry_run(calls, finished, target, verbose)
-        remaining = [call for call in calls if call not in finished]
-        _check_interpretable(remaining, device)
 
-    output = TuneOutput(
-        calls, finished, ledger, verbose, label=f"rank {rank} of {ranks}: " if ranks > 1 else "", bar=rank == 0
-    )
-    cores = max(len(os.sched_getaffinity(0)) // max(local_ranks, 1), 1)
-    limits = {"budget": budget or math.inf, "timeout": timeout}
-    status = 0
+    output = TuneOutput(calls, finished, ledger, verbose, place.rank, place.ranks)
+    cores = len(os.sched_getaffinity(0)) // max(place.local_ranks, 1)
+    seconds = budget or math.inf
+    reports = sweep(remaining, device, budget=seconds, timeout=timeout, cores=cores, on_progress=output.progress)
+    with output.running(seconds), contextlib.closing(reports):
+        status = _save_all(reports if remaining else (), ledger, output)
+    output.print_summary()
+    # torchrun would answer one rank's failure by stopping the others.
+    raise typer.Exit(status or (output.has_failures and place.ranks == 1))
+
+
+def _save_all(reports: Iterable[Report], ledger: Ledger, output: TuneOutput) -> int:
+    """The exit status."""
     try:
-        with output.running(budget), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: output.note(f"Warning: {message}")
-            warnings.simplefilter("always", ConfigWarning)
-            reports = sweep(remaining, device, cores=cores, on_progress=output.progress, **limits)
-            with contextlib.closing(reports):
-                for report in reports if remaining else ():
-                    output.add(report, ledger.save(report))
+        for report in reports:
+            output.add(report, ledger.save(report))
     except KeyboardInterrupt:
-        status = 130
+        return 130
     except (StoreError, Failure) as error:
         output.note(f"Error: {error}" if isinstance(error, StoreError) else f"Error: starting on the GPU {error}")
-        status = 1
-    output.print_summary()
-    raise typer.Exit(status or output.has_failures)
+        return 1
+    return 0
+
+
+def _target(device: torch.device | None, name: str | None, dry_run: bool) -> Gpu:
+    if name is not None and not dry_run:
+        raise ValueError("--gpu goes with --dry-run: a sweep measures the GPU that is here")
+    if device is None and not dry_run:
+        raise ValueError("there is no GPU to measure; --dry-run needs none")
+    if name is not None:
+        return options.named_gpu(name)
+    return gpu_of(device) if device else Gpu("an unnamed GPU", DEFAULT_MULTIPROCESSORS)
 
 
 def _check_seconds(budget: float | None, timeout: float) -> None:
@@ -132,13 +142,13 @@ def _chosen_calls(op: str | None, flags: Flags, suites: Sequence[str], lists: Se
     return [*(calls_of(op, flags) if op and (flags or not listed) else ()), *listed]
 
 
-def _place_in_torchrun() -> tuple[int, ...]:
-    """The rank and their number, overall and on this machine. The ranks meet only in the store."""
+def _place_in_torchrun() -> _Place:
+    """The ranks meet only in the store."""
     alone = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-    rank, ranks, *local = (parse_int(name, os.environ.get(name, value)) for name, value in alone.items())
-    if not 0 <= rank < ranks:
-        raise ValueError(f"the environment has RANK={rank}, which is no rank of WORLD_SIZE={ranks}")
-    return rank, ranks, *local
+    place = _Place(*(parse_int(name, os.environ.get(name, value)) for name, value in alone.items()))
+    if not 0 <= place.rank < place.ranks:
+        raise ValueError(f"the environment has RANK={place.rank}, which is no rank of WORLD_SIZE={place.ranks}")
+    return place
 
 
 def _check_interpretable(calls: Sequence[Call], device: torch.device) -> None:

@@ -38,16 +38,19 @@ def print_dry_run(calls: Sequence[Call], finished: Mapping[Call, Entry], gpu: Gp
 
 
 class TuneOutput:
+    """Of several ranks, only the first draws a bar, and each labels its lines."""
+
     def __init__(
         self,
         calls: Sequence[Call],
         finished: Mapping[Call, Entry],
         ledger: Ledger,
         verbose: bool,
-        label: str,
-        bar: bool,
+        rank: int,
+        ranks: int,
     ) -> None:
-        self._calls, self._ledger, self._verbose, self._label = calls, ledger, verbose, label
+        self._calls, self._ledger, self._verbose = calls, ledger, verbose
+        self._label = f"rank {rank} of {ranks}: " if ranks > 1 else ""
         self._entries, self._resumed = dict(finished), len(finished)
         self._errors: dict[Call, str] = {}
         self._log, self._total = new_console(stderr=True), len(calls) - len(finished)
@@ -61,7 +64,7 @@ class TuneOutput:
             console=self._log,
             expand=True,
             transient=True,
-            disable=not (bar and self._log.is_terminal),
+            disable=rank > 0 or not self._log.is_terminal,
         )
         self._task = self._bar.add_task("starting", total=self._total, status=f"0/{self._total}")
 
@@ -74,8 +77,8 @@ class TuneOutput:
         return len(self._entries) + len(self._errors) - self._resumed
 
     @contextlib.contextmanager
-    def running(self, budget: float | None) -> Iterator[None]:
-        self._budget = budget or math.inf
+    def running(self, budget: float) -> Iterator[None]:
+        self._budget = budget
         with self._bar:
             yield
 

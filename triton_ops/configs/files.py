@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import math
 import os
 import re
 from dataclasses import dataclass
@@ -18,15 +17,19 @@ from triton_ops.runtime.device import DEFAULT_MULTIPROCESSORS, Gpu
 
 FORMAT_VERSION = 1
 
-_FIELD_TYPES: dict[str, tuple[type, ...]] = {
-    "call": (str,),
-    "config": (dict, type(None)),
-    "us": (float, int),
-    "noise_us": (float, int),
-    "default_us": (float, int, type(None)),
-    "complete": (bool,),
-    "triton": (str,),
-    "revision": (int,),
+# What each field of the file, and of an entry, must be. Every number is above 0.
+_Kind = tuple[str, tuple[type, ...]]
+_TEXT, _COUNT, _TIME = ("text", (str,)), ("a whole number above 0", (int,)), ("a number above 0", (float, int))
+_FILE_FIELDS: dict[str, _Kind] = {"gpu": _TEXT, "multiprocessors": _COUNT, "entries": ("a list", (list,))}
+_ENTRY_FIELDS: dict[str, _Kind] = {
+    "call": _TEXT,
+    "config": ("an object or null", (dict, type(None))),
+    "us": _TIME,
+    "noise_us": _TIME,
+    "default_us": ("a number above 0, or null", (float, int, type(None))),
+    "complete": ("true or false", (bool,)),
+    "triton": _TEXT,
+    "revision": _COUNT,
 }
 
 
@@ -146,23 +149,30 @@ def _read_document(path: Path) -> dict[str, Any] | None:
         raise StoreError(f"{path} is not a file of configs: it has no whole number as its format_version")
     if document["format_version"] != FORMAT_VERSION:
         raise StoreError(f"{path} has format {document['format_version']}, and this triton-ops reads {FORMAT_VERSION}")
-    for name, kind in (("gpu", str), ("multiprocessors", int), ("entries", list)):
-        if type(document.get(name)) is not kind or (kind is int and document[name] < 1):
-            raise StoreError(f"{path} is damaged: its {name} is missing or of the wrong kind")
+    if fault := _fault_in(document, _FILE_FIELDS):
+        raise StoreError(f"{path} is damaged: {fault}")
     return document
+
+
+def _fault_in(fields: dict[str, Any], kinds: dict[str, _Kind]) -> str | None:
+    for name, (description, types) in kinds.items():
+        if name not in fields:
+            return f"its {name} is missing"
+        value = fields[name]
+        if type(value) not in types or (type(value) in (int, float) and not 0 < value < 2**63):
+            return f"its {name} must be {description}, not {json.dumps(value)[:60]}"
+    return None
 
 
 def _decode(fields: Any, op: str, space: Space) -> tuple[Key, Entry]:
     if not isinstance(fields, dict):
         raise ValueError("it is not a JSON object")
-    for name, kinds in _FIELD_TYPES.items():
-        value = fields.get(name, ...)
-        if type(value) not in kinds or (float in kinds and value is not None and not 0 < value < math.inf):
-            raise ValueError(f"its {name} is missing or of the wrong kind")
+    if fault := _fault_in(fields, _ENTRY_FIELDS):
+        raise ValueError(fault)
     problem, config = _problem_of(fields["call"], op, space), space.decode(fields["config"])
     if config and (objection := space.objection(config, problem)):
         raise ValueError(f"the config is illegal for {quoted(fields['call'])}: {objection}")
-    return space.key_of(problem), Entry(**{name: fields[name] for name in _FIELD_TYPES} | {"config": config})
+    return space.key_of(problem), Entry(**{name: fields[name] for name in _ENTRY_FIELDS} | {"config": config})
 
 
 def _key_or_none(fields: Any, op: str, space: Space) -> Key | None:

@@ -12,10 +12,11 @@ import triton
 from triton_ops.configs import overrides
 from triton_ops.configs.files import Entry, StoreError, path_in, read
 from triton_ops.configs.folders import folders, is_shipped
+from triton_ops.configs.notation import quoted
 from triton_ops.configs.space import Key, Space, config_text
 from triton_ops.runtime.plan import Plan
 
-MAX_DISTANCE = 2.0
+MAX_DISTANCE = 1.75  # a little more than one step in each of three sizes
 
 _Built = TypeVar("_Built")
 _warned: set[Path] = set()
@@ -30,6 +31,7 @@ class Stored(NamedTuple):
     key: Key
     entry: Entry
     point: tuple[float, ...]
+    logs: tuple[float, ...]
 
 
 def choose(
@@ -41,11 +43,12 @@ def choose(
             if config and (objection := space.objection(config, problem)):
                 raise ValueError(f"{op}: the pinned config, {config_text(config)}, is illegal here: {objection}")
             return build(space.plan(problem, config)), None
-    for stored in _nearest_first(space, op, gpu_name, space.key_of(problem)):
+    key = space.key_of(problem)
+    for stored in _nearest_first(space, op, gpu_name, key):
         config = stored.entry.config
         if config is None:
             return build(space.plan(problem, None)), stored
-        if not space.objection(config, problem):
+        if not space.objection(config, problem) and (stored.key == key or space.may_borrow(config, problem)):
             try:
                 return build(space.plan(problem, config)), stored
             except Exception as error:  # whatever the compiler or the driver makes of it, there is another config
@@ -58,7 +61,7 @@ def why_outdated(entry: Entry, space: Space, shipped: bool = False) -> str | Non
     if entry.revision != space.revision:
         return f"it was measured on revision {entry.revision} of the kernels, and these are revision {space.revision}"
     if entry.triton.split(".")[:2] != triton.__version__.split(".")[:2] and not shipped:
-        return f"it was measured with Triton {entry.triton}, and this is {triton.__version__}"
+        return f"it was measured with Triton {quoted(entry.triton)}, and this is {quoted(triton.__version__)}"
     return None
 
 
@@ -71,7 +74,7 @@ def reload() -> None:
 
 def _nearest_first(space: Space, op: str, gpu_name: str, key: Key) -> list[Stored]:
     """The sort is stable, so ties go to the folder that comes first."""
-    point, logs = _point(space, key), [math.log2(size) for size in key.sizes]
+    point, logs = point_of(space, key), _logs(key)
     near = [
         stored
         for folder in folders().values()
@@ -80,15 +83,18 @@ def _nearest_first(space: Space, op: str, gpu_name: str, key: Key) -> list[Store
     ]
 
     def remoteness(stored: Stored) -> tuple[float, float, bool]:
-        unrounded = math.dist([math.log2(size) for size in stored.key.sizes], logs)
-        return math.dist(stored.point, point), unrounded, stored.key.detail != key.detail
+        return math.dist(stored.point, point), math.dist(stored.logs, logs), stored.key.detail != key.detail
 
     return sorted(near, key=remoteness)
 
 
-def _point(space: Space, key: Key) -> tuple[float, ...]:
+def point_of(space: Space, key: Key) -> tuple[float, ...]:
     """Sizes count as the next power of two, because that is what a kernel is compiled for and holds in registers."""
     return tuple(weight * (size - 1).bit_length() for weight, size in zip(space.weights, key.sizes, strict=True))
+
+
+def _logs(key: Key) -> tuple[float, ...]:
+    return tuple(map(math.log2, key.sizes))
 
 
 @functools.cache
@@ -104,7 +110,7 @@ def _families(path: Path, space: Space) -> dict[Hashable, list[Stored]]:
         if reason := why_outdated(entry, space, is_shipped(path)):
             faults.append(f"the entry for {entry.call!r} is outdated and should be tuned again: {reason}")
         else:
-            families.setdefault(key.family, []).append(Stored(path, key, entry, _point(space, key)))
+            families.setdefault(key.family, []).append(Stored(path, key, entry, point_of(space, key), _logs(key)))
     if faults:
         _warn(path, f"{path}: {faults[0]}" + (f" (and {len(faults) - 1} more entries)" if faults[1:] else ""))
     return families

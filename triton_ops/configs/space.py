@@ -37,6 +37,7 @@ class Space:
     key_of: Callable[[Any], Key]  # of a problem
     objection: Callable[[Any, Any], str | None]  # why a config is illegal for a problem, if it is
     plan: Callable[[Any, Any], Any]  # of a problem, by a config or with None by the heuristic
+    may_borrow: Callable[[Any, Any], bool] = lambda config, problem: True  # a neighbour's legal config
 
     def decode(self, fields: object) -> Any:
         """The inverse of `encode`."""

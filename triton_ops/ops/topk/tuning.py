@@ -116,6 +116,16 @@ def _overloads_threads(config: Config, problem: Problem) -> bool:
     return keys > most_keys * threads or (problem.network or 0) > most_places * threads
 
 
+def _may_borrow(config: Config, problem: Problem) -> bool:
+    """Not across the cliffs that lie between close shapes."""
+    if isinstance(config, Prune):
+        fills_the_gpu = config.split or problem.rows >= problem.multiprocessors
+        return fills_the_gpu and 2 * problem.k * config.chunk <= problem.n
+    if isinstance(config, Block) and problem.is_latency_bound:
+        return problem.n <= 32 * WARP * config.warps
+    return True
+
+
 TOPK = Space(
     revision=1,
     algorithms=(Tile, Block, Prune, Nested, Radix),
@@ -124,4 +134,5 @@ TOPK = Space(
     key_of=_key_of,
     objection=_objection,
     plan=plan_topk,
+    may_borrow=_may_borrow,
 )
