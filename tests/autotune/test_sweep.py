@@ -146,9 +146,10 @@ def test_each_kernel_is_compiled_once_and_a_failure_is_kept():
 def test_candidates_that_crash_hang_or_run_out_of_memory_are_reported_and_skipped(folder, monkeypatch):
     monkeypatch.setattr(trial, "find_fault", find_fault_or_misbehave)
     monkeypatch.setattr(subjects, "topk_candidates", lambda problem: map(Block, (2, 4, 8, 16)))
-    (report,) = sweep(
-        [call_of("topk --shape 1x40 --k 33")], DEVICE, timeout=20 if DEVICE.type == "cuda" else 5, cores=6
-    )
+    call, timeout = call_of("topk --shape 1x40 --k 33"), 20 if DEVICE.type == "cuda" else 5
+    for warps in (1, 2, 4, 8, 16):  # compiles them, which on a busy machine could take as long as a hang
+        assert Trial(Setting(call, "randn", DEVICE)).find_fault(Block(warps)) is None
+    (report,) = sweep([call], DEVICE, timeout=timeout, cores=6)
     failures = report.outcome.failures
     assert ("device-side assert" if DEVICE.type == "cuda" else "crashed its process") in failures.pop(Block(2))
     assert failures.pop(Block(4)).startswith("hung for")

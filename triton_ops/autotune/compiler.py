@@ -15,7 +15,7 @@ class Compiler:
     def __init__(self, target: Any, multiprocessors: int, processes: int, timeout: float) -> None:
         self._target, self._multiprocessors, self._timeout = target, multiprocessors, timeout
         # They give way to the process that is timing.
-        self._workers = [Worker(niceness=10) for _ in range(processes)]
+        self._workers = [Worker(niceness=5) for _ in range(processes)]
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)

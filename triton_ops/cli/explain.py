@@ -67,7 +67,7 @@ def _origin(stored: Stored, key: Key) -> Iterator[str]:
     entry = stored.entry
     source = next(name for name, folder in folders().items() if stored.path.is_relative_to(folder))
     which = "its own entry" if stored.key == key else f"its nearest neighbour, {entry.call}"
-    yield f"  From:    {which}" if entry.config else f"  From:    the heuristic, which nothing beat for {which}"
+    yield f"  From:    {which}" + ("" if entry.config else ", where nothing beat the heuristic")
     yield f"  File:    {stored.path} ({source})"
     default = f"; the default took {entry.default_us:g} µs" if entry.config and entry.default_us else ""
     yield f"  Entry:   {entry.us:g} ± {entry.noise_us:g} µs with Triton {entry.triton}{default}"

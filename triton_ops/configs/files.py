@@ -116,8 +116,8 @@ def save(path: Path, space: Space, gpu: Gpu, entry: Entry) -> None:
 
 
 def lock_beside(path: Path) -> FileLock:
-    """The system releases it when its holder dies."""
-    return FileLock(path.resolve().with_name(f".{path.name}.lock"))
+    """The system releases it when its holder dies. Anyone may take it, so that a team can share a folder."""
+    return FileLock(path.resolve().with_name(f".{path.name}.lock"), mode=0o666)
 
 
 def _draft_of(path: Path) -> Path:
