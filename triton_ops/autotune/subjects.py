@@ -29,7 +29,6 @@ class Subject(abc.ABC):
 
     def __init__(self, call: Call, multiprocessors: int) -> None:
         self.space, self.problem = SPACES[call.op], call.problem(multiprocessors)
-        self.key = self.space.key_of(self.problem)
 
     def plan(self, config: Any) -> Plan:
         return self.space.plan(self.problem, config)

@@ -7,7 +7,7 @@ import typer
 
 from triton_ops.cli import options
 from triton_ops.cli.terminal import new_console, new_table, say
-from triton_ops.cli.tune_output import FIGURES, figures_of
+from triton_ops.cli.tune_output import FIGURES, config_of, figures_of
 from triton_ops.configs.files import Entry, StoreError, read
 from triton_ops.configs.folders import folders, is_shipped, stored_files
 from triton_ops.configs.lookup import why_outdated
@@ -34,15 +34,7 @@ def list_configs(
         say(console, f"{path}: {len(entries)} usable")
         for fault in faults:
             say(console, f"  {fault}")
-        rows = [
-            [
-                each.call,
-                config_text(each.config) + ("" if each.complete else " (cut short)"),
-                each.triton,
-                *figures_of(each),
-            ]
-            for each in entries
-        ]
+        rows = [[each.call, config_of(each), each.triton, *figures_of(each)] for each in entries]
         console.print(new_table(["call", "config", "Triton"], FIGURES, rows) if rows else "")
     if not paths:
         say(console, f"No such configs are stored in {', '.join(map(str, folders().values()))}")

@@ -19,6 +19,10 @@ from triton_ops.runtime.device import Gpu
 FIGURES = ("default µs", "tuned µs", "speed-up")
 
 
+def config_of(entry: Entry) -> str:
+    return config_text(entry.config) + ("" if entry.complete else " (cut short)")
+
+
 def figures_of(entry: Entry) -> list[str]:
     tuned = f"{entry.us:g} ± {entry.noise_us:g}"
     if entry.default_us is None:
@@ -122,7 +126,7 @@ class TuneOutput:
         if call in self._errors:
             return [str(call), self._errors[call]]
         entry = self._entries[call]
-        return [str(call), config_text(entry.config) + ("" if entry.complete else " (cut short)"), *figures_of(entry)]
+        return [str(call), config_of(entry), *figures_of(entry)]
 
     def _closing_lines(self) -> Iterator[str]:
         if gains := [entry.default_us / entry.us for entry in self._entries.values() if entry.default_us]:
