@@ -11,11 +11,19 @@ from topk_support import plan_for
 from triton.backends.compiler import GPUTarget
 
 import triton_ops.kernels
+from triton_ops.configs.notation import contiguous
+from triton_ops.ops.fused.in_top_k import InTopKCall
+from triton_ops.ops.fused.log_softmax import GatherLogSoftmaxCall, TopkLogSoftmaxCall
+from triton_ops.ops.fused.log_softmax_backward import LogSoftmaxBackwardCall
+from triton_ops.ops.fused.mask import KeepCall
+from triton_ops.ops.fused.route import RouteBackwardCall, RouteCall
 from triton_ops.ops.pointwise.configs import Flat, problem_of
 from triton_ops.ops.pointwise.inference import Layout, infer
 from triton_ops.ops.pointwise.planning import plan_pointwise
 from triton_ops.ops.pointwise.table import BINARY_NAMES, OPS
 from triton_ops.ops.topk.configs import Nested
+from triton_ops.ops.topk.planning import plan_topk
+from triton_ops.ops.topk.tuning import TopkCall
 from triton_ops.runtime.compilation import variant_of
 
 TARGETS = {
@@ -25,7 +33,14 @@ TARGETS = {
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 STREAMING_KERNELS = {"tile_kernel", "block_kernel", "prune_kernel", "maxima_along_kernel", "radix_count_kernel"}
-STREAMING_KERNELS |= {"flat_kernel", "tiled_kernel"}
+STREAMING_KERNELS |= {
+    "flat_kernel",
+    "tiled_kernel",
+    "rivals_kernel",
+    "partials_kernel",
+    "route_kernel",
+    "route_backward_kernel",
+}
 
 
 def all_kernel_names():
@@ -54,19 +69,39 @@ def every_binary_op():
     return plan_pointwise(problem_of(values, [layout, layout, *results]), Flat(block=128, warps=1))
 
 
+def fused_plans():
+    """The optional parts are switched on, so that each is compiled once."""
+    logits, tokens = contiguous((4, 2001), torch.bfloat16), contiguous((64, 24), torch.float32)
+    grad, indices = contiguous((4, 600), torch.float32), contiguous((4, 600), torch.int32)
+    weights, experts = contiguous((64, 2), torch.float32), contiguous((64, 2), torch.int64)
+    calls = [
+        InTopKCall(logits, contiguous((4,), torch.int64), 5, finite_only=True),
+        GatherLogSoftmaxCall(logits, indices),
+        LogSoftmaxBackwardCall(grad, logits, indices, contiguous((4, 2), torch.float32), distinct=False),
+        TopkLogSoftmaxCall(tokens, 2),
+        KeepCall(logits, indices, None, -1, "value"),
+        RouteCall(tokens, contiguous((24,), torch.float32), 2, "sigmoid", 2, return_scores=True, return_counts=True),
+        RouteBackwardCall(weights, tokens, tokens, experts, "softmax", normalize=True),
+    ]
+    yield from (call.plan(call.core(132), None) for call in calls)
+    long_rows = contiguous((4096, 9001), torch.float32)
+    yield plan_topk(TopkCall(long_rows, 2, by="abs", lengths=contiguous((4096,), torch.int32)).problem(132))
+
+
 def main(target):
-    contiguous = [
+    plans = [
         plan_for((4096, 64), 4),
         plan_for((4096, 256), 20, torch.float64, largest=False),
         plan_for((4096, 9001), 8, torch.bfloat16),
         plan_for((1, 65536), 40, torch.float16, largest=False, sorted=False, config=Nested(chunk=32, group=128)),
         plan_for((2, 2**16), 2**15, torch.int8),
         *pointwise_plans(),
+        *fused_plans(),
         every_binary_op(),
     ]
     strided = plan_for((20000, 64), 4, dim=0).launches[0]
     compiled = set()
-    for variant in {variant_of(step) for step in (strided, *(step for plan in contiguous for step in plan.launches))}:
+    for variant in {variant_of(step) for step in (strided, *(step for plan in plans for step in plan.launches))}:
         binary, name = variant.compile(target), variant.kernel.__name__
         compiled.add(name)
         if target.backend == "cuda" and name in STREAMING_KERNELS:

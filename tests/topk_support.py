@@ -1,10 +1,12 @@
 """The oracle of top-k, and a way to force an algorithm."""
 
 import dataclasses
+from typing import NamedTuple
 
 import torch
 from support import assert_same_bits
 
+from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Tile
 from triton_ops.ops.topk.eager import problem_of
 from triton_ops.ops.topk.planning import plan_topk
 from triton_ops.reference import as_bits
@@ -14,11 +16,35 @@ _GUARD = 64
 _POISON = 0x5A
 
 
-def assert_matches_oracle(result, input, k, dim=-1, largest=True, sorted=True):
+class Case(NamedTuple):
+    config: object
+    n: int
+    k: int
+
+
+ALGORITHMS = {
+    "tile": Case(Tile(rows=4, span=8, warps=1), 64, 6),
+    "block": Case(Block(warps=2), 512, 21),
+    "prune-fused": Case(Prune(chunk=16, group=32, headroom=1, warps=2, split=False), 1200, 13),
+    "prune-split": Case(Prune(chunk=16, group=32, headroom=1, warps=2, split=True), 1200, 13),
+    "nested": Case(Nested(chunk=16, group=32), 1200, 13),
+    "radix": Case(Radix(segments=2, warps=1), 1200, 500),
+}
+
+
+def oracle_indices(input, k, dim=-1, largest=True, sorted=True, by="value"):
     input = input.detach().cpu()
+    if by == "abs" and input.is_floating_point():
+        input = input.abs()
+    elif by == "abs":  # Python's integers have room for every magnitude
+        magnitudes = [abs(each) - 2**62 for each in input.flatten().tolist()]
+        input = torch.tensor(magnitudes, dtype=torch.int64).view(input.shape)
     indices = torch.sort(input, dim=dim, descending=largest, stable=True).indices.narrow(dim, 0, k)
-    if not sorted:
-        indices = indices.sort(dim).values
+    return indices if sorted else indices.sort(dim).values
+
+
+def assert_matches_oracle(result, input, k, dim=-1, largest=True, sorted=True):
+    input, indices = input.detach().cpu(), oracle_indices(input, k, dim, largest, sorted)
     assert_same_bits(result[1], indices)
     assert_same_bits(result[0], as_bits(input).gather(dim, indices).view(input.dtype))
 

@@ -2,6 +2,7 @@
 
 from triton_ops.configs.lookup import ConfigWarning
 from triton_ops.configs.shape_list import record_shapes
+from triton_ops.ops.fused.api import Routing, gather_log_softmax, in_top_k, moe_route, topk_log_softmax, topk_mask
 from triton_ops.ops.pointwise.api import (
     add,
     atan2,
@@ -43,6 +44,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ConfigWarning",
     "Opcode",
+    "Routing",
     "add",
     "atan2",
     "binary",
@@ -57,8 +59,10 @@ __all__ = [
     "fmax",
     "fmin",
     "fmod",
+    "gather_log_softmax",
     "ge",
     "gt",
+    "in_top_k",
     "le",
     "logical_and",
     "logical_or",
@@ -66,6 +70,7 @@ __all__ = [
     "lt",
     "maximum",
     "minimum",
+    "moe_route",
     "mul",
     "ne",
     "pin_config",
@@ -76,5 +81,7 @@ __all__ = [
     "squared_difference",
     "sub",
     "topk",
+    "topk_log_softmax",
+    "topk_mask",
     "where",
 ]

@@ -1,34 +1,17 @@
 """Each algorithm, forced, against the oracle. The configs are small so that small inputs span several programs."""
 
-from typing import NamedTuple
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DEVICE, random_bits, special_values
-from topk_support import check_forced
+from topk_support import ALGORITHMS, check_forced
 
 from triton_ops.ops.checks import REAL_DTYPES
 from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Tile
 from triton_ops.perf.data import DATA_KINDS, make_input
 
-
-class Case(NamedTuple):
-    config: object
-    n: int
-    k: int
-
-
-CASES = {
-    "tile": Case(Tile(rows=4, span=8, warps=1), 64, 6),
-    "block": Case(Block(warps=2), 512, 21),
-    "prune-fused": Case(Prune(chunk=16, group=32, headroom=1, warps=2, split=False), 1200, 13),
-    "prune-split": Case(Prune(chunk=16, group=32, headroom=1, warps=2, split=True), 1200, 13),
-    "nested": Case(Nested(chunk=16, group=32), 1200, 13),
-    "radix": Case(Radix(segments=2, warps=1), 1200, 500),
-}
-each_algorithm = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+each_algorithm = pytest.mark.parametrize("case", ALGORITHMS.values(), ids=ALGORITHMS)
 both_directions = pytest.mark.parametrize("largest", [True, False], ids=["largest", "smallest"])
 
 
@@ -136,7 +119,7 @@ def test_tile_guess_is_corrected_by_the_dropped_bits(sorted):
 @pytest.mark.parametrize("name", ["block", "prune-fused"])
 def test_winners_that_share_one_lane(name):
     """The worst case for the bound, which sees only one of them."""
-    case = CASES[name]
+    case = ALGORITHMS[name]
     row = torch.randn(case.n, device=DEVICE)
     row[::128] += 10
     row[1::128] += 10

@@ -3,9 +3,11 @@
 import itertools
 from collections.abc import Iterator
 
+from triton_ops.ops.fused.route import Tokens
+from triton_ops.ops.fused.streaming import Pass, Stream
 from triton_ops.ops.pointwise import configs as pointwise
 from triton_ops.ops.topk import configs as topk
-from triton_ops.ops.topk.heuristic import balanced_chunk, choose_config
+from triton_ops.ops.topk.heuristic import balanced_chunk, choose_config, group_of
 from triton_ops.ops.topk.planning import COPY_WARPS
 from triton_ops.runtime.device import MAX_WARPS, WARP
 from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp
@@ -36,7 +38,7 @@ def _tiles(problem: topk.Problem) -> Iterator[topk.Tile]:
     fewest_keys, most_keys = (1, 32) if problem.is_latency_bound else (4, 128)
     for threads, warps in itertools.product(_powers(1, WARP), (1, 2, 4)):
         if min(fewest_keys, block) <= block // threads <= most_keys:
-            yield topk.Tile(warps * WARP // threads, min(block, threads * problem.src.align.value), warps)
+            yield topk.Tile.sharing(block, problem.src, threads, warps)
 
 
 def _warps(problem: topk.Problem, keys: int) -> list[int]:
@@ -55,7 +57,7 @@ def _groups(problem: topk.Problem, chunk: int, warps: int) -> list[int]:
     """For each number of bytes that a thread has in flight. A small input needs small groups to fill the GPU."""
     is_small = problem.rows * problem.n * problem.dtype.itemsize < 2**24
     choices = (32, 128) if is_small else (128, 256)
-    return [max(warps * WARP * nbytes // problem.dtype.itemsize // chunk, 1) for nbytes in choices]
+    return [group_of(chunk, warps, nbytes // problem.dtype.itemsize) for nbytes in choices]
 
 
 def _prunes(problem: topk.Problem) -> Iterator[topk.Prune]:
@@ -68,6 +70,26 @@ def _prunes(problem: topk.Problem) -> Iterator[topk.Prune]:
             streaming = (8, 16) if problem.rows < 8 * problem.multiprocessors else (2, 4, 8)
             for warps in streaming if keys < 8192 else (4, 8, 16):
                 yield topk.Prune(chunk, _groups(problem, chunk, warps)[0], 1, warps, False)
+
+
+def fused_candidates(core: Pass | Tokens | topk.Problem) -> Iterator[object]:
+    if isinstance(core, Pass):
+        return _streams(core)
+    return _router_tiles(core) if isinstance(core, Tokens) else topk_candidates(core)
+
+
+def _streams(whole: Pass) -> Iterator[Stream]:
+    for warps, nbytes in itertools.product((1, 2, 4, 8), (32, 64, 128, 256)):
+        elements = warps * WARP * nbytes // whole.dtype.itemsize
+        for blocks in (4, 16, 64):
+            yield whole.stream(elements, blocks, warps)
+
+
+def _router_tiles(tokens: Tokens) -> Iterator[topk.Tile]:
+    slots = tokens.experts.slots
+    for threads, warps in itertools.product(_powers(1, WARP), (1, 2, 4)):
+        if min(2 if tokens.is_latency_bound else 4, slots) <= slots // threads:
+            yield tokens.tile(threads, warps)
 
 
 def pointwise_candidates(problem: pointwise.Problem) -> Iterator[pointwise.Config]:

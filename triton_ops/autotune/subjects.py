@@ -9,23 +9,29 @@ from typing import Any
 import torch
 
 from triton_ops import reference
-from triton_ops.autotune.candidates import pointwise_candidates, topk_candidates
-from triton_ops.configs.notation import TensorSpec, contiguous
+from triton_ops.autotune.candidates import fused_candidates, pointwise_candidates, topk_candidates
+from triton_ops.configs.notation import TensorSpec
 from triton_ops.configs.space import Call
+from triton_ops.ops.fused.call import FusedCall
+from triton_ops.ops.fused.in_top_k import InTopKCall
+from triton_ops.ops.fused.log_softmax import GatherLogSoftmaxCall
+from triton_ops.ops.fused.mask import TopkMaskCall
+from triton_ops.ops.fused.route import RouteCall
+from triton_ops.ops.fused.streaming import Pass
 from triton_ops.ops.pointwise.tuning import PointwiseCall
 from triton_ops.ops.topk.tuning import TopkCall
 from triton_ops.ops.tuning import SPACES
-from triton_ops.perf.data import DATA_KINDS, make_input
-from triton_ops.perf.verify import expected_topk
+from triton_ops.perf.data import DATA_KINDS, borderline_targets, causal_lengths, make_input, random_indices, router_bias
+from triton_ops.perf.verify import expected_topk, has_same_bits, in_parts, is_close, is_within_ulps, settled_scores
 from triton_ops.runtime.plan import Plan
 
 USUAL_DATA = "randn"
+_HARD_DATA = tuple(kind for kind in DATA_KINDS if kind != USUAL_DATA)
 
 
 class Subject(abc.ABC):
     elements: int
     hard_data: Sequence[str] = ()  # the kinds on which the speed may differ
-    ulps: int | None = None  # how far a result may be off; with None even its NaNs must have the same bits
 
     def __init__(self, call: Call, multiprocessors: int) -> None:
         self.space, self.problem = SPACES[call.op], call.problem(multiprocessors)
@@ -44,6 +50,9 @@ class Subject(abc.ABC):
                     by_steps.setdefault(self.plan(config).steps, config)
         return list(by_steps.values())
 
+    def is_right(self, result: torch.Tensor, expected: torch.Tensor) -> bool:
+        return has_same_bits(result, expected)
+
     @property
     @abc.abstractmethod
     def results(self) -> list[TensorSpec]: ...
@@ -59,7 +68,7 @@ class Subject(abc.ABC):
 
 
 class _Topk(Subject):
-    hard_data = tuple(kind for kind in DATA_KINDS if kind != USUAL_DATA)
+    hard_data = _HARD_DATA
 
     def __init__(self, call: TopkCall, multiprocessors: int) -> None:
         super().__init__(call, multiprocessors)
@@ -67,15 +76,16 @@ class _Topk(Subject):
 
     @property
     def results(self) -> list[TensorSpec]:
-        shape = list(self._call.input.shape)
-        shape[self._call.dim] = self._call.k
-        return [contiguous(shape, dtype) for dtype in (self._call.input.dtype, torch.int64)]
+        return [self._call.result, self._call.result._replace(dtype=torch.int64)]
 
     def make_inputs(self, kind: str, device: torch.device) -> list[Any]:
-        return [_filled(self._call.input, kind, self._call.dim, device, seed=0)]
+        call = self._call
+        lengths = [causal_lengths(call.lengths.shape, self.problem.n, device)] if call.lengths else []
+        return [_filled(call.input, kind, call.dim, device, seed=0), *lengths]
 
     def expected(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
-        return expected_topk(inputs[0], self._call.k, self._call.dim, self._call.largest, self._call.sorted)
+        call = self._call
+        return expected_topk(inputs[0], call.k, call.dim, call.largest, call.sorted, call.by, *inputs[1:])
 
     def _proposals(self) -> Iterable[Any]:
         return topk_candidates(self.problem)
@@ -85,7 +95,10 @@ class _Pointwise(Subject):
     def __init__(self, call: PointwiseCall, multiprocessors: int) -> None:
         super().__init__(call, multiprocessors)
         self._call, self.elements = call, math.prod(call.result.shape)
-        self.ulps = 2 if call.op in ("pow", "atan2") and call.result.dtype.is_floating_point else 0
+
+    def is_right(self, result: torch.Tensor, expected: torch.Tensor) -> bool:
+        is_rounded = self._call.op in ("pow", "atan2") and result.is_floating_point()
+        return has_same_bits(result, expected) or is_within_ulps(result, expected, 2 if is_rounded else 0)
 
     @property
     def results(self) -> list[TensorSpec]:
@@ -109,11 +122,45 @@ class _Pointwise(Subject):
         return pointwise_candidates(self.problem)
 
 
-_SUBJECTS: dict[type, Any] = {TopkCall: _Topk, PointwiseCall: _Pointwise}
+class _Fused(Subject):
+    def __init__(self, call: FusedCall, multiprocessors: int) -> None:
+        super().__init__(call, multiprocessors)
+        self._call, self._input = call, next(iter(vars(call).values()))
+        self.elements = math.prod(self._input.shape)
+        self.hard_data = () if isinstance(self.problem.core, Pass) else _HARD_DATA
+
+    def is_right(self, result: torch.Tensor, expected: torch.Tensor) -> bool:
+        return has_same_bits(result, expected) if isinstance(self._call, TopkMaskCall) else is_close(result, expected)
+
+    @property
+    def results(self) -> list[TensorSpec]:
+        return self._call.results()
+
+    def make_inputs(self, kind: str, device: torch.device) -> list[Any]:
+        call, numbers = self._call, [1.0] * self._call.numbers
+        input = _filled(self._input, kind, getattr(call, "dim", -1), device, seed=0)
+        if isinstance(call, InTopKCall):
+            return [input, borderline_targets(input, call.k)]
+        if isinstance(call, GatherLogSoftmaxCall):
+            return [input, random_indices(call.indices.shape, input.shape[-1], device), *numbers]
+        if isinstance(call, RouteCall):
+            return [input, call.bias and router_bias(input.shape[-1], device), *numbers]
+        return [input, *numbers]
+
+    def expected(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor]:
+        call = self._call
+        if isinstance(call, RouteCall):
+            return call.results_from(settled_scores(inputs[0], call.score, call.groups), *inputs[1:])
+        tensors, numbers = inputs[: call.tensors], inputs[call.tensors :]
+        return in_parts(lambda *rows: call.reference(*rows, *numbers), tensors, getattr(call, "dim", -1))
+
+    def _proposals(self) -> Iterable[Any]:
+        return fused_candidates(self.problem.core)
 
 
 def subject_of(call: Call, multiprocessors: int) -> Subject:
-    return _SUBJECTS[type(call)](call, multiprocessors)
+    kinds: dict[type, Any] = {TopkCall: _Topk, PointwiseCall: _Pointwise}
+    return kinds.get(type(call), _Fused)(call, multiprocessors)
 
 
 def _difference(config: Any, other: Any) -> float:

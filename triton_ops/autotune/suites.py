@@ -8,7 +8,8 @@ from triton_ops.configs import overrides
 from triton_ops.configs.notation import contiguous, quoted
 from triton_ops.configs.space import Call
 from triton_ops.ops.topk.tuning import TopkCall
-from triton_ops.perf import elementwise_workloads, topk_workloads
+from triton_ops.ops.tuning import parse_line
+from triton_ops.perf import elementwise_workloads, fused_workloads, topk_workloads
 
 _KS = (2, 8, 32, 128, 512, 2048)
 _ROWS = (4, 32, 256, 2048, 16384)
@@ -19,7 +20,7 @@ def suite(name: str) -> list[Call]:
     if name == "workloads":
         return [call for calls in by_workload.values() for call in calls]
     if name == "common":
-        return _common()
+        return [*_common(), *_common_fused()]
     if name not in by_workload:
         raise ValueError(f"--suite must be workloads, common or one of {', '.join(by_workload)}, not {quoted(name)}")
     return by_workload[name]
@@ -33,6 +34,9 @@ def _workloads() -> dict[str, list[Call]]:
         with overrides.listening(by_name.setdefault(workload.name, []).append):
             for n, dtype in elementwise_workloads.SIZES:
                 workload.ours(*workload.meta_operands(n, dtype))
+    for fused in fused_workloads.WORKLOADS:
+        with overrides.listening(by_name.setdefault(fused.name, []).append):
+            fused.ours(*fused.meta_inputs())
     return by_name
 
 
@@ -47,3 +51,17 @@ def _common() -> list[Call]:
         for n, k, dtype, rows in grid
         if 2 * k <= n and rows * n <= 2**28 and (k > 2 or n <= 1024) and (n in aligned or n < 8192 or rows == 16384)
     ]
+
+
+def _common_fused() -> list[Call]:
+    """For the ops that cannot borrow top-k's configs: routers of the usual sizes, and passes over classes."""
+    routers = ["8 --k 2", "16 --k 2", "32 --k 4", "64 --k 8", "128 --k 8", "256 --k 8", "512 --k 10"]
+    routers += [f"{each} --score sigmoid --bias" for each in ("256 --k 8 --groups 8 --top-groups 4", "384 --k 8")]
+    lines = [f"moe_route --shape {tokens}x{each}" for each in routers for tokens in (128, 2048, 16384)]
+    lines += [
+        f"{op} --shape {rows}x{classes} --k {k}"
+        for op, k in (("in_top_k", 5), ("gather_log_softmax", 32))
+        for classes in (100, 1000, 32000, 50257, 128256)
+        for rows in (16, 256, 2048)
+    ]
+    return [call for line in lines for call in parse_line(f"{line} --dtype float32 --dtype bfloat16")]

@@ -12,7 +12,6 @@ from triton_ops.autotune.subjects import subject_of
 from triton_ops.configs.notation import TensorSpec
 from triton_ops.configs.space import Call
 from triton_ops.perf.timing import capture, replay_microseconds, rotating_copies
-from triton_ops.perf.verify import is_within_ulps
 from triton_ops.reference import as_bits
 from triton_ops.runtime.compilation import variant_of
 from triton_ops.runtime.device import gpu_of
@@ -73,7 +72,7 @@ class Trial:
         if not all(bool((band == _POISON).all()) for each in memory for band in _bands(each)):
             return "wrote outside its results"
         pairs = zip(results, self._expected, strict=True)
-        if not all(self._is_right(result, expected) for result, expected in pairs):
+        if not all(self._subject.is_right(result, expected) for result, expected in pairs):
             return f"gave a wrong result on {self.setting.kind} data"
         return None
 
@@ -87,10 +86,6 @@ class Trial:
         copies = [(*inputs, *results, scratch) for inputs in self._copies]
         runs = [bind(dataclasses.replace(plan, scratch_bytes=0), self._device) for plan in plans]
         return replay_microseconds([capture(run, copies) for run in runs], len(copies), replays)
-
-    def _is_right(self, result: torch.Tensor, expected: torch.Tensor) -> bool:
-        same_bits, ulps = torch.equal(as_bits(result), as_bits(expected)), self._subject.ulps
-        return same_bits or (ulps is not None and is_within_ulps(result, expected, ulps))
 
     def _bind(self, config: Any) -> tuple[Callable[..., Any], Sequence[torch.Tensor], Sequence[torch.Tensor]]:
         """A function of the inputs, the results that it writes, and all of its memory."""

@@ -17,14 +17,18 @@ from triton_ops.cli.saved_tensor import load_tensor
 from triton_ops.cli.tables import print_run
 from triton_ops.cli.terminal import new_console, say
 from triton_ops.ops.topk.checks import check_types, result_shape
-from triton_ops.perf import elementwise_workloads, topk_workloads
+from triton_ops.perf import elementwise_workloads, fused_workloads, topk_workloads
 from triton_ops.perf.case import Case, measure
 from triton_ops.perf.data import DATA_KINDS
 from triton_ops.perf.results import Run
 from triton_ops.perf.timing import wall_microseconds
 from triton_ops.runtime.device import INTERPRETED
 
-_TINY_CALLS = {"topk": topk_workloads.tiny_calls, "elementwise": elementwise_workloads.tiny_calls}
+_TINY_CALLS = {
+    "topk": topk_workloads.tiny_calls,
+    "fused": fused_workloads.tiny_calls,
+    "elementwise": elementwise_workloads.tiny_calls,
+}
 
 # What the interpreter gets through in about a minute.
 _MAX_INTERPRETED_ROWS = 128
@@ -33,7 +37,7 @@ _MAX_INTERPRETED_ELEMENTS = 2**20
 
 def bench(
     quick: Annotated[bool, typer.Option("--quick", help="Run a few workloads. With no GPU, only check.")] = False,
-    op: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only topk, or only elementwise.")] = None,
+    op: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only topk, fused or elementwise.")] = None,
     workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,
     data: Annotated[
         list[str] | None, typer.Option(metavar="KIND", help=f"For topk: {', '.join(DATA_KINDS)}, or all. Repeatable.")
@@ -81,7 +85,11 @@ def _built_in_cases(quick: bool, ops: list[str] | None, names: list[str] | None,
         raise typer.BadParameter("there is no GPU to time on; --quick checks the kernels without one")
     few, timed, kinds = quick and not names, not INTERPRETED, _chosen("--data", data or ["randn"], DATA_KINDS)
     wanted_ops = _chosen("--op", ops or ["all"], list(_TINY_CALLS))
-    cases = [*topk_workloads.cases(few, timed, kinds), *elementwise_workloads.cases(few, timed)]
+    cases = [
+        *topk_workloads.cases(few, timed, kinds),
+        *fused_workloads.cases(few, timed),
+        *elementwise_workloads.cases(few, timed),
+    ]
     cases = [case for case in cases if case.op in wanted_ops]
     wanted = _chosen("--workload", names or ["all"], list(dict.fromkeys(case.name for case in cases)))
     return [case for case in cases if case.name in wanted]

@@ -10,26 +10,19 @@ from triton_ops.cli.terminal import new_console, say
 from triton_ops.configs.files import folder_name
 from triton_ops.configs.folders import folders
 from triton_ops.configs.lookup import Stored, choose
-from triton_ops.configs.space import Call, Key, config_text, encode
+from triton_ops.configs.notation import Flags
+from triton_ops.configs.space import Call, config_text, encode
 from triton_ops.ops.tuning import SPACES, calls_of
 from triton_ops.runtime.device import Gpu, gpu_of
 
 
+@options.describing_calls
 def explain(
-    op: Annotated[str, typer.Argument(help="topk, add, where, ...")],
-    shape: options.Shapes = None,
-    k: options.Ks = None,
-    dtype: options.Dtypes = None,
-    dim: options.Dims = None,
-    smallest: options.Smallest = False,
-    unsorted: options.Unsorted = False,
-    operand: options.Operands = None,
+    flags: Flags,
+    op: Annotated[str, typer.Argument(help="topk, moe_route, add, ...")],
     gpu: options.GpuName = None,
 ) -> None:
     """Print the plan that a call gets, and where its config comes from."""
-    flags = options.flags_of(
-        shape=shape, k=k, dtype=dtype, dim=dim, smallest=smallest, unsorted=unsorted, operand=operand
-    )
     with options.refusing_bad_input():
         calls, device = calls_of(op.strip().lower(), flags), options.local_device()
         if gpu is not None:
@@ -52,7 +45,7 @@ def _explanation(call: Call, gpu: Gpu) -> Iterator[str]:
     yield f"  GPU:     {gpu.name}, planned for {gpu.multiprocessors} multiprocessors"
     yield f"  Config:  {config_text(plan.config)}"
     if stored:
-        yield from _origin(stored, space.key_of(problem))
+        yield from _origin(stored, is_own=(stored.path.stem, stored.key) == (call.op, space.key_of(problem)))
     elif folder_name(gpu.name) in options.stored_gpus():
         yield "  From:    the heuristic, because no usable entry is near"
     else:
@@ -63,10 +56,10 @@ def _explanation(call: Call, gpu: Gpu) -> Iterator[str]:
     yield f"  Pin it:  triton_ops.pin_config({call.op!r}, {encode(plan.config)})"
 
 
-def _origin(stored: Stored, key: Key) -> Iterator[str]:
+def _origin(stored: Stored, is_own: bool) -> Iterator[str]:
     entry = stored.entry
     source = next(name for name, folder in folders().items() if stored.path.is_relative_to(folder))
-    which = "its own entry" if stored.key == key else f"its nearest neighbour, {entry.call}"
+    which = "its own entry" if is_own else f"its nearest neighbour, {entry.call}"
     yield f"  From:    {which}" + ("" if entry.config else ", where nothing beat the heuristic")
     yield f"  File:    {stored.path} ({source})"
     default = f"; the default took {entry.default_us:g} µs" if entry.config and entry.default_us else ""

@@ -1,45 +1,69 @@
 """The options that describe calls and GPUs, which several commands share."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Annotated
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
 
 import torch
 import typer
 
 from triton_ops.configs.files import StoreError, folder_name, read_gpu
 from triton_ops.configs.folders import stored_files
-from triton_ops.configs.notation import Flags
 from triton_ops.runtime.device import DEFAULT_MULTIPROCESSORS, INTERPRETED, Gpu, gpu_of
 
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option("--shape", metavar="SIZES", help="Such as 4096x32768: topk's input, or another op's result."),
-]
-Ks = Annotated[list[str] | None, typer.Option("--k", metavar="K", help="For topk: how many to take.")]
-Dtypes = Annotated[
-    list[str] | None, typer.Option("--dtype", metavar="DTYPE", help="Such as bf16 or int64. [default: float32]")
-]
-Dims = Annotated[list[str] | None, typer.Option("--dim", metavar="DIM", help="For topk: the dimension. [default: -1]")]
-Smallest = Annotated[bool, typer.Option("--smallest", help="For topk: largest=False.")]
-Unsorted = Annotated[bool, typer.Option("--unsorted", help="For topk: sorted=False.")]
-Operands = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--operand", metavar="NAME=TEXT", help="For other ops: an operand that differs, such as b=8192 or b=pyfloat."
-    ),
-]
+
+def _values(flag: str, metavar: str, help: str) -> Any:
+    return Annotated[list[str] | None, typer.Option(flag, metavar=metavar, help=help)]
+
+
+def _switch(flag: str, help: str) -> Any:
+    return Annotated[bool | None, typer.Option(flag, help=help)]
+
+
+_CALL_OPTIONS = {
+    "shape": _values("--shape", "SIZES", "Such as 4096x32768: the input, or an elementwise op's result."),
+    "k": _values("--k", "K", "How many to take."),
+    "dtype": _values("--dtype", "DTYPE", "Such as bf16 or int64. [default: float32]"),
+    "dim": _values("--dim", "DIM", "For topk and topk_mask: the dimension. [default: -1]"),
+    "by": _values("--by", "WHAT", "For topk and topk_mask: value or abs. [default: value]"),
+    "smallest": _switch("--smallest", "For topk: largest=False."),
+    "unsorted": _switch("--unsorted", "For topk: sorted=False."),
+    "lengths": _switch("--lengths", "For topk: with a length for each row."),
+    "score": _values("--score", "NAME", "For moe_route: softmax or sigmoid. [default: softmax]"),
+    "bias": _switch("--bias", "For moe_route: with a bias."),
+    "groups": _values("--groups", "COUNT", "For moe_route. [default: 1]"),
+    "top_groups": _values("--top-groups", "COUNT", "For moe_route. [default: 1]"),
+    "operand": _values("--operand", "NAME=TEXT", "For elementwise ops: one that differs, such as b=8192 or b=pyfloat."),
+}
 GpuName = Annotated[
     str | None, typer.Option("--gpu", metavar="NAME", help="A GPU model, or part of its name, in place of this one.")
 ]
 
 
-def flags_of(**given: Sequence[str] | bool | None) -> Flags:
-    return {
-        name: [""] if isinstance(values, bool) else [value.strip().lower() for value in values]
-        for name, values in given.items()
-        if values
-    }
+def describing_calls(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options that describe calls, and hands them to it as its parameter `flags`."""
+
+    @functools.wraps(command)
+    def with_options(**arguments: Any) -> None:
+        given = {name.replace("_", "-"): arguments.pop(name) for name in _CALL_OPTIONS}
+        flags = {
+            name: [""] if values is True else [value.strip().lower() for value in values]
+            for name, values in given.items()
+            if values
+        }
+        command(flags=flags, **arguments)
+
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != "flags"]
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in _CALL_OPTIONS.items()
+    ]
+    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (own[0], *added, *own[1:])]
+    vars(with_options)["__signature__"] = inspect.Signature(parameters)
+    with_options.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_options
 
 
 @contextlib.contextmanager

@@ -26,12 +26,15 @@ def print_run(run: Run, console: Console) -> None:
 def _table(op: str, results: list[Result]) -> Table:
     timed = list(dict.fromkeys(name for result in results for name in result.gpu_us))
     figures = [*(f"{name} µs" for name in timed), "speed-up", "TB/s"] if timed else []
+    measured = list(dict.fromkeys(name for result in results for name in result.peak_bytes))
+    figures += [f"{name} MB" for name in measured]
     rows: list[list[str | Text]] = []
     for result in results:
         cells = []
         if result.gpu_us:
             cells = [f"{result.gpu_us[name]:.1f}" for name in timed]
             cells += [f"{result.speedup:.2f}x", f"{result.nbytes / result.gpu_us[OURS] / 1e6:.2f}"]
+            cells += [f"{result.peak_bytes[name] / 1e6:.1f}" for name in measured]
         status = Text(result.status, style="" if result.status == "exact" else "bold red")
         rows.append([result.name, result.summary, status, *cells])
     return new_table([op, "input", "result"], figures, rows)

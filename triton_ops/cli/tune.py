@@ -36,17 +36,13 @@ class _Place(NamedTuple):
     local_ranks: int
 
 
+@options.describing_calls
 def tune(
+    flags: Flags,
     op: Annotated[
-        str | None, typer.Argument(help="topk, add, where, ... With --suite or --from it keeps that op's calls only.")
+        str | None,
+        typer.Argument(help="topk, moe_route, add, ... With --suite or --from it keeps that op's calls only."),
     ] = None,
-    shape: options.Shapes = None,
-    k: options.Ks = None,
-    dtype: options.Dtypes = None,
-    dim: options.Dims = None,
-    smallest: options.Smallest = False,
-    unsorted: options.Unsorted = False,
-    operand: options.Operands = None,
     suite: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="workloads, common, or one workload of the benchmark.")
     ] = None,
@@ -65,9 +61,6 @@ def tune(
     Repeat --shape, --k, --dtype or --dim to tune every combination. Each result is saved at once, and the same command
     goes on where it stopped. Exits with 1 if a call could not be tuned.
     """
-    flags = options.flags_of(
-        shape=shape, k=k, dtype=dtype, dim=dim, smallest=smallest, unsorted=unsorted, operand=operand
-    )
     with options.refusing_bad_input():
         _check_seconds(budget, timeout)
         calls = _chosen_calls(op and op.strip().lower(), flags, suite or [], lists or [])

@@ -73,12 +73,13 @@ def reload() -> None:
 
 
 def _nearest_first(space: Space, op: str, gpu_name: str, key: Key) -> list[Stored]:
-    """The sort is stable, so ties go to the folder that comes first."""
+    """The sort is stable, so ties go to the op's own entries, and then to the folder that comes first."""
     point, logs = point_of(space, key), _logs(key)
     near = [
         stored
+        for owner, its_space in filter(None, [(op, space), space.lender])
         for folder in folders().values()
-        for stored in _families(path_in(folder, gpu_name, op), space).get(key.family, ())
+        for stored in _families(path_in(folder, gpu_name, owner), its_space).get(key.family, ())
         if math.dist(stored.point, point) <= MAX_DISTANCE
     ]
 

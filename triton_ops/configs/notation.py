@@ -32,6 +32,8 @@ class TensorSpec(NamedTuple):
     @property
     def extent(self) -> int:
         """Elements from that boundary to the tensor's end."""
+        if 0 in self.shape:
+            return self.offset
         return self.offset + 1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
 
     @property
@@ -113,3 +115,27 @@ def parse_tensor(flag: str, text: str, dtype: torch.dtype) -> TensorSpec:
     if max(tensor.extent, contiguous(shape, dtype).extent) > MAX_ELEMENTS:
         raise ValueError(f"{flag} {quoted(text)} is too large: the limit is 2**40 elements")
     return tensor
+
+
+def parse_tensors(flags: Flags) -> list[TensorSpec]:
+    """Every `--shape` in every `--dtype`."""
+    dtypes = [parse_dtype("--dtype", text) for text in flags.get("dtype", ["float32"])]
+    return [parse_tensor("--shape", text, dtype) for text in flags["shape"] for dtype in dtypes]
+
+
+def parse_ints(flags: Flags, name: str, default: int | None = None) -> list[int]:
+    return [parse_int(f"--{name}", text) for text in flags.get(name, [str(default)])]
+
+
+def parse_choices(flags: Flags, name: str, choices: Sequence[str]) -> Sequence[str]:
+    """The first choice is the default."""
+    for text in flags.get(name, ()):
+        if text not in choices:
+            raise ValueError(f"--{name} must be {' or '.join(choices)}, not {quoted(text)}")
+    return flags.get(name, choices[:1])
+
+
+def call_line(op: str, tensor: TensorSpec, k: int, options: Mapping[str, bool]) -> str:
+    """A call of one of the top-k ops, with those of the `options` that are true."""
+    words = f"{op} --shape {tensor.layout} --k {k} --dtype {dtype_name(tensor.dtype)}"
+    return " ".join([words, *filter(options.get, options)])

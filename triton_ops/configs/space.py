@@ -1,11 +1,13 @@
 """What an op tells the store about its calls and its configs."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from triton_ops.configs.notation import Flags, quoted
+from triton_ops.runtime.device import MAX_WARPS
+from triton_ops.runtime.integers import ceil_pow2
 
 _MAX_FIELD = 2**16
 
@@ -38,6 +40,7 @@ class Space:
     objection: Callable[[Any, Any], str | None]  # why a config is illegal for a problem, if it is
     plan: Callable[[Any, Any], Any]  # of a problem, by a config or with None by the heuristic
     may_borrow: Callable[[Any, Any], bool] = lambda config, problem: True  # a neighbour's legal config
+    lender: tuple[str, "Space"] | None = None  # an op with the same keys and configs, whose entries also serve
 
     def decode(self, fields: object) -> Any:
         """The inverse of `encode`."""
@@ -57,6 +60,14 @@ class Space:
                 wanted = "true or false" if kind is bool else f"a whole number from 1 to {_MAX_FIELD}"
                 raise ValueError(f"config's {field} must be {wanted}, not {quoted(str(fields[field]))}")
         return algorithms[name](**{field: fields[field] for field in types})
+
+
+def malformation(config: Any, exempt: Collection[str] = ()) -> str | None:
+    """The objection that holds for any problem: sizes are powers of two, and a program has only so many warps."""
+    for name, value in vars(config).items():
+        if name not in exempt and value != ceil_pow2(value):
+            return f"{name} = {value} is not a power of two"
+    return f"warps is above {MAX_WARPS}" if getattr(config, "warps", 1) > MAX_WARPS else None
 
 
 def encode(config: Any) -> dict[str, Any] | None:

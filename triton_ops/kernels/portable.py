@@ -41,6 +41,12 @@ def atan2(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """As exact as torch's, which `tl.exp` is not."""
+    return _in_numpy("exp", x) if _INTERPRETED else libdevice.exp(x)
+
+
+@triton.jit
 def log(x: tl.tensor) -> tl.tensor:
     return _in_numpy("log", x) if _INTERPRETED else libdevice.log(x)
 

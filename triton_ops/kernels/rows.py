@@ -23,6 +23,22 @@ def row_length(rows: Rows) -> tl.tensor:
 
 
 @triton.jit
+def readable_length(rows: Rows, lengths_ptr: tl.tensor, lengths: Rows, row: tl.tensor) -> tl.tensor:
+    """The row's own length if there are such lengths, and otherwise that of all rows."""
+    if lengths_ptr is None:
+        return row_length(rows)
+    else:
+        length = tl.load(start_of(lengths_ptr, lengths, row)).to(tl.int64)
+        return widened(tl.minimum(tl.maximum(length, 0), rows.length), rows.length)
+
+
+@triton.jit
+def start_of(tensor_ptr: tl.tensor, rows: Rows, row: tl.tensor) -> tl.tensor:
+    """Where a program has several rows, the last program's spare ones repeat the last row, which saves masking them."""
+    return tensor_ptr + row_offset(rows, tl.minimum(row, rows.total - 1))
+
+
+@triton.jit
 def at(row_start: tl.tensor, rows: Rows, column: tl.tensor) -> tl.tensor:
     """Pointers to `column` of a row."""
     if rows.contiguous:
@@ -52,3 +68,11 @@ def row_and_part(parts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def widened(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """`x` in a type that can count to `limit`. Size arguments have 64 bits only when they need them."""
     return x.to(limit.dtype)
+
+
+@triton.jit
+def places_of(rows: Rows, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows as a column and its places in them as a row, where each program has `ROWS` by `WIDTH`."""
+    band, part = row_and_part(tl.cdiv(rows.length, WIDTH))
+    row = widened(band, rows.total) * ROWS + tl.arange(0, ROWS)[:, None]
+    return row, widened(part, rows.length) * WIDTH + tl.arange(0, WIDTH)[None, :]

@@ -1,22 +1,48 @@
 """Checks that every op makes. Each names the function and the argument, and raises the kind that torch would."""
 
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from triton_ops.configs.notation import dtype_name
 
-REAL_DTYPES = (
-    torch.float16,
-    torch.bfloat16,
-    torch.float32,
-    torch.float64,
-    torch.uint8,
-    torch.int8,
-    torch.int16,
-    torch.int32,
-    torch.int64,
-)
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+REAL_DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES)
+
+
+def as_int(function: str, name: str, value: Any) -> Any:
+    """An int, from anything that torch takes for one; a symbolic size stays symbolic."""
+    if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{function}: {name} must be an int, not {type(value).__name__}")
+    return operator.index(value)
+
+
+def check_bool(function: str, name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{function}: {name} must be a bool, not {type(value).__name__}")
+
+
+def check_choice(function: str, name: str, value: object, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{function}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_tensor(function: str, name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{function}: {name} must be a Tensor, not {type(value).__name__}")
+    check_dense(function, name, value)
+
+
+def check_beside(function: str, name: str, tensor: object, first_name: str, first: torch.Tensor) -> None:
+    """Copying a further tensor to the device of the first would synchronise, so that is left to the caller."""
+    check_tensor(function, name, tensor)
+    if isinstance(tensor, torch.Tensor) and tensor.device != first.device:
+        raise RuntimeError(f"{function}: {name} is on {tensor.device}, but {first_name} is on {first.device}")
 
 
 def check_dtype(function: str, name: str, dtype: torch.dtype, supported: Sequence[torch.dtype]) -> None:

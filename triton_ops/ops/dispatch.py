@@ -41,6 +41,11 @@ def is_transforming() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def batch_first(tensor: torch.Tensor, batch_dim: int | None, batch_size: int) -> torch.Tensor:
+    """For a vmap rule: an operand with the batch as its first dimension, whether or not it had one."""
+    return tensor.expand(batch_size, *tensor.shape) if batch_dim is None else tensor.movedim(batch_dim, 0)
+
+
 class Entries(NamedTuple):
     with_autograd: Callable[..., Any]  # for plain tensors
     observed: Callable[..., Any]  # for everything else

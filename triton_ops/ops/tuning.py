@@ -7,13 +7,14 @@ from typing import Any
 from triton_ops.configs import overrides
 from triton_ops.configs.notation import Flags, quoted, split_line
 from triton_ops.configs.space import Call, Space
+from triton_ops.ops.fused.tuning import FUSED
 from triton_ops.ops.pointwise.table import OPS
 from triton_ops.ops.pointwise.tuning import POINTWISE
 from triton_ops.ops.topk.tuning import TOPK
 from triton_ops.runtime.device import DEFAULT_MULTIPROCESSORS
 
 # By public function, which is also the name of the op's file.
-SPACES: dict[str, Space] = {"topk": TOPK, **{op.function: POINTWISE for op in OPS.values()}}
+SPACES: dict[str, Space] = {"topk": TOPK, **FUSED, **{op.function: POINTWISE for op in OPS.values()}}
 
 
 def space_of(op: str) -> Space:

@@ -22,6 +22,7 @@ class Case:
     make_inputs: Callable[[torch.device], Sequence[torch.Tensor]]
     calls: Mapping[str, Callable[..., Any]]  # OURS and the baselines; each takes the inputs
     is_exact: Callable[..., bool]  # takes our result, then the inputs
+    measures_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Result:
     status: str  # "exact", "wrong" or "out of memory"
     nbytes: int = 0  # in the inputs and the results
     gpu_us: Mapping[str, float] = field(default_factory=dict)
+    peak_bytes: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def speedup(self) -> float | None:
@@ -51,6 +53,15 @@ def measure(case: Case, device: torch.device, timed: bool) -> Result:
         if not timed:
             return Result(*about, "exact", nbytes)
         times = gpu_microseconds(list(case.calls.values()), rotating_copies(inputs))
-        return Result(*about, "exact", nbytes, dict(zip(case.calls, times, strict=True)))
+        peaks = {name: _peak_bytes(call, inputs) for name, call in case.calls.items() if case.measures_memory}
+        return Result(*about, "exact", nbytes, dict(zip(case.calls, times, strict=True)), peaks)
     except torch.OutOfMemoryError:
         return Result(*about, "out of memory")
+
+
+def _peak_bytes(call: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> int:
+    """The most that a call has allocated at once, with its results and without its inputs."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call(*inputs)
+    return torch.cuda.max_memory_allocated() - before

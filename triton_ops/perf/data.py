@@ -1,5 +1,6 @@
 """Inputs for benchmarks and tests: `randn`, and the kinds of data that real models produce and kernels get wrong."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -45,3 +46,23 @@ def make_input(
     limits = torch.iinfo(dtype)
     integers = data.mul(30).nan_to_num_(0, 0, 0).clamp_(limits.min, limits.max).to(dtype)
     return integers.masked_fill_(data == -torch.inf, limits.min).masked_fill_(data.isnan(), limits.max)
+
+
+def causal_lengths(shape: Sequence[int], n: int, device: torch.device) -> torch.Tensor:
+    """Rising evenly to `n`, as under a causal mask."""
+    rows = math.prod(shape)
+    return (torch.arange(1, rows + 1, device=device) * n // rows).view(tuple(shape))
+
+
+def random_indices(shape: Sequence[int], classes: int, device: torch.device) -> torch.Tensor:
+    return torch.randint(classes, tuple(shape), generator=torch.Generator().manual_seed(1), device="cpu").to(device)
+
+
+def borderline_targets(predictions: torch.Tensor, k: int) -> torch.Tensor:
+    """About half of them are in the top k. Random ones would almost all be far outside."""
+    best = predictions.topk(min(2 * k, predictions.shape[-1])).indices
+    return best.gather(-1, random_indices((*best.shape[:-1], 1), best.shape[-1], best.device))[..., 0]
+
+
+def router_bias(experts: int, device: torch.device) -> torch.Tensor:
+    return make_input("randn", (experts,), torch.float32, 0, device, seed=1) / 10

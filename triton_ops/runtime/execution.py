@@ -16,7 +16,7 @@ from triton.compiler import CompiledKernel
 
 from triton_ops.runtime.compilation import Variant, variant_of
 from triton_ops.runtime.device import INTERPRETED
-from triton_ops.runtime.plan import Buffer, Launch, Number, Plan, Step, TorchCall
+from triton_ops.runtime.plan import Launch, Number, Operand, Plan, Step, TorchCall
 
 # Takes the call's operands, with the scratch memory last, and the stream.
 _BoundStep = Callable[[Sequence[Any], int], object]
@@ -126,16 +126,20 @@ def _entry_point(kernel: CompiledKernel) -> tuple[Callable[..., None], tuple[Any
     return launcher, (kernel.function, *without_hooks)
 
 
-def _reader(operand: Buffer | Number) -> tuple[Callable[[Any], int], int, int]:
+def _reader(operand: Operand) -> tuple[Callable[[Any], int], int, int]:
+    if operand is None:
+        return lambda _: 0, 0, 0
     if isinstance(operand, Number):
         return operand.encode, operand.operand, 0
     return torch.Tensor.data_ptr, -1 if operand.operand is None else operand.operand, operand.offset
 
 
-def _in_python(operands: Sequence[Buffer | Number], given: Sequence[Any]) -> tuple[Any, ...]:
+def _in_python(operands: Sequence[Operand], given: Sequence[Any]) -> tuple[Any, ...]:
     """Tensors in place of addresses."""
 
-    def value_of(operand: Buffer | Number) -> Any:
+    def value_of(operand: Operand) -> Any:
+        if operand is None:
+            return None
         if isinstance(operand, Number):
             return operand.encode(given[operand.operand])
         if operand.operand is None:

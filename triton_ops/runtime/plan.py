@@ -32,6 +32,9 @@ class Number:
     encode: Callable[[Any], int]
 
 
+Operand = Buffer | Number | None  # None leaves out an optional one, and the code for it
+
+
 class Scratch:
     """Shares one allocation out among the steps of a plan."""
 
@@ -51,7 +54,7 @@ class Launch:
     kernel: Any
     programs: int
     warps: int
-    operands: tuple[Buffer | Number, ...]
+    operands: tuple[Operand, ...]
     grouped: bool  # whether the kernel takes its operands as one tuple, and so any number of them
     scalars: tuple[Any, ...]
     constants: tuple[Any, ...]
@@ -67,8 +70,8 @@ def launch(kernel: Any, programs: int, warps: int, *arguments: Any, **constants:
     if programs > MAX_PROGRAMS:
         raise RuntimeError(f"input is too large: it needs {programs} GPU programs, and a launch has {MAX_PROGRAMS}")
     grouped = isinstance(arguments[0], list)
-    operands = tuple(arguments[0] if grouped else (item for item in arguments if isinstance(item, Buffer)))
-    scalars = arguments[1 if grouped else len(operands) :]
+    count = 1 + max(at for at, item in enumerate(arguments) if isinstance(item, Buffer | Number | list))
+    operands, scalars = tuple(arguments[0]) if grouped else arguments[:count], arguments[count:]
     ordered = tuple(constants[name] for name in kernel.arg_names[len(arguments) :])
     return Launch(kernel, programs, warps, operands, grouped, scalars, ordered)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from triton_ops.runtime.strides import collapse, dense_strides
+from triton_ops.runtime.strides import collapse
 
 VECTOR_BYTES = 16
 
@@ -33,6 +33,15 @@ class Rows(NamedTuple):
     def is_aligned(self) -> bool:
         return bool(self.align.value > 1)
 
+    @property
+    def lie_across(self) -> bool:
+        """Whether neighbouring rows lie closer together than a row's own elements."""
+        return not self.is_contiguous and self.total > 1 and self.strides[0] < self.step
+
+    @property
+    def kind(self) -> str:
+        return "strided" if not self.is_contiguous else "aligned" if self.is_aligned else "unaligned"
+
 
 def make_rows(length: int, step: int, sizes: Sequence[int], strides: Sequence[int], vector: int = 1) -> Rows:
     """`vector` is the elements in 16 bytes if the first row starts on such a boundary, and otherwise 1."""
@@ -56,13 +65,8 @@ def packed_rows(total: int, length: int, vector: int = 1) -> Rows:
     return make_rows(length, 1, [total], [length], vector)
 
 
-def pair_rows(shape: Sequence[int], strides: Sequence[int], dim: int, length: int, vector: int) -> tuple[Rows, Rows]:
-    """The rows along `dim` of a tensor, and of a contiguous result that has `length` there, numbered alike."""
-    result_shape = [length if axis == dim else size for axis, size in enumerate(shape)]
-    result_strides = dense_strides(result_shape, range(len(shape))[::-1])
-    batch_axes = sorted((axis for axis in range(len(shape)) if axis != dim), key=lambda axis: (strides[axis], -axis))
-    sizes, (source_strides, target_strides) = collapse(shape, [strides, result_strides], batch_axes)
-    return (
-        make_rows(shape[dim], strides[dim], sizes, source_strides, vector),
-        make_rows(length, result_strides[dim], sizes, target_strides),
-    )
+def rows_along(shape: Sequence[int], strides: Sequence[int], dim: int, like: Sequence[int], vector: int) -> Rows:
+    """The rows along `dim`, numbered in the order in which a tensor with the strides `like` has them in memory."""
+    batch_axes = sorted((axis for axis in range(len(shape)) if axis != dim), key=lambda axis: (like[axis], -axis))
+    sizes, (batch_strides,) = collapse(shape, [strides], batch_axes)
+    return make_rows(shape[dim], strides[dim], sizes, batch_strides, vector)

@@ -36,3 +36,8 @@ def round_as(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def float_from_bits(bits: tl.tensor) -> tl.tensor:
     """A Python float travels as the bits of a float64, because Triton would round it to float32."""
     return bits.to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def float32_from_bits(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.int32).to(tl.float32, bitcast=True)

@@ -109,7 +109,6 @@ def _exp2_of_product(b: tl.tensor, high: tl.tensor, low: tl.tensor, PRECISE: tl.
 @triton.jit
 def float32_power(a: tl.tensor, b: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     """The special cases are those of C's `pow`."""
-    a, b = tl.broadcast(a, b)
     size = tl.abs(a)
     high, low = _log2(size, PRECISE)
     product = b * tl.where(size == 0, -_INF, tl.where(size < _INF, high, size))

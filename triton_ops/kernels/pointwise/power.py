@@ -58,5 +58,5 @@ def power_by_number(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tenso
     elif b == -2:
         result = reciprocal(round_as(a * a, DTYPE))
     else:
-        result = power(a, round_as(b, DTYPE), DTYPE)
+        result = power(a, tl.broadcast_to(round_as(b, DTYPE), a.shape), DTYPE)
     return result

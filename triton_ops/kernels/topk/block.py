@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.rows import row_length, row_offset
+from triton_ops.kernels.exponentials import exponential_sum, store_partial
+from triton_ops.kernels.rows import readable_length, row_offset
 from triton_ops.kernels.topk.finish import finish
 from triton_ops.kernels.topk.order import load_padded, to_key
 from triton_ops.kernels.topk.shortlist import bounds
@@ -16,9 +17,13 @@ def block_kernel(
     values_ptr: tl.tensor,
     indices_ptr: tl.tensor,
     slots_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    sharpness: tl.tensor,
     src: Rows,
+    lengths: Rows,
     dst: Rows,
-    LARGEST: tl.constexpr,
+    ORDER: tl.constexpr,
     SORTED: tl.constexpr,
     BLOCK: tl.constexpr,
     LANES: tl.constexpr,
@@ -30,10 +35,14 @@ def block_kernel(
     The bound is only a starting point: `finish` counts every key against it and bisects on until the list fits.
     """
     row = tl.program_id(0)
+    length = readable_length(src, lengths_ptr, lengths, row)
     row_start = input_ptr + row_offset(src, row)
     slots_ptr += row.to(tl.int64) * (WIDTH if SORTED else dst.length)
     columns = tl.arange(0, BLOCK)
-    keys = to_key(load_padded(row_start, src, columns, columns < row_length(src), LARGEST), LARGEST)
+    x = load_padded(row_start, src, columns, columns < length, ORDER)
+    if partials_ptr is not None:
+        store_partial(partials_ptr, row, exponential_sum(x, sharpness, None), None)
+    keys = to_key(x, ORDER)
     if SORTED and WIDTH == BLOCK:  # the network takes the whole row
         low, high = tl.zeros((), keys.dtype), tl.zeros((), keys.dtype)
     else:
@@ -44,6 +53,7 @@ def block_kernel(
         high,
         0,
         row_start,
+        length,
         values_ptr,
         indices_ptr,
         slots_ptr,
@@ -52,7 +62,7 @@ def block_kernel(
         src,
         dst,
         None,
-        LARGEST,
+        ORDER,
         SORTED,
         WIDTH,
     )

@@ -45,6 +45,7 @@ def finish(
     high: tl.tensor,
     first: tl.tensor,
     row_start: tl.tensor,
+    length: tl.tensor,
     values_ptr: tl.tensor,
     indices_ptr: tl.tensor,
     slots_ptr: tl.tensor,
@@ -53,7 +54,7 @@ def finish(
     src: Rows,
     dst: Rows,
     CHUNK: tl.constexpr,
-    LARGEST: tl.constexpr,
+    ORDER: tl.constexpr,
     SORTED: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -61,18 +62,19 @@ def finish(
 
     Sorted, any shortlist that fits the network's `WIDTH` will do, because the sort moves the surplus past place k.
     Unsorted, the shortlist is exactly the result, and is copied out `WIDTH` elements at a time.
+    A row whose `length` is below k has padding among its best.
     """
     row, k, place = tl.program_id(0), dst.length, tl.arange(0, WIDTH)
     count, _ = shortlist(keys, low, high, k, WIDTH if SORTED else k, first, slots_ptr)
     if SORTED:
         slots = tl.load(slots_ptr + place, place < count).to(tl.int32)
         columns = column_of(slots, place < count, chunks_ptr, skew, CHUNK)
-        listed = to_key(load_padded(row_start, src, columns, place < count, LARGEST), LARGEST)
+        listed = to_key(load_padded(row_start, src, columns, (place < count) & (columns < length), ORDER), ORDER)
         slots = best_first(
             listed, tl.where(place < count, slots, LAST_SLOT), row_start.dtype.element_ty.primitive_bitwidth
         )
         columns = column_of(slots, place < k, chunks_ptr, skew, CHUNK)
-        values = tl.load(at(row_start, src, columns), place < k)
+        values = load_padded(row_start, src, columns, (place < k) & (columns < length), ORDER)
         store_winners(values_ptr, indices_ptr, dst, row, place, values, columns, place < k)
     else:
         done = 0
@@ -80,6 +82,6 @@ def finish(
             wanted = done + place < k
             slots = tl.load(slots_ptr + done + place, wanted).to(tl.int32)
             columns = column_of(slots, wanted, chunks_ptr, skew, CHUNK)
-            values = tl.load(at(row_start, src, columns), wanted)
+            values = load_padded(row_start, src, columns, wanted & (columns < length), ORDER)
             store_winners(values_ptr, indices_ptr, dst, row, done + place, values, columns, wanted)
             done += WIDTH

@@ -7,53 +7,93 @@ Those are never read. A row has `chunks` maxima; any that lie past its end are 0
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.rows import aligned_start, at, row_and_part, row_length, row_offset
+from triton_ops.kernels.exponentials import exponential_sum, store_partial
+from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_offset
 from triton_ops.kernels.topk.order import best_key, load_padded, to_key, unsigned_type
 from triton_ops.runtime.rows import Rows
+
+
+@triton.jit
+def _reduce(
+    x: tl.tensor, partials_ptr: tl.tensor, sharpness: tl.tensor, part: tl.tensor, ORDER: tl.constexpr
+) -> tl.tensor:
+    if partials_ptr is not None:
+        store_partial(partials_ptr, part, exponential_sum(x, sharpness, None), None)
+    return best_key(x, 1, ORDER)
 
 
 @triton.jit
 def store_maxima(
     origin: tl.tensor,
     skew: tl.tensor,
+    length: tl.tensor,
     maxima_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    sharpness: tl.tensor,
     src: Rows,
     chunks: tl.tensor,
     first_chunk: tl.tensor,
-    LARGEST: tl.constexpr,
+    part: tl.tensor,
+    HAS_LENGTHS: tl.constexpr,
+    ORDER: tl.constexpr,
     CHUNK: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    """Reduces `GROUP` chunks of one row."""
+    """Reduces `GROUP` chunks of one row, which are number `part` among the groups of all rows."""
     start = first_chunk.to(tl.int64) * CHUNK
     origin = at(origin, src, start)
     columns = tl.arange(0, GROUP)[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
     begin = tl.where(first_chunk == 0, skew, 0)
-    end = tl.minimum(row_length(src) - start + skew, GROUP * CHUNK).to(tl.int32)
-    # Full groups stay unmasked: a mask on an unaligned row makes every load one element wide.
-    if (begin == 0) & (end == GROUP * CHUNK):
-        best = best_key(tl.load(at(origin, src, columns)), 1, LARGEST)
-    else:
-        best = best_key(load_padded(origin, src, columns, (columns >= begin) & (columns < end), LARGEST), 1, LARGEST)
+    end = tl.minimum(length - start + skew, GROUP * CHUNK)
     chunk = first_chunk + tl.arange(0, GROUP)
-    tl.store(maxima_ptr + chunk, best, chunk < chunks)
+    if HAS_LENGTHS and end <= 0:
+        tl.store(maxima_ptr + chunk, 0, chunk < chunks)
+    else:
+        end_column = end.to(tl.int32)
+        # Full groups stay unmasked: a mask on an unaligned row makes every load one element wide.
+        if (begin == 0) & (end_column == GROUP * CHUNK):
+            best = _reduce(tl.load(at(origin, src, columns)), partials_ptr, sharpness, part, ORDER)
+        else:
+            x = load_padded(origin, src, columns, (columns >= begin) & (columns < end_column), ORDER)
+            best = _reduce(x, partials_ptr, sharpness, part, ORDER)
+        tl.store(maxima_ptr + chunk, best, chunk < chunks)
 
 
 @triton.jit
 def maxima_along_kernel(
     input_ptr: tl.tensor,
     maxima_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    sharpness: tl.tensor,
     src: Rows,
+    lengths: Rows,
     chunks: tl.tensor,
-    LARGEST: tl.constexpr,
+    ORDER: tl.constexpr,
     CHUNK: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
     """Neighbouring threads read along a row, which is split over as many programs as it has groups."""
+    part = tl.program_id(0)
     row, group = row_and_part(tl.cdiv(chunks, GROUP))
+    length = readable_length(src, lengths_ptr, lengths, row)
     origin, skew = aligned_start(input_ptr + row_offset(src, row), src)
+    maxima_ptr += row.to(tl.int64) * chunks
     store_maxima(
-        origin, skew, maxima_ptr + row.to(tl.int64) * chunks, src, chunks, group * GROUP, LARGEST, CHUNK, GROUP
+        origin,
+        skew,
+        length,
+        maxima_ptr,
+        partials_ptr,
+        sharpness,
+        src,
+        chunks,
+        group * GROUP,
+        part,
+        lengths_ptr is not None,
+        ORDER,
+        CHUNK,
+        GROUP,
     )
 
 
@@ -61,9 +101,11 @@ def maxima_along_kernel(
 def maxima_across_kernel(
     input_ptr: tl.tensor,
     maxima_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
     src: Rows,
+    lengths: Rows,
     chunks: tl.tensor,
-    LARGEST: tl.constexpr,
+    ORDER: tl.constexpr,
     CHUNK: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -74,9 +116,10 @@ def maxima_across_kernel(
     row, chunk = band * ROWS + thread % ROWS, group * GROUP + thread // ROWS
     start = chunk.to(tl.int64) * CHUNK
     origin = at(input_ptr + row_offset(src, row), src, start)
-    end = tl.where(row < src.total, tl.minimum(src.length - start, CHUNK), 0).to(tl.int32)
+    length = tl.where(row < src.total, readable_length(src, lengths_ptr, lengths, row), 0)
+    end = tl.minimum(tl.maximum(length - start, 0), CHUNK).to(tl.int32)
     best = tl.zeros(thread.shape, unsigned_type(max(maxima_ptr.dtype.element_ty.primitive_bitwidth, 32)))
     for column in tl.range(CHUNK, loop_unroll_factor=min(CHUNK, 16)):
-        x = load_padded(origin, src, tl.cast(column, tl.int32), column < end, LARGEST)
-        best = tl.maximum(best, to_key(x, LARGEST))
+        x = load_padded(origin, src, tl.cast(column, tl.int32), column < end, ORDER)
+        best = tl.maximum(best, to_key(x, ORDER))
     tl.store(maxima_ptr + row.to(tl.int64) * chunks + chunk, best, (row < src.total) & (chunk < chunks))

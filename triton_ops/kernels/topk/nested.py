@@ -6,7 +6,7 @@ Each of the two selections is then a top-k of its own. These kernels join them.
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.rows import aligned_start, at, row_and_part, row_offset
+from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_offset
 from triton_ops.kernels.topk.finish import column_of
 from triton_ops.kernels.topk.order import load_padded
 from triton_ops.runtime.rows import Rows
@@ -22,12 +22,11 @@ def _candidate_column(
     k: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The column of each candidate, and whether there is one. Padding comes only last, where it loses every tie."""
+    """The column of each candidate, and whether a chunk holds it. Padding comes only last, where it loses every tie."""
     _, skew = aligned_start(row_start, src)
     slot = place + tl.where(tl.load(chunks_ptr) == 0, skew, 0)
     mask &= slot // CHUNK < k
-    column = column_of(slot, mask, chunks_ptr, skew, CHUNK)
-    return column, mask & (column < src.length)
+    return column_of(slot, mask, chunks_ptr, skew, CHUNK), mask
 
 
 @triton.jit
@@ -35,10 +34,12 @@ def gather_kernel(
     input_ptr: tl.tensor,
     chunks_ptr: tl.tensor,
     candidates_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
     src: Rows,
+    lengths: Rows,
     k: tl.tensor,
     candidates: tl.tensor,
-    LARGEST: tl.constexpr,
+    ORDER: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -47,9 +48,10 @@ def gather_kernel(
     row, place = row.to(tl.int64), part.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row_start = input_ptr + row_offset(src, row)
     column, exists = _candidate_column(place, place < candidates, row_start, chunks_ptr + row * k, src, k, CHUNK)
+    exists &= column < readable_length(src, lengths_ptr, lengths, row)
     tl.store(
         candidates_ptr + row * candidates + place,
-        load_padded(row_start, src, column, exists, LARGEST),
+        load_padded(row_start, src, column, exists, ORDER),
         place < candidates,
     )
 

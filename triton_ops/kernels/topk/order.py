@@ -5,19 +5,36 @@ A float's key is its magnitude bits with its sign applied, counted from -inf:
     -inf ... -0.0 = 0.0 ... +inf    every NaN
      0          INF         2 INF   2 INF + 1      INF is the bit pattern of +inf
 
-With `LARGEST` false the scale is mirrored. Either way the dtype's worst value has key 0, so it serves as padding.
-A key fits in as many bits as its value has, and is held in at least 32.
+By magnitude the sign is dropped, and for the smallest the scale is mirrored. In every order the worst value has key 0,
+so it serves as padding. A key fits in as many bits as its value has, and is held in at least 32.
 """
+
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
+from triton_ops.kernels.portable import half_to_float32
 from triton_ops.kernels.rows import at
 from triton_ops.runtime.device import INTERPRETED
 from triton_ops.runtime.rows import Rows
 
 # The interpreter runs a custom reduction as a Python loop over the elements.
 _REDUCE_AS_FLOATS = tl.constexpr(not INTERPRETED)
+
+
+@dataclass(frozen=True, repr=False)
+class Order:
+    largest: bool = True
+    by_abs: bool = False
+
+    def __repr__(self) -> str:
+        return ("largest" if self.largest else "smallest") + "_abs" * self.by_abs  # goes into the names of functions
+
+
+@triton.constexpr_function
+def largest() -> Order:
+    return Order()
 
 
 @triton.constexpr_function
@@ -31,38 +48,54 @@ def _infinity_bits(dtype: tl.dtype) -> int:
 
 
 @triton.constexpr_function
-def _worst_bits(dtype: tl.dtype, largest: bool) -> int:
+def _worst_bits(dtype: tl.dtype, order: Order) -> int:
     sign = 1 << (dtype.primitive_bitwidth - 1)
+    if order.by_abs and order.largest:
+        return 0
     if dtype.is_floating():
-        return sign | _infinity_bits(dtype) if largest else sign - 1
+        return sign | _infinity_bits(dtype) if order.largest else sign - 1
     lowest = sign if dtype.is_int_signed() else 0
-    return lowest if largest else lowest ^ (2 * sign - 1)
+    return lowest if order.largest or (order.by_abs and lowest) else lowest ^ (2 * sign - 1)
 
 
 @triton.jit
-def to_key(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    WIDTH: tl.constexpr = x.dtype.primitive_bitwidth
-    bits = x.to(unsigned_type(WIDTH), bitcast=True).to(unsigned_type(max(WIDTH, 32)))
+def as_key(bits: tl.tensor) -> tl.tensor:
+    """The same bits in the type of a key."""
+    WIDTH: tl.constexpr = bits.dtype.primitive_bitwidth
+    return bits.to(unsigned_type(WIDTH), bitcast=True).to(unsigned_type(max(WIDTH, 32)))
+
+
+@triton.jit
+def to_key(x: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+    SIGN: tl.constexpr = 1 << (x.dtype.primitive_bitwidth - 1)
+    bits = as_key(x)
     if x.dtype.is_floating():
         INF: tl.constexpr = _infinity_bits(x.dtype)
-        SIGN: tl.constexpr = 1 << (WIDTH - 1)
+        NAN: tl.constexpr = INF + 1 if ORDER.by_abs else 2 * INF + 1
         # A negative NaN wraps around zero to a huge number, so one minimum catches the NaNs of both signs.
-        key = tl.where(bits >= SIGN, SIGN - bits, bits) + INF
-        key = tl.minimum(key, tl.full((), 2 * INF + 1, key.dtype))
-        if not LARGEST:
-            key = (2 * INF + 1) - key
-        return key
+        key = bits & (SIGN - 1) if ORDER.by_abs else tl.where(bits >= SIGN, SIGN - bits, bits) + INF
+        key = tl.minimum(key, tl.full((), NAN, key.dtype))
+        return key if ORDER.largest else NAN - key
+    elif ORDER.by_abs and x.dtype.is_int_signed():
+        magnitude = as_key(tl.abs(x))  # the lowest integer wraps to itself, which unsigned is its magnitude
+        return magnitude if ORDER.largest else SIGN - magnitude
     else:
-        return bits ^ _worst_bits(x.dtype, LARGEST)
+        return bits ^ _worst_bits(x.dtype, ORDER)
 
 
 @triton.jit
-def load_padded(
-    row_start: tl.tensor, rows: Rows, column: tl.tensor, mask: tl.tensor, LARGEST: tl.constexpr
-) -> tl.tensor:
+def float_of_key(key: tl.tensor) -> tl.tensor:
+    """Undoes `to_key` for the largest float32 or float64, but for the sign of a zero and the bits of a NaN."""
+    DTYPE: tl.constexpr = tl.float64 if key.dtype == tl.uint64 else tl.float32
+    INF: tl.constexpr = _infinity_bits(DTYPE)
+    return tl.where(key >= INF, key - INF, _worst_bits(DTYPE, largest()) - key).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def load_padded(row_start: tl.tensor, rows: Rows, column: tl.tensor, mask: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     """Elements of a row, with the dtype's worst value where `mask` is false."""
     DTYPE: tl.constexpr = row_start.dtype.element_ty
-    worst = tl.full((), _worst_bits(DTYPE, LARGEST), unsigned_type(DTYPE.primitive_bitwidth))
+    worst = tl.full((), _worst_bits(DTYPE, ORDER), unsigned_type(DTYPE.primitive_bitwidth))
     return tl.load(at(row_start, rows, column), mask, other=worst.to(DTYPE, bitcast=True))
 
 
@@ -72,16 +105,34 @@ def _larger_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def best_key(x: tl.tensor, AXIS: tl.constexpr, LARGEST: tl.constexpr) -> tl.tensor:
+def best_key(x: tl.tensor, AXIS: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
     """The best key along `AXIS`. Comparing floats as floats takes one instruction an element in place of four."""
     if _REDUCE_AS_FLOATS and x.dtype.is_floating() and x.dtype.primitive_bitwidth <= 32:
-        if LARGEST:
-            best = tl.reduce(x.to(tl.float32), AXIS, _larger_or_nan)
+        floats = tl.abs(x.to(tl.float32)) if ORDER.by_abs else x.to(tl.float32)
+        if ORDER.largest:
+            best = tl.reduce(floats, AXIS, _larger_or_nan)
         else:
-            best = tl.min(x.to(tl.float32), AXIS)  # NaN only if all are NaN, as befits the worst value
-        return to_key(best.to(x.dtype), LARGEST)
+            best = tl.min(floats, AXIS)  # NaN only if all are NaN, as befits the worst value
+        return to_key(best.to(x.dtype), ORDER)
     else:
-        return tl.max(to_key(x, LARGEST), AXIS)
+        return tl.max(to_key(x, ORDER), AXIS)
+
+
+@triton.jit
+def outranks(x: tl.tensor, other: tl.tensor, wins_ties: tl.tensor) -> tl.tensor:
+    """1 where `x` comes before `other` among the largest, and otherwise 0.
+
+    Floats are compared as floats, in half the instructions that keys take. A NaN is never at or below the bar.
+    """
+    if x.dtype.is_floating():
+        if x.dtype.primitive_bitwidth == 16:
+            x, other = half_to_float32(x), half_to_float32(other)
+        key = to_key(other, largest())
+        just_below = tl.where(key == 0, float("nan"), float_of_key(key - 1))
+        bar = tl.where(wins_ties, just_below, other)
+        return tl.where(x <= bar, 0, tl.where(wins_ties, 1, (other == other).to(tl.int32)))
+    else:
+        return ((x > other) | (wins_ties & (x == other))).to(tl.int32)
 
 
 @triton.jit

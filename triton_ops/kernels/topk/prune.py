@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels.layout import spread
-from triton_ops.kernels.rows import aligned_start, row_length, row_offset
+from triton_ops.kernels.rows import aligned_start, readable_length, row_offset
 from triton_ops.kernels.topk.finish import finish
 from triton_ops.kernels.topk.maxima import store_maxima
-from triton_ops.kernels.topk.order import load_padded, to_key
+from triton_ops.kernels.topk.order import as_key, load_padded, to_key
 from triton_ops.kernels.topk.shortlist import bounds, shortlist
 from triton_ops.runtime.rows import Rows
 
@@ -20,10 +20,14 @@ def prune_kernel(
     maxima_ptr: tl.tensor,
     chunks_ptr: tl.tensor,
     slots_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    sharpness: tl.tensor,
     src: Rows,
+    lengths: Rows,
     dst: Rows,
     chunks: tl.tensor,
-    LARGEST: tl.constexpr,
+    ORDER: tl.constexpr,
     SORTED: tl.constexpr,
     CHUNK: tl.constexpr,
     GROUP: tl.constexpr,
@@ -39,6 +43,7 @@ def prune_kernel(
     equal and earlier, because ties between maxima go to the lower chunk.
     """
     row, k = tl.program_id(0), dst.length
+    length = readable_length(src, lengths_ptr, lengths, row)
     row_start = input_ptr + row_offset(src, row)
     origin, skew = aligned_start(row_start, src)
     chunks = chunks // 16 * 16  # already so, but now the compiler knows
@@ -49,22 +54,38 @@ def prune_kernel(
     if GROUP is not None:
         done = tl.zeros((), tl.int32)
         while done < chunks:
-            store_maxima(origin, skew, maxima_ptr, src, chunks, done, LARGEST, CHUNK, GROUP)
+            part = row.to(tl.int64) * tl.cdiv(chunks, GROUP) + done // GROUP
+            store_maxima(
+                origin,
+                skew,
+                length,
+                maxima_ptr,
+                partials_ptr,
+                sharpness,
+                src,
+                chunks,
+                done,
+                part,
+                lengths_ptr is not None,
+                ORDER,
+                CHUNK,
+                GROUP,
+            )
             done += GROUP
         tl.debug_barrier()
 
-    maxima = to_key(tl.load(maxima_ptr + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < chunks, other=0), True)
+    maxima = as_key(tl.load(maxima_ptr + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < chunks, other=0))
     low, high = bounds(maxima, k, LANES, RUN)
     count, low = shortlist(maxima, low, high, k, CHOSEN, 0, chunks_ptr)
 
     listed = tl.arange(0, CHOSEN) < count
     chunk = spread(tl.load(chunks_ptr + tl.arange(0, CHOSEN), listed, other=0).to(tl.int32))
     columns = chunk[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
-    inside = listed[:, None] & (columns >= skew) & (columns < row_length(src) + skew)
+    inside = listed[:, None] & (columns >= skew) & (columns < length + skew)
     if not src.contiguous:
         # Triton would lay this load out column by column, and 3.6 miscompiles reductions over a reshape of that.
         columns, inside = tl.ravel(columns), tl.ravel(inside)
-    keys = tl.ravel(to_key(load_padded(origin, src, columns, inside, LARGEST), LARGEST))
+    keys = tl.ravel(to_key(load_padded(origin, src, columns, inside, ORDER), ORDER))
     first = tl.where(tl.load(chunks_ptr) == 0, skew, 0)
     finish(
         keys,
@@ -72,6 +93,7 @@ def prune_kernel(
         high,
         first,
         row_start,
+        length,
         values_ptr,
         indices_ptr,
         slots_ptr,
@@ -80,7 +102,7 @@ def prune_kernel(
         src,
         dst,
         CHUNK,
-        LARGEST,
+        ORDER,
         SORTED,
         WIDTH,
     )

@@ -12,9 +12,9 @@ The 16 buckets divide the range still in question. Each program keeps the `top` 
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.rows import at, row_and_part, row_length, row_offset, widened
+from triton_ops.kernels.rows import at, readable_length, row_and_part, row_offset, widened
 from triton_ops.kernels.topk.finish import store_winners
-from triton_ops.kernels.topk.order import load_padded, to_key, unsigned_type
+from triton_ops.kernels.topk.order import as_key, load_padded, to_key, unsigned_type
 from triton_ops.runtime.rows import Rows
 
 DIGIT_BITS = 4
@@ -45,11 +45,23 @@ def _narrow(
 
 @triton.jit
 def _segment(
-    row_start: tl.tensor, src: Rows, segment: tl.tensor, blocks: tl.tensor, BLOCK: tl.constexpr
+    src: Rows,
+    lengths_ptr: tl.tensor,
+    lengths: Rows,
+    k: tl.tensor,
+    segments: tl.tensor,
+    blocks: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A segment's first column, a pointer to that, and its length."""
+    """This program's first column, how many it takes from a row that is padded to k, and how many of those to read."""
+    row, segment = row_and_part(segments)
     start = segment.to(tl.int64) * blocks * BLOCK
-    return start, at(row_start, src, start), tl.minimum(row_length(src) - start, blocks * BLOCK).to(tl.int32)
+    readable = tl.minimum(readable_length(src, lengths_ptr, lengths, row) - start, blocks * BLOCK)
+    length = readable
+    if lengths_ptr is not None:
+        readable = tl.maximum(readable, 0)
+        length = tl.maximum(readable, tl.minimum(k - start, blocks * BLOCK))
+    return start, length.to(tl.int32), readable.to(tl.int32)
 
 
 @triton.jit
@@ -70,12 +82,14 @@ def radix_count_kernel(
     tops_ptr: tl.tensor,
     previous_ptr: tl.tensor,
     tallies_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
     src: Rows,
+    lengths: Rows,
     k: tl.tensor,
     segments: tl.tensor,
     blocks: tl.tensor,
     shift: tl.tensor,
-    LARGEST: tl.constexpr,
+    ORDER: tl.constexpr,
     SEGMENTS: tl.constexpr,
     BLOCK: tl.constexpr,
     RUN: tl.constexpr,
@@ -84,7 +98,8 @@ def radix_count_kernel(
     KEY_BITS: tl.constexpr = input_ptr.dtype.element_ty.primitive_bitwidth
     program = tl.program_id(0).to(tl.int64)
     row, segment = row_and_part(segments)
-    _, origin, length = _segment(input_ptr + row_offset(src, row), src, segment, blocks, BLOCK)
+    start, length, readable = _segment(src, lengths_ptr, lengths, k, segments, blocks, BLOCK)
+    origin = at(input_ptr + row_offset(src, row), src, start)
     top = tl.full((), (1 << KEY_BITS) - 1, unsigned_type(max(KEY_BITS, 32)))
     better = tl.zeros((), tl.int32)
     undecided = length > 0
@@ -100,7 +115,7 @@ def radix_count_kernel(
     done = 0
     while undecided & (done < length):
         columns = done + tl.arange(0, 8)[:, None] * (BLOCK // 8) + tl.arange(0, BLOCK // 8)[None, :]
-        keys = to_key(load_padded(origin, src, columns, columns < length, LARGEST), LARGEST)
+        keys = to_key(load_padded(origin, src, columns, columns < readable, ORDER), ORDER)
         # Keys above `top` wrap around to a depth of 16 or more.
         depth = (top - keys) >> shift.to(top.dtype)
         counts += _count_digits(15 - (depth & 15), (depth < 16) & (columns < length), RUN)
@@ -121,11 +136,13 @@ def radix_collect_kernel(
     indices_ptr: tl.tensor,
     tops_ptr: tl.tensor,
     tallies_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
     src: Rows,
+    lengths: Rows,
     dst: Rows,
     segments: tl.tensor,
     blocks: tl.tensor,
-    LARGEST: tl.constexpr,
+    ORDER: tl.constexpr,
     SEGMENTS: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
@@ -133,9 +150,10 @@ def radix_collect_kernel(
     """Copies a segment's winners to their places, in index order. The tallies tell how many come before them."""
     program = tl.program_id(0).to(tl.int64)
     row, segment = row_and_part(segments)
-    start, origin, length = _segment(input_ptr + row_offset(src, row), src, segment, blocks, BLOCK)
+    start, length, readable = _segment(src, lengths_ptr, lengths, dst.length, segments, blocks, BLOCK)
+    origin = at(input_ptr + row_offset(src, row), src, start)
     tallies_ptr += (program - segment) * TALLY_SIZE
-    top = to_key(tl.load(tops_ptr + program), True)
+    top = as_key(tl.load(tops_ptr + program))
     digit, threshold, above = _narrow(tallies_ptr, top, tl.zeros((), tl.int32), src, dst.length, segments, SEGMENTS)
 
     earlier = tl.arange(0, SEGMENTS) < segment
@@ -147,8 +165,8 @@ def radix_collect_kernel(
     done = 0
     while done < length:
         columns = done + tl.arange(0, STEP)
-        x = load_padded(origin, src, columns, columns < length, LARGEST)
-        keys = to_key(x, LARGEST)
+        x = load_padded(origin, src, columns, columns < readable, ORDER)
+        keys = to_key(x, ORDER)
         # One scan counts both kinds:  | better keys, 16 bits | ties, 16 bits |
         kinds = tl.where(keys > threshold, 1 << 16, ((keys == threshold) & (columns < length)).to(tl.int32))
         before, total = tl.cumsum(kinds) - kinds, tl.sum(kinds)

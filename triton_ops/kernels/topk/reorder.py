@@ -11,12 +11,12 @@ from triton_ops.runtime.rows import Rows
 
 @triton.jit
 def sort_keys_kernel(
-    winners_ptr: tl.tensor, keys_ptr: tl.tensor, total: tl.tensor, LARGEST: tl.constexpr, BLOCK: tl.constexpr
+    winners_ptr: tl.tensor, keys_ptr: tl.tensor, total: tl.tensor, ORDER: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """Signed keys that ascend from best to worst. torch cannot sort the values themselves: it misplaces some NaNs."""
     KEY_BITS: tl.constexpr = winners_ptr.dtype.element_ty.primitive_bitwidth
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    keys = to_key(tl.load(winners_ptr + place, place < total), LARGEST)
+    keys = to_key(tl.load(winners_ptr + place, place < total), ORDER)
     tl.store(keys_ptr + place, keys ^ ((1 << (KEY_BITS - 1)) - 1), place < total)
 
 

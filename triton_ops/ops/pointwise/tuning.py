@@ -8,15 +8,14 @@ import torch
 
 from triton_ops.configs import notation
 from triton_ops.configs.notation import Flags, TensorSpec
-from triton_ops.configs.space import Call, Key, Space
+from triton_ops.configs.space import Call, Key, Space, malformation
 from triton_ops.ops.checks import check_dtype
 from triton_ops.ops.pointwise.configs import Config, Flat, Problem, Tiled, problem_of
 from triton_ops.ops.pointwise.inference import DTYPES, Inferred, Layout, Signature, infer
 from triton_ops.ops.pointwise.planning import plan_pointwise
 from triton_ops.ops.pointwise.table import OPS, Op
 from triton_ops.ops.pointwise.values import cast
-from triton_ops.runtime.device import INTERPRETED, MAX_WARPS, WARP
-from triton_ops.runtime.integers import ceil_pow2
+from triton_ops.runtime.device import INTERPRETED, WARP
 from triton_ops.runtime.plan import Buffer
 
 _NUMBERS = {"pyfloat": float, "pyint": int, "pybool": bool}
@@ -52,8 +51,9 @@ class PointwiseCall:
         return " ".join(words)
 
     def problem(self, multiprocessors: int) -> Problem:
-        result = self.result
-        return problem_of([cast(self._infer().value, result.dtype)], list(map(_signature, (*self.operands, result))))
+        inferred = self._infer()
+        result = self.out or _spec_of(inferred.result)
+        return problem_of([cast(inferred.value, result.dtype)], list(map(_signature, (*self.operands, result))))
 
     def _infer(self) -> Inferred:
         return infer(OPS[self.name], list(map(_signature, self.operands)))
@@ -127,9 +127,7 @@ def _calls_of(name: str, flags: Flags) -> list[Call]:
             names = ", ".join((*op.operands, "out"))
             raise ValueError(f"--operand must be NAME=TEXT, once for each of {names}, not {notation.quoted(text)}")
         described[operand] = description
-    dtypes = [notation.parse_dtype("--dtype", text) for text in flags.get("dtype", ["float32"])]
-    tensors = [notation.parse_tensor("--shape", text, dtype) for text in flags["shape"] for dtype in dtypes]
-    return [_checked_call(op, usual, described) for usual in tensors]
+    return [_checked_call(op, usual, described) for usual in notation.parse_tensors(flags)]
 
 
 def _checked_call(op: Op, usual: TensorSpec, described: dict[str, str]) -> PointwiseCall:
@@ -165,12 +163,9 @@ def _key_of(problem: Problem) -> Key:
 
 def _objection(config: Config, problem: Problem) -> str | None:
     """A legal config is exact and compiles in seconds."""
-    for name, value in vars(config).items():
-        if value != ceil_pow2(value):
-            return f"{name} = {value} is not a power of two"
+    if fault := malformation(config):
+        return fault
     extents = (config.block,) if isinstance(config, Flat) else (config.width, config.height)
-    if config.warps > MAX_WARPS:
-        return f"warps is above {MAX_WARPS}"
     if min(extents) < 16:
         return "a block must be at least 16 elements each way"
     if math.prod(extents) > _MOST_PER_THREAD * WARP * config.warps:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
+from triton_ops.ops.checks import as_int, check_beside, check_choice
 from triton_ops.ops.dispatch import is_observed, is_plain, needs_autograd
 from triton_ops.ops.out import resize_out
-from triton_ops.ops.topk.checks import as_int, check_out, check_types
+from triton_ops.ops.topk.checks import RANKINGS, check_out, check_types
 from triton_ops.ops.topk.eager import Pair, topk_eager
 from triton_ops.ops.topk.library import entries
 
@@ -19,6 +20,8 @@ def topk(
     sorted: bool = True,
     *,
     out: Sequence[torch.Tensor] | None = None,
+    by: str = "value",
+    lengths: torch.Tensor | None = None,
 ) -> torch.return_types.topk:
     """The `k` largest elements along `dim`, or the smallest, as `(values, indices)`.
 
@@ -32,19 +35,25 @@ def topk(
         largest: Whether to take the largest elements rather than the smallest.
         sorted: True puts the best first. False gives the same elements in ascending index order.
         out: Tensors to receive the values and the int64 indices. They are resized if need be.
+        by: "value", or "abs" to rank by magnitude. The values keep their signs.
+        lengths: An integer for each row, which limits it to its first elements; the rest are not read. The places that
+            a short row cannot fill come last, and hold index -1 and the worst value (-inf for the largest floats).
     """
     check_types(input, largest, sorted)
     if type(k) is not int or type(dim) is not int:
-        k, dim = as_int("k", k), as_int("dim", dim)
+        k, dim = as_int("topk", "k", k), as_int("topk", "dim", dim)
+    check_choice("topk", "by", by, RANKINGS)
+    if lengths is not None:
+        check_beside("topk", "lengths", lengths, "input", input)
     if out is not None:
         check_out(out, input)
 
-    if is_observed() or not is_plain(input):
-        result = entries.observed(input, k, dim, largest, sorted)
+    if is_observed() or not is_plain(input) or not (lengths is None or is_plain(lengths)):
+        result = entries.observed(input, k, dim, largest, sorted, by, lengths)
     elif needs_autograd(input):
-        result = entries.with_autograd(input, k, dim, largest, sorted)
+        result = entries.with_autograd(input, k, dim, largest, sorted, by, lengths)
     else:
-        result = topk_eager(input, k, dim, largest, sorted)
+        result = topk_eager(input, k, dim, largest, sorted, by, lengths)
     return torch.return_types.topk(result if out is None else _write_out(result, out))
 
 

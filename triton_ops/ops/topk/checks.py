@@ -1,48 +1,52 @@
 """Checks of `topk`'s arguments. Each raises the kind of exception that `torch.topk` does."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from triton_ops.ops.checks import REAL_DTYPES, check_dense, check_dtype
+from triton_ops.ops.checks import INTEGER_DTYPES, REAL_DTYPES, check_bool, check_dtype, check_tensor
 from triton_ops.ops.out import check_writable, refuse_autograd
 
-
-def as_int(name: str, value: Any) -> Any:
-    """An int, from anything that torch takes for one; a symbolic size stays symbolic."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"topk: {name} must be an int, not {type(value).__name__}")
-    return value if isinstance(value, int | torch.SymInt) else operator.index(value)
+RANKINGS = ("value", "abs")
 
 
 def check_types(input: object, largest: object, sorted: object) -> None:
-    if not isinstance(input, torch.Tensor):
-        raise TypeError(f"topk: input must be a Tensor, not {type(input).__name__}")
-    if not isinstance(largest, bool):
-        raise TypeError(f"topk: largest must be a bool, not {type(largest).__name__}")
-    if not isinstance(sorted, bool):
-        raise TypeError(f"topk: sorted must be a bool, not {type(sorted).__name__}")
-    check_dense("topk", "input", input)
+    check_tensor("topk", "input", input)
+    if type(largest) is not bool or type(sorted) is not bool:
+        check_bool("topk", "largest", largest)
+        check_bool("topk", "sorted", sorted)
 
 
-def result_shape(shape: Sequence[int], dtype: torch.dtype, k: int, dim: int) -> list[int]:
+def result_shape(
+    shape: Sequence[int], dtype: torch.dtype, k: int, dim: int, function: str = "topk", name: str = "input"
+) -> list[int]:
     """The shape of the values and the indices, once the arguments have passed."""
-    check_dtype("topk", "input", dtype, REAL_DTYPES)
+    check_dtype(function, name, dtype, REAL_DTYPES)
     rank = max(len(shape), 1)
     if not -rank <= dim < rank:
         raise IndexError(
-            f"topk: dim = {dim} is out of range for a {len(shape)}-d input: expected {-rank} to {rank - 1}"
+            f"{function}: dim = {dim} is out of range for a {len(shape)}-d {name}: expected {-rank} to {rank - 1}"
         )
     n = shape[dim] if shape else 1
 
     def k_out_of_range() -> str:
-        return f"topk: k = {k} is out of range: expected 0 <= k <= n, and input has n = {n} elements along dim {dim}"
+        expected = f"expected 0 <= k <= n, and {name} has n = {n} elements along dim {dim}"
+        return f"{function}: k = {k} is out of range: {expected}"
 
     torch._check(k >= 0, k_out_of_range)
     torch._check(k <= n, k_out_of_range)
     return [k if axis == dim % rank else size for axis, size in enumerate(shape)]
+
+
+def check_lengths(shape: Sequence[int], dtype: torch.dtype, input_shape: Sequence[int], dim: int) -> None:
+    check_dtype("topk", "lengths", dtype, INTEGER_DTYPES)
+    rows = [size for axis, size in enumerate(input_shape) if axis != dim % len(input_shape)]
+    pairs = zip(reversed(shape), reversed(rows), strict=False)
+    if len(shape) > len(rows) or not all(size == wanted or size == 1 for size, wanted in pairs):
+        raise RuntimeError(
+            f"topk: lengths has shape {list(shape)}, which does not broadcast to {rows}, the shape of input's rows"
+        )
 
 
 def check_out(out: Any, input: torch.Tensor) -> None:

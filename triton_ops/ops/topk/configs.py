@@ -1,15 +1,22 @@
 """What a top-k plan is made from: the problem, and a config that names an algorithm and its block sizes."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
+from triton_ops.kernels.topk.order import Order
 from triton_ops.runtime.device import WARP
 from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp, round_up
 from triton_ops.runtime.rows import VECTOR_BYTES, Rows, packed_rows
 
 MAX_TILE_BLOCK = 1024
 MAX_TILE_K = 32
+
+
+class Lengths(NamedTuple):
+    dtype: torch.dtype
+    rows: Rows
 
 
 @dataclass(frozen=True)
@@ -19,9 +26,10 @@ class Problem:
     dtype: torch.dtype
     src: Rows
     dst: Rows
-    largest: bool
+    order: Order
     sorted: bool
     multiprocessors: int
+    lengths: Lengths | None = None
 
     @property
     def rows(self) -> int:
@@ -76,11 +84,11 @@ class Problem:
     def among_maxima(self, chunk: int) -> "Problem":
         """The choice of k chunks, in index order."""
         src, dst = packed_rows(self.rows, self.chunks(chunk), self.vector), packed_rows(self.rows, self.k)
-        return replace(self, dtype=self.key_dtype, src=src, dst=dst, largest=True, sorted=False)
+        return replace(self, dtype=self.key_dtype, src=src, dst=dst, order=Order(), sorted=False, lengths=None)
 
     def among_candidates(self, chunk: int) -> "Problem":
         """The choice of k elements in the k chosen chunks, laid end to end."""
-        return replace(self, src=packed_rows(self.rows, round_up(self.k * chunk, 16), self.vector))
+        return replace(self, src=packed_rows(self.rows, round_up(self.k * chunk, 16), self.vector), lengths=None)
 
     def can_prune(self, chunk: int) -> bool:
         """Whether a skew fits in chunk 0, and choosing k chunks leaves less to do."""
@@ -94,6 +102,11 @@ class Tile:
     rows: int
     span: int
     warps: int
+
+    @classmethod
+    def sharing(cls, columns: int, src: Rows, threads: int, warps: int) -> "Tile":
+        """With so many `threads` a row, each of which loads whole vectors. They share at most `columns`."""
+        return cls(warps * WARP // threads, min(columns, threads * src.align.value), warps)
 
     def fits(self, problem: Problem) -> bool:
         short = self.span <= ceil_pow2(problem.n) <= MAX_TILE_BLOCK

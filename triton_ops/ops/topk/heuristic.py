@@ -36,7 +36,7 @@ def _tile(problem: Problem) -> Tile | None:
         warps = clamp(32 // block, 1, 4)
     else:
         warps = 4  # more neighbouring rows, which are what shares a cache line
-    config = Tile(warps * WARP // threads, min(block, threads * problem.src.align.value), warps)
+    config = Tile.sharing(block, problem.src, threads, warps)
     return config if block * problem.k <= 5120 and config.fits(problem) else None
 
 
@@ -50,9 +50,13 @@ def balanced_chunk(problem: Problem, capacity: int) -> int:
     return clamp(floor_pow2(math.isqrt(2 * capacity // ceil_pow2(problem.k))), problem.vector, 512)
 
 
-def _group(problem: Problem, chunk: int, warps: int) -> int:
-    per_thread = min(_BYTES_PER_THREAD // problem.dtype.itemsize, 64)
+def group_of(chunk: int, warps: int, per_thread: int) -> int:
+    """The chunks that give each thread so many elements."""
     return max(warps * WARP * per_thread // chunk, 1)
+
+
+def _group(problem: Problem, chunk: int, warps: int) -> int:
+    return group_of(chunk, warps, min(_BYTES_PER_THREAD // problem.dtype.itemsize, 64))
 
 
 def _prune(problem: Problem) -> Prune | None:

@@ -1,23 +1,26 @@
 """Turns a problem and a config into launches."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from triton_ops import reference
 from triton_ops.kernels.topk.block import block_kernel
 from triton_ops.kernels.topk.maxima import maxima_across_kernel, maxima_along_kernel
 from triton_ops.kernels.topk.nested import gather_kernel, renumber_kernel
+from triton_ops.kernels.topk.padding import padding_kernel
 from triton_ops.kernels.topk.prune import prune_kernel
 from triton_ops.kernels.topk.radix import DIGIT_BITS, TALLY_SIZE, radix_collect_kernel, radix_count_kernel
 from triton_ops.kernels.topk.reorder import permute_kernel, sort_keys_kernel
 from triton_ops.kernels.topk.tile import tile_kernel
+from triton_ops.ops.tensors import buffer_of
 from triton_ops.ops.topk.configs import Block, Config, Nested, Problem, Prune, Radix, Tile
 from triton_ops.ops.topk.heuristic import choose_config
 from triton_ops.runtime.device import WARP
 from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp
-from triton_ops.runtime.plan import Buffer, Plan, Scratch, Step, TorchCall, launch
-from triton_ops.runtime.rows import VECTOR_BYTES, packed_rows
+from triton_ops.runtime.plan import Buffer, Number, Plan, Scratch, Step, TorchCall, launch
+from triton_ops.runtime.rows import Rows, packed_rows
 
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WORD = 32  # slots in a word of the shortlist's bit mask, and so the least that a block may hold
@@ -27,28 +30,75 @@ _COPY_BLOCK = 512
 COPY_WARPS = 4
 
 
-class _Operands(NamedTuple):
+class Operands(NamedTuple):
     input: Buffer
     values: Buffer
     indices: Buffer
+    lengths: Buffer | None = None
+    # For a softmax, where `partials_per_row` allows. See `kernels/exponentials.py`.
+    partials: Buffer | None = None
+    sharpness: Number | None = None
 
 
 def plan_topk(problem: Problem, config: Config | None = None) -> Plan:
-    """The plan for the tensors (input, values, indices), by `config` or else by the heuristic."""
-    config = config or choose_config(problem)
+    """The plan for the tensors (input, lengths if any, values, indices), by `config` or else by the heuristic."""
+    config, scratch = config or choose_config(problem), Scratch()
+    input, first_result = buffer_of(problem.dtype, 0, problem.src), 2 if problem.lengths else 1
+    operands = Operands(input, Buffer(problem.dtype, first_result), Buffer(torch.int64, first_result + 1))
+    if problem.lengths:
+        operands = operands._replace(lengths=Buffer(problem.lengths.dtype, 1))
+    return Plan(config, tuple(topk_steps(problem, config, operands, scratch)), scratch.nbytes)
+
+
+def topk_steps(problem: Problem, config: Config, operands: Operands, scratch: Scratch) -> list[Step]:
     if not config.fits(problem):
         raise ValueError(f"config {config} cannot take k = {problem.k} of n = {problem.n} {problem.dtype} elements")
-    scratch = Scratch()
-    operands = _Operands(
-        Buffer(problem.dtype, operand=0, alignment=VECTOR_BYTES if problem.src.is_aligned else 0),
-        Buffer(problem.dtype, operand=1),
-        Buffer(torch.int64, operand=2),
-    )
     steps = _steps(problem, config, operands, scratch)
-    return Plan(config, tuple(steps), scratch.nbytes)
+    return [*steps, _padding(problem, operands)] if problem.lengths else steps
 
 
-def _steps(problem: Problem, config: Config, operands: _Operands, scratch: Scratch) -> list[Step]:
+def partials_per_row(problem: Problem, config: Config) -> int | None:
+    """How many partials of a softmax the algorithm can take from each row as it reads it, if any."""
+    if isinstance(config, Tile | Block):
+        return 1
+    if isinstance(config, Radix) or (problem.src.lie_across and (isinstance(config, Nested) or config.split)):
+        return None
+    return ceil_div(problem.chunks(config.chunk), config.group)
+
+
+def _reading(problem: Problem, operands: Operands) -> tuple[Any, ...]:
+    """The arguments from `lengths_ptr` to `lengths` of a kernel that reads every element once."""
+    return operands.lengths, operands.partials, operands.sharpness, problem.src, _lengths(problem)
+
+
+def _lengths(problem: Problem) -> Rows | None:
+    return problem.lengths.rows if problem.lengths else None
+
+
+def _padding(problem: Problem, operands: Operands) -> Step:
+    worst = reference.unfilled_value(problem.dtype, problem.order.largest, "abs" if problem.order.by_abs else "value")
+    bits = (
+        reference.as_bits(torch.tensor(worst, dtype=problem.dtype, device="cpu")).item() % 256**problem.dtype.itemsize
+    )
+    programs, sizes = places_grid(problem.dst)
+    pointers = (operands.values, operands.indices, operands.lengths)
+    return launch(
+        padding_kernel, programs, COPY_WARPS, *pointers, problem.dst, _lengths(problem), VALUE_BITS=bits, **sizes
+    )
+
+
+def places_grid(rows: Rows, also: int = 0) -> tuple[int, dict[str, int]]:
+    """The programs and the sizes for a kernel that uses `places_of`, and `also` loops over so many things a row.
+
+    There are few widths, so that a new k seldom compiles.
+    """
+    longest = max(rows.length, also)
+    width = 4 if longest <= 8 else 32 if longest <= 128 else 256
+    height = 256 // width
+    return ceil_div(rows.total, height) * ceil_div(rows.length, width), {"ROWS": height, "WIDTH": width}
+
+
+def _steps(problem: Problem, config: Config, operands: Operands, scratch: Scratch) -> list[Step]:
     if isinstance(config, Tile):
         return _tile(problem, config, operands)
     if isinstance(config, Nested):
@@ -62,15 +112,15 @@ def _steps(problem: Problem, config: Config, operands: _Operands, scratch: Scrat
     return _radix(problem, config, operands, scratch)
 
 
-def _tile(problem: Problem, config: Tile, operands: _Operands) -> list[Step]:
+def _tile(problem: Problem, config: Tile, operands: Operands) -> list[Step]:
     step = launch(
         tile_kernel,
         ceil_div(problem.rows, config.rows),
         config.warps,
-        *operands,
-        problem.src,
+        *operands[:3],
+        *_reading(problem, operands),
         problem.dst,
-        LARGEST=problem.largest,
+        ORDER=problem.order,
         SORTED=problem.sorted,
         ROWS=config.rows,
         BLOCK=ceil_pow2(problem.n),
@@ -94,18 +144,18 @@ def _shortlist(problem: Problem, keys: int, warps: int, scratch: Scratch) -> tup
     return scratch.take(torch.uint16, problem.rows * width), width
 
 
-def _block(problem: Problem, config: Block, operands: _Operands, scratch: Scratch) -> list[Step]:
+def _block(problem: Problem, config: Block, operands: Operands, scratch: Scratch) -> list[Step]:
     block = max(ceil_pow2(problem.n), _WORD)
     slots, width = _shortlist(problem, block, config.warps, scratch)
     step = launch(
         block_kernel,
         problem.rows,
         config.warps,
-        *operands,
+        *operands[:3],
         slots,
-        problem.src,
+        *_reading(problem, operands),
         problem.dst,
-        LARGEST=problem.largest,
+        ORDER=problem.order,
         SORTED=problem.sorted,
         WIDTH=width,
         **_lanes(problem, block, config.warps, problem.src.align.value),
@@ -117,36 +167,37 @@ def _take_maxima(problem: Problem, chunk: int, scratch: Scratch) -> Buffer:
     return scratch.take(problem.key_dtype, problem.rows * problem.chunks(chunk))
 
 
-def _maxima(problem: Problem, config: Prune | Nested, input: Buffer, maxima: Buffer) -> Step:
-    src, chunks = problem.src, problem.chunks(config.chunk)
-    arguments = (input, maxima, src, chunks)
-    constants = {"LARGEST": problem.largest, "CHUNK": config.chunk}
-    if src.is_contiguous or problem.rows == 1 or src.strides[0] >= src.step:
+def _maxima(problem: Problem, config: Prune | Nested, operands: Operands, maxima: Buffer) -> Step:
+    chunks, constants = problem.chunks(config.chunk), {"ORDER": problem.order, "CHUNK": config.chunk}
+    if not problem.src.lie_across:
         programs = problem.rows * ceil_div(chunks, config.group)
-        return launch(maxima_along_kernel, programs, COPY_WARPS, *arguments, GROUP=config.group, **constants)
+        along = (operands.input, maxima, *_reading(problem, operands), chunks)
+        return launch(maxima_along_kernel, programs, COPY_WARPS, *along, GROUP=config.group, **constants)
     rows = min(ceil_pow2(problem.rows), 2 * WARP)
     group = COPY_WARPS * WARP // rows
     programs = ceil_div(problem.rows, rows) * ceil_div(chunks, group)
-    return launch(maxima_across_kernel, programs, COPY_WARPS, *arguments, GROUP=group, ROWS=rows, **constants)
+    across = (operands.input, maxima, operands.lengths, problem.src, _lengths(problem), chunks)
+    return launch(maxima_across_kernel, programs, COPY_WARPS, *across, GROUP=group, ROWS=rows, **constants)
 
 
-def _prune(problem: Problem, config: Prune, operands: _Operands, scratch: Scratch) -> list[Step]:
+def _prune(problem: Problem, config: Prune, operands: Operands, scratch: Scratch) -> list[Step]:
     chunks = problem.chunks(config.chunk)
     chosen = max(ceil_pow2(problem.k), _WORD // config.chunk)
     maxima = _take_maxima(problem, config.chunk, scratch)
     slots, width = _shortlist(problem, chosen * config.chunk, config.warps, scratch)
+    finishing = operands._replace(partials=None, sharpness=None) if config.split else operands
     step = launch(
         prune_kernel,
         problem.rows,
         config.warps,
-        *operands,
+        *operands[:3],
         maxima,
         scratch.take(torch.uint16, problem.rows * chosen),
         slots,
-        problem.src,
+        *_reading(problem, finishing),
         problem.dst,
         chunks,
-        LARGEST=problem.largest,
+        ORDER=problem.order,
         SORTED=problem.sorted,
         CHUNK=config.chunk,
         GROUP=None if config.split else config.group,
@@ -154,10 +205,10 @@ def _prune(problem: Problem, config: Prune, operands: _Operands, scratch: Scratc
         WIDTH=width,
         **_lanes(problem, max(config.block(problem), _WORD), config.warps, problem.vector),
     )
-    return [_maxima(problem, config, operands.input, maxima), step] if config.split else [step]
+    return [_maxima(problem, config, operands, maxima), step] if config.split else [step]
 
 
-def _nested(problem: Problem, config: Nested, operands: _Operands, scratch: Scratch) -> list[Step]:
+def _nested(problem: Problem, config: Nested, operands: Operands, scratch: Scratch) -> list[Step]:
     rows, k, src = problem.rows, problem.k, problem.src
     maxima = _take_maxima(problem, config.chunk, scratch)
     best_maxima, chosen = scratch.take(maxima.dtype, rows * k), scratch.take(torch.int64, rows * k)
@@ -165,20 +216,18 @@ def _nested(problem: Problem, config: Nested, operands: _Operands, scratch: Scra
     width = among_candidates.n
     candidates = scratch.take(problem.dtype, rows * width)
     sizes = {"CHUNK": config.chunk, "BLOCK": _COPY_BLOCK}
-    gather = (operands.input, chosen, candidates, src, k, width)
+    gather = (operands.input, chosen, candidates, operands.lengths, src, _lengths(problem), k, width)
     renumber = (operands.input, chosen, operands.indices, src, problem.dst)
     return [
-        _maxima(problem, config, operands.input, maxima),
-        *_steps(among_maxima, choose_config(among_maxima), _Operands(maxima, best_maxima, chosen), scratch),
-        launch(
-            gather_kernel, rows * ceil_div(width, _COPY_BLOCK), COPY_WARPS, *gather, LARGEST=problem.largest, **sizes
-        ),
-        *_steps(among_candidates, choose_config(among_candidates), operands._replace(input=candidates), scratch),
+        _maxima(problem, config, operands, maxima),
+        *_steps(among_maxima, choose_config(among_maxima), Operands(maxima, best_maxima, chosen), scratch),
+        launch(gather_kernel, rows * ceil_div(width, _COPY_BLOCK), COPY_WARPS, *gather, ORDER=problem.order, **sizes),
+        *_steps(among_candidates, choose_config(among_candidates), Operands(candidates, *operands[1:3]), scratch),
         launch(renumber_kernel, rows * ceil_div(k, _COPY_BLOCK), COPY_WARPS, *renumber, **sizes),
     ]
 
 
-def _radix(problem: Problem, config: Radix, operands: _Operands, scratch: Scratch) -> list[Step]:
+def _radix(problem: Problem, config: Radix, operands: Operands, scratch: Scratch) -> list[Step]:
     run = min(problem.src.align.value, 4)
     block = 8 * run * WARP * config.warps
     blocks = ceil_div(problem.n, block * config.segments)
@@ -187,18 +236,19 @@ def _radix(problem: Problem, config: Radix, operands: _Operands, scratch: Scratc
     tops = scratch.take(torch.uint64 if problem.dtype.itemsize == 8 else torch.uint32, programs)
     # Two sets in turn, because a program writes its tally while others may still be reading the last ones.
     tallies, spare = (scratch.take(torch.int32, programs * TALLY_SIZE.value) for _ in range(2))
-    constants = {"LARGEST": problem.largest, "SEGMENTS": max(ceil_pow2(config.segments), 16), "BLOCK": block}
+    constants = {"ORDER": problem.order, "SEGMENTS": max(ceil_pow2(config.segments), 16), "BLOCK": block}
+    source = (operands.lengths, problem.src, _lengths(problem))
     steps: list[Step] = []
     for shift in reversed(range(0, 8 * problem.dtype.itemsize, DIGIT_BITS)):
-        count = (operands.input, tops, tallies, spare, problem.src, problem.k, segments, blocks, shift)
+        count = (operands.input, tops, tallies, spare, *source, problem.k, segments, blocks, shift)
         steps.append(launch(radix_count_kernel, programs, config.warps, *count, RUN=run, **constants))
         tallies, spare = spare, tallies
-    collect = (*operands, tops, tallies, problem.src, problem.dst, segments, blocks)
+    collect = (*operands[:3], tops, tallies, *source, problem.dst, segments, blocks)
     step = clamp(block // 4, 8 * WARP * config.warps, block)
     return [*steps, launch(radix_collect_kernel, programs, config.warps, *collect, STEP=step, **constants)]
 
 
-def _select_then_sort(problem: Problem, config: Config, operands: _Operands, scratch: Scratch) -> list[Step]:
+def _select_then_sort(problem: Problem, config: Config, operands: Operands, scratch: Scratch) -> list[Step]:
     """Selects in index order, so that a stable sort sends ties to the lowest index."""
     rows, k = problem.rows, problem.k
     if k >= 2**31:
@@ -209,9 +259,9 @@ def _select_then_sort(problem: Problem, config: Config, operands: _Operands, scr
     )
     unsorted = replace(problem, dst=packed_rows(rows, k), sorted=False)
     permute = (winners, columns, order, operands.values, operands.indices, problem.dst)
-    constants = {"LARGEST": problem.largest, "BLOCK": _COPY_BLOCK}
+    constants = {"ORDER": problem.order, "BLOCK": _COPY_BLOCK}
     return [
-        *_steps(unsorted, config, _Operands(operands.input, winners, columns), scratch),
+        *_steps(unsorted, config, operands._replace(values=winners, indices=columns), scratch),
         launch(sort_keys_kernel, ceil_div(total, _COPY_BLOCK), COPY_WARPS, winners, keys, total, **constants),
         TorchCall(_sort_rows, (keys, sorted_keys, order), (k,)),
         launch(permute_kernel, rows * ceil_div(k, _COPY_BLOCK), COPY_WARPS, *permute, BLOCK=_COPY_BLOCK),

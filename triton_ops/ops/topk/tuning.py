@@ -3,15 +3,18 @@
 import itertools
 from dataclasses import dataclass
 
+import torch
+
 from triton_ops.configs import notation
 from triton_ops.configs.notation import Flags, TensorSpec
-from triton_ops.configs.space import Call, Key, Space
-from triton_ops.ops.topk.checks import result_shape
-from triton_ops.ops.topk.configs import MAX_TILE_K, Block, Config, Nested, Problem, Prune, Radix, Tile
+from triton_ops.configs.space import Call, Key, Space, malformation
+from triton_ops.kernels.topk.order import Order
+from triton_ops.ops.tensors import one_for_each_row, rows_of
+from triton_ops.ops.topk.checks import RANKINGS, result_shape
+from triton_ops.ops.topk.configs import MAX_TILE_K, Block, Config, Lengths, Nested, Problem, Prune, Radix, Tile
 from triton_ops.ops.topk.planning import COPY_WARPS, plan_topk
-from triton_ops.runtime.device import MAX_WARPS, WARP
+from triton_ops.runtime.device import WARP
 from triton_ops.runtime.integers import ceil_pow2
-from triton_ops.runtime.rows import VECTOR_BYTES, pair_rows
 
 _MAX_SEGMENTS = 1024
 
@@ -25,63 +28,74 @@ class TopkCall:
     dim: int = -1
     largest: bool = True
     sorted: bool = True
+    by: str = "value"
+    lengths: TensorSpec | None = None
     op = "topk"
 
     def __str__(self) -> str:
+        options = {"--smallest": not self.largest, "--unsorted": not self.sorted, "--lengths": bool(self.lengths)}
+        return notation.call_line(self.op, self.input, self.k, self.ranking_options | options)
+
+    @property
+    def ranking_options(self) -> dict[str, bool]:
         rank = len(self.input.shape)
-        line = f"topk --shape {self.input.layout} --k {self.k} --dtype {notation.dtype_name(self.input.dtype)}"
-        options = {
-            f"--dim {self.dim % rank}": self.dim % rank != rank - 1,
-            "--smallest": not self.largest,
-            "--unsorted": not self.sorted,
-        }
-        return " ".join([line, *filter(options.get, options)])
+        return {f"--dim {self.dim % rank}": self.dim % rank != rank - 1, f"--by {self.by}": self.by != "value"}
+
+    @property
+    def result(self) -> TensorSpec:
+        """The values."""
+        shape = list(self.input.shape)
+        shape[self.dim] = self.k
+        return notation.contiguous(shape, self.input.dtype)
 
     def problem(self, multiprocessors: int) -> Problem:
-        shape, strides, dtype, offset = self.input
-        vector = 1 if offset else VECTOR_BYTES // dtype.itemsize
-        src, dst = pair_rows(shape, strides, self.dim % len(shape), self.k, vector)
-        return Problem(dtype, src, dst, self.largest, self.sorted, multiprocessors)
+        src, dst = rows_of(self.input, self.dim), rows_of(self.result, self.dim, like=self.input, wide=False)
+        lengths = self.lengths and Lengths(self.lengths.dtype, one_for_each_row(self.lengths, self.input, self.dim))
+        order = Order(self.largest, self.by == "abs")
+        return Problem(self.input.dtype, src, dst, order, self.sorted, multiprocessors, lengths or None)
+
+
+def selections(op: str, flags: Flags) -> list[TopkCall]:
+    """The calls of `topk` that the flags describe, for `op`, which has checked that it takes them."""
+    largest, sorted = (not notation.parse_switch(flags, name) for name in ("smallest", "unsorted"))
+    ks, dims = notation.parse_ints(flags, "k"), notation.parse_ints(flags, "dim", -1)
+    calls = []
+    for input, k, dim, by in itertools.product(
+        notation.parse_tensors(flags), ks, dims, notation.parse_choices(flags, "by", RANKINGS)
+    ):
+        if k < 1 or not input.shape:
+            raise ValueError(f"--k {k} of --shape {input.layout} leaves nothing to choose")
+        try:
+            result_shape(input.shape, input.dtype, k, dim, op)
+        except (RuntimeError, IndexError) as error:
+            raise ValueError(str(error)) from None
+        rows = [size for axis, size in enumerate(input.shape) if axis != dim % len(input.shape)]
+        lengths = notation.contiguous(rows, torch.int64) if notation.parse_switch(flags, "lengths") else None
+        calls.append(TopkCall(input, k, dim, largest, sorted, by, lengths))
+    return calls
 
 
 def _calls_of(op: str, flags: Flags) -> list[Call]:
     if op != "topk":
         raise ValueError(f"{notation.quoted(op)} is not topk")
-    notation.check_flags(op, flags, ("shape", "k"), ("dtype", "dim", "smallest", "unsorted"))
-    largest, sorted = (not notation.parse_switch(flags, name) for name in ("smallest", "unsorted"))
-    dtypes = [notation.parse_dtype("--dtype", text) for text in flags.get("dtype", ["float32"])]
-    inputs = [notation.parse_tensor("--shape", text, dtype) for text in flags["shape"] for dtype in dtypes]
-    ks = [notation.parse_int("--k", text) for text in flags["k"]]
-    dims = [notation.parse_int("--dim", text) for text in flags.get("dim", ["-1"])]
-    calls: list[Call] = []
-    for input, k, dim in itertools.product(inputs, ks, dims):
-        if k < 1 or not input.shape:
-            raise ValueError(f"--k {k} of --shape {input.layout} leaves nothing to choose")
-        call = TopkCall(input, k, dim, largest, sorted)
-        try:
-            result_shape(input.shape, input.dtype, k, dim)
-        except (RuntimeError, IndexError) as error:
-            raise ValueError(str(error)) from None
-        calls.append(call)
-    return calls
+    notation.check_flags(op, flags, ("shape", "k"), ("dtype", "dim", "smallest", "unsorted", "by", "lengths"))
+    return list(selections(op, flags))
 
 
 def _key_of(problem: Problem) -> Key:
-    layout = "strided" if not problem.src.is_contiguous else "aligned" if problem.src.is_aligned else "unaligned"
     # Putting so few winners in order costs next to nothing.
     like_sorted = problem.sorted or problem.k <= MAX_TILE_K
-    family = (problem.dtype.itemsize, problem.dtype.is_floating_point, layout, like_sorted)
-    return Key(family, (problem.rows, problem.n, problem.k), (problem.dtype, problem.largest, problem.sorted))
+    family = (problem.dtype.itemsize, problem.dtype.is_floating_point, problem.src.kind, like_sorted)
+    detail = (problem.dtype, problem.order, problem.sorted, bool(problem.lengths))
+    return Key(family, (problem.rows, problem.n, problem.k), detail)
 
 
 def _objection(config: Config, problem: Problem) -> str | None:
     """A legal config is exact, compiles in seconds, and keeps the promise about scratch memory."""
-    for name, value in vars(config).items():
-        if name not in ("segments", "split") and value != ceil_pow2(value):
-            return f"{name} = {value} is not a power of two"
-    for name, most in (("warps", MAX_WARPS), ("segments", _MAX_SEGMENTS)):
-        if getattr(config, name, 1) > most:
-            return f"{name} is above {most}"
+    if fault := malformation(config, exempt=("segments", "split")):
+        return fault
+    if isinstance(config, Radix) and config.segments > _MAX_SEGMENTS:
+        return f"segments is above {_MAX_SEGMENTS}"
     if not config.fits(problem):
         return f"it cannot take k = {problem.k} of n = {problem.n} {notation.dtype_name(problem.dtype)} elements"
     if _overloads_threads(config, problem):
@@ -97,7 +111,7 @@ def _objection(config: Config, problem: Problem) -> str | None:
 
 
 def _overloads_threads(config: Config, problem: Problem) -> bool:
-    """Kernels are unrolled, so past these shares they spill and take minutes to compile."""
+    """Kernels are unrolled, so past these shares they spill and take several times as long to compile."""
     is_wide = problem.dtype.itemsize == 8
     most_keys, most_places = (64, 2) if is_wide else (128, 4)
     if isinstance(config, Radix):

@@ -1,0 +1,58 @@
+"""The denominator of a softmax, taken in parts while a row streams by.
+
+A *partial* is the pair (peak, sum of exp((x - peak) / temperature)) for a part of a row, whose largest logit is `peak`.
+A part that is all -inf has the partial (-inf, 0). A NaN or +inf makes the sum NaN, and so, as in torch, the whole row.
+
+`sharpness` is 1 / temperature, passed as the bits of a float32.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+from triton_ops.kernels.pointwise.conversion import convert, float32_from_bits
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def sharpened(x: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
+    return x * float32_from_bits(sharpness)
+
+
+@triton.jit
+def exponential(x: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
+    """exp((x - peak) / temperature). Subtracting first keeps the logits near the peak exact."""
+    below = convert(x, tl.float32) - tl.where(peak == float("-inf"), 0, peak)
+    return tl.exp2(below * sharpened(tl.full((), _LOG2_E, tl.float32), sharpness))
+
+
+@triton.jit
+def exponential_sum(x: tl.tensor, sharpness: tl.tensor, ROW_AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The partial of each row along `ROW_AXIS`, keeping the other axes. With None, `x` is all of one row."""
+    peak = convert(x, tl.float32)
+    for axis in tl.static_range(len(x.shape)):
+        if ROW_AXIS is not None and axis != ROW_AXIS:
+            peak = tl.max(peak, axis, keep_dims=True)
+    if ROW_AXIS is None:
+        peak = tl.max(peak)
+        return peak, tl.sum(exponential(x, peak, sharpness))
+    else:
+        total = exponential(x, peak, sharpness)
+        for axis in tl.static_range(len(x.shape)):
+            if axis != ROW_AXIS:
+                total = tl.sum(total, axis, keep_dims=True)
+        return peak, total
+
+
+@triton.jit
+def merged(first: tl.tuple, second: tl.tuple, sharpness: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    peak = tl.maximum(first[0], second[0])
+    return peak, first[1] * exponential(first[0], peak, sharpness) + second[1] * exponential(second[0], peak, sharpness)
+
+
+@triton.jit
+def store_partial(partials_ptr: tl.tensor, part: tl.tensor, partial: tl.tuple, mask: tl.tensor) -> None:
+    tl.store(partials_ptr + 2 * part.to(tl.int64), partial[0], mask)
+    tl.store(partials_ptr + 2 * part.to(tl.int64) + 1, partial[1], mask)

@@ -1,0 +1,1 @@
+"""The kernels of the training ops, an op a file."""

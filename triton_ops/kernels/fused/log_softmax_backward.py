@@ -1,0 +1,114 @@
+"""The gradient of log-probabilities at a few indices:
+
+    (the gradients at the class's own indices - softmax * the sum of the row's gradients) / temperature
+
+The second term is written everywhere, by the elementwise engine. The few classes that have a first term are then
+written again, whole, so each element is rounded once and nothing is added atomically.
+"""
+
+import triton
+import triton.language as tl
+
+from triton_ops.kernels.exponentials import exponential, sharpened
+from triton_ops.kernels.fused.log_softmax import load_indices
+from triton_ops.kernels.pointwise.conversion import convert
+from triton_ops.kernels.rows import at, places_of, start_of, widened
+from triton_ops.runtime.rows import Rows
+
+
+@triton.jit
+def factors_kernel(
+    grad_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    normalisers_ptr: tl.tensor,
+    factors_ptr: tl.tensor,
+    sharpness: tl.tensor,
+    grads: Rows,
+    chosen: Rows,
+    normalisers: Rows,
+    classes: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """For each row, the factor that turns its exponentials into the second term."""
+    row = widened(tl.program_id(0), chosen.total) * ROWS + tl.arange(0, ROWS)[:, None]
+    sums, done = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((), tl.int64)
+    while done < chosen.length:
+        place = done + tl.arange(0, WIDTH)[None, :]
+        _, is_class = load_indices(indices_ptr, chosen, row, place, classes)
+        sums += tl.load(at(start_of(grad_ptr, grads, row), grads, place), is_class, other=0)
+        done += WIDTH
+    total = tl.load(start_of(normalisers_ptr, normalisers, row) + normalisers.step)
+    factor = tl.div_rn(sharpened(tl.sum(sums, 1, keep_dims=True), sharpness) * -1, total)
+    tl.store(factors_ptr + row, factor, row < chosen.total)
+
+
+@triton.jit
+def softmax_term(x: tl.tensor, peak: tl.tensor, factor: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
+    return convert(exponential(x, peak, sharpness) * factor, x.dtype)
+
+
+@triton.jit
+def _sum_over_row(index: tl.tensor, grad_row: tl.tensor, grads: Rows, index_row: tl.tensor, chosen: Rows) -> tl.tensor:
+    """Compares each index with all the others. Those that repeat get the same sum, so all of them may store it."""
+    total, other = tl.zeros(index.shape, tl.float32), tl.zeros((), tl.int32)
+    while other < chosen.length:
+        total += tl.where(index == tl.load(at(index_row, chosen, other)), tl.load(at(grad_row, grads, other)), 0)
+        other += 1
+    return total
+
+
+@triton.jit
+def _sum_over_run(
+    index: tl.tensor,
+    place: tl.tensor,
+    running: tl.tensor,
+    grad_row: tl.tensor,
+    grads: Rows,
+    index_row: tl.tensor,
+    order_row: tl.tensor,
+) -> tl.tensor:
+    """For sorted indices: from the first of each run of equal ones, walks to its end."""
+    total = tl.zeros(index.shape, tl.float32)
+    while tl.max(running.to(tl.int32)) > 0:
+        total += tl.load(at(grad_row, grads, tl.load(order_row + place, running)), running, other=0)
+        place += 1
+        running &= place < grads.length
+        running &= tl.load(index_row + place, running) == index
+    return total
+
+
+@triton.jit
+def chosen_gradients_kernel(
+    grad_ptr: tl.tensor,
+    logits_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    normalisers_ptr: tl.tensor,
+    factors_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    sharpness: tl.tensor,
+    grads: Rows,
+    src: Rows,
+    chosen: Rows,
+    normalisers: Rows,
+    dst: Rows,
+    DISTINCT: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Writes both terms at the indices. With an `order`, those have been sorted, and it says where each came from."""
+    row, place = places_of(chosen, ROWS, WIDTH)
+    index, writes = load_indices(indices_ptr, chosen, row, place, src.length)
+    x = tl.load(at(start_of(logits_ptr, src, row), src, index), writes)
+    grad_row, index_row = start_of(grad_ptr, grads, row), start_of(indices_ptr, chosen, row)
+    if DISTINCT:
+        own = tl.load(at(grad_row, grads, place), writes)
+    elif order_ptr is None:
+        own = _sum_over_row(index, grad_row, grads, index_row, chosen)
+    else:
+        writes &= (place == 0) | (tl.load(index_row + place - 1, writes & (place > 0)) != index)
+        own = _sum_over_run(index, place, writes, grad_row, grads, index_row, start_of(order_ptr, chosen, row))
+    peak, factor = tl.load(start_of(normalisers_ptr, normalisers, row)), tl.load(factors_ptr + row, row < chosen.total)
+    gradient = sharpened(own, sharpness) + exponential(x, peak, sharpness) * factor
+    tl.store(at(start_of(result_ptr, dst, row), dst, index), convert(gradient, x.dtype), writes)

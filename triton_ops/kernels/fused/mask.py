@@ -1,0 +1,91 @@
+"""`topk_mask` once the winners are known, and its gradient, which keeps the same places of another tensor."""
+
+import triton
+import triton.language as tl
+
+from triton_ops.kernels.fused.segment import edges_of, segment_of
+from triton_ops.kernels.pointwise.conversion import convert, float_from_bits
+from triton_ops.kernels.rows import at, start_of
+from triton_ops.kernels.topk.order import to_key
+from triton_ops.runtime.rows import Rows
+
+
+@triton.jit
+def _fill_value(fill: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Zero if there is no `fill`."""
+    if fill is None:
+        return convert(tl.zeros((), tl.float32), DTYPE)
+    else:
+        return convert(float_from_bits(fill.to(tl.int64)) if DTYPE.is_floating() else fill, DTYPE)
+
+
+@triton.jit
+def _count_before(column: tl.tensor, index_row: tl.tensor, chosen: Rows) -> tl.tensor:
+    """How many of each row's ascending indices lie before `column`, by bisection."""
+    low, span = tl.zeros(column.shape, tl.int64), tl.cast(chosen.length, tl.int64)
+    while span > 0:
+        step = (span + 1) // 2
+        low = tl.where(tl.load(at(index_row, chosen, low + step - 1)) < column, low + step, low)
+        span -= step
+    return low
+
+
+@triton.jit
+def keep_kernel(
+    source_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    fill: tl.tensor,
+    src: Rows,
+    chosen: Rows,
+    dst: Rows,
+    segments: tl.tensor,
+    blocks: tl.tensor,
+    GATHER: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Fills a segment of the result, and drops its winners into it while it is still in the cache.
+
+    The losers are never read. The source holds the winners in the order of the indices, or with `GATHER` at them.
+    """
+    segment = segment_of(result_ptr, dst, segments, blocks, ROWS, BLOCK, VECTOR)
+    exists, value = segment.row < dst.total, _fill_value(fill, result_ptr.dtype.element_ty)
+    if VECTOR > 1:
+        columns, mask = edges_of(segment, dst, segments, VECTOR)
+        tl.store(segment.row_start + columns, value, mask & exists)
+    done = 0
+    while done < segment.longest:
+        places = done + tl.arange(0, BLOCK)[None, :]
+        tl.store(at(segment.origin, dst, places), value, (places < segment.length) & exists)
+        done += BLOCK
+
+    index_row, source_row = start_of(indices_ptr, chosen, segment.row), start_of(source_ptr, src, segment.row)
+    first = tl.zeros(exists.shape, tl.int64)
+    end = first + chosen.length
+    # Where the last segment is empty, the row's tail edge begins before it.
+    tail = dst.length - (dst.length - segment.column % VECTOR) % VECTOR
+    if segment.number > 0:
+        first = _count_before(tl.minimum(segment.column, tail), index_row, chosen)
+    if segment.number < segments - 1:
+        end = _count_before(tl.minimum(segment.column + blocks * BLOCK, tail), index_row, chosen)
+    most, done = tl.max(end - first), 0
+    tl.debug_barrier()  # another thread may have filled a winner's place
+    while done < most:
+        place = first + done + tl.arange(0, WIDTH)[None, :]
+        wanted = (place < end) & exists
+        index = tl.load(at(index_row, chosen, place), wanted)
+        winners = tl.load(at(source_row, src, index if GATHER else place), wanted)
+        tl.store(at(segment.row_start, dst, index), winners, wanted)
+        done += WIDTH
+
+
+@triton.jit
+def keep_reaching(
+    source: tl.tensor, ranked: tl.tensor, last: tl.tensor, fill: tl.tensor, ORDER: tl.constexpr
+) -> tl.tensor:
+    """With `keep_ties`, for the elementwise engine: `source` wherever `ranked` is as good as the `last` winner."""
+    ranked, last = tl.broadcast(ranked, last)
+    return tl.where(to_key(ranked, ORDER) >= to_key(last, ORDER), source, _fill_value(fill, source.dtype))

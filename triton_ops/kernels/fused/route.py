@@ -1,0 +1,219 @@
+"""`moe_route`: scores, groups, selection and weights for a tile of tokens, all in registers.
+
+Each group of experts is padded to a power of two of *slots*, so that groups are an axis of the tile. Slots ascend with
+the experts, and so settle ties alike. Tiles have the shape that `topk/rounds.py` describes.
+
+Sums are taken in one fixed order. A token's result therefore depends neither on the config nor on the other tokens.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from triton_ops.kernels import portable
+from triton_ops.kernels.layout import spread
+from triton_ops.kernels.pointwise.conversion import convert, float32_from_bits
+from triton_ops.kernels.rows import at, start_of, widened
+from triton_ops.kernels.topk.bitonic import log2
+from triton_ops.kernels.topk.finish import store_winners
+from triton_ops.kernels.topk.order import float_of_key, largest, load_padded, to_key
+from triton_ops.kernels.topk.rounds import best_columns, missed_any, rank, tile_coordinates
+from triton_ops.runtime.integers import ceil_pow2
+from triton_ops.runtime.rows import Rows
+
+# Added to the keys of the experts that may be chosen. Even -inf then beats the others, in the bits that a guess keeps.
+_ELIGIBLE = tl.constexpr(1 << 16)
+_MOST_PLACES_TO_GUESS = tl.constexpr(32)
+
+
+@dataclass(frozen=True, repr=False)
+class Experts:
+    groups: int
+    per_group: int
+
+    @property
+    def count(self) -> int:
+        return self.groups * self.per_group
+
+    @property
+    def slots_per_group(self) -> int:
+        return ceil_pow2(self.per_group)
+
+    @property
+    def slots(self) -> int:
+        return ceil_pow2(self.groups) * self.slots_per_group
+
+    def __repr__(self) -> str:
+        return f"{self.groups}x{self.per_group}"  # goes into the names of functions
+
+
+@triton.jit
+def _expert_in(start: tl.tensor, lane: tl.tensor, EXPERTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The expert in slot `start + lane`, and whether there is one. Adding the `lane` last keeps loads wide."""
+    group, member = start // EXPERTS.slots_per_group, start % EXPERTS.slots_per_group + lane
+    return group * EXPERTS.per_group + member, (group < EXPERTS.groups) & (member < EXPERTS.per_group)
+
+
+@triton.jit
+def row_sum(x: tl.tensor) -> tl.tensor:
+    """Adds the second half of each row to the first until one element is left. `tl.sum` would go by the layout."""
+    for _ in tl.static_range(log2(x.shape[0])):
+        x = tl.sum(tl.reshape(x, (2, x.shape[0] // 2, x.shape[1], x.shape[2])), 0)
+    for _ in tl.static_range(log2(x.shape[2])):
+        x = tl.sum(tl.reshape(x, (1, x.shape[1], 2, x.shape[2] // 2)), 2)
+    return x
+
+
+@triton.jit
+def for_each_place(per_row: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    """A value for each row of a tile, laid out like its winners."""
+    return spread(tl.broadcast_to(tl.reshape(per_row, (per_row.numel, 1)), (per_row.numel, PLACES)))
+
+
+@triton.jit
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    return tl.div_rn(tl.full(x.shape, 1, tl.float32), x)
+
+
+@triton.jit
+def score(x: tl.tensor, peak: tl.tensor, inverse_sum: tl.tensor, SOFTMAX: tl.constexpr) -> tl.tensor:
+    """The same bits for a logit in the tile and for one read again as a winner."""
+    if SOFTMAX:
+        return portable.exp(convert(x, tl.float32) - peak) * inverse_sum
+    else:
+        return _reciprocal(1 + portable.exp(convert(x, tl.float32) * -1))
+
+
+@triton.jit
+def softmax_terms(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """What `score` needs for each row. For a sigmoid they go unused, and the compiler drops them."""
+    x = convert(x, tl.float32)
+    peak = tl.max(tl.max(x, 0, keep_dims=True), 2, keep_dims=True)
+    return peak, _reciprocal(row_sum(portable.exp(x - peak)))
+
+
+@triton.jit
+def _choice_keys(
+    scores: tl.tensor, bias_ptr: tl.tensor, biases: Rows, expert: tl.tensor, exists: tl.tensor
+) -> tl.tensor:
+    if bias_ptr is not None:
+        scores += convert(tl.load(at(bias_ptr, biases, expert), exists), tl.float32)
+    return to_key(scores, largest())
+
+
+@triton.jit
+def _in_top_groups(keys: tl.tensor, top_groups: tl.tensor, group_top: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    """Whether each slot's group is one of the best. Both selections go by rounds, as in `best_columns`."""
+    ROWS: tl.constexpr = keys.shape[1]
+    SPAN: tl.constexpr = keys.shape[2]
+    GROUPS: tl.constexpr = EXPERTS.slots // EXPERTS.slots_per_group
+    DEPTH: tl.constexpr = EXPERTS.slots_per_group // SPAN
+    member = tl.arange(0, DEPTH)[None, :, None, None] * SPAN + tl.arange(0, SPAN)[None, None, None, :]
+    packed = (tl.reshape(keys, (GROUPS, DEPTH, ROWS, SPAN)).to(tl.uint64) << 32) | member.to(tl.uint64)
+    best = tl.max(tl.max(packed, 1, keep_dims=True), 3, keep_dims=True)
+    total, taken = float_of_key((best >> 32).to(tl.uint32)), 1
+    while taken < group_top:
+        best += tl.max(tl.max(packed - best, 1, keep_dims=True), 3, keep_dims=True)
+        total, taken = total + float_of_key((best >> 32).to(tl.uint32)), taken + 1
+
+    group = tl.arange(0, GROUPS)[:, None, None, None]
+    ranks = tl.where(group < EXPERTS.groups, to_key(total, largest()), 0).to(tl.uint64) << 32
+    ranks |= (group ^ (GROUPS - 1)).to(tl.uint64)
+    last, taken = tl.max(ranks, 0, keep_dims=True), 1
+    while taken < top_groups:
+        last, taken = last + tl.max(ranks - last, 0, keep_dims=True), taken + 1
+    return tl.reshape(tl.broadcast_to(ranks >= last, packed.shape), keys.shape)
+
+
+@triton.jit
+def _guessed_wrong(keys: tl.tensor, chosen: tl.tensor, k: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    """Whether the winners, whose whole keys are `chosen`, are the wrong ones or in the wrong order."""
+    place = tl.arange(0, chosen.numel) % PLACES
+    misplaced = tl.max(((rank(chosen, k, PLACES) != place) & (place < k)).to(tl.int32)) > 0
+    return misplaced | missed_any(keys, tl.reshape(chosen, (keys.shape[1], PLACES)), k)
+
+
+@triton.jit
+def weight_sum(scores: tl.tensor, k: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    """What normalises each winner. As in DeepSeek-V3, a tiny term keeps scores that all underflow from giving NaN."""
+    scores = tl.where(tl.arange(0, scores.numel) % PLACES < k, scores, 0)
+    return for_each_place(row_sum(tl.reshape(scores, (1, scores.numel // PLACES, PLACES))), PLACES) + 1e-20
+
+
+@triton.jit
+def route_kernel(
+    logits_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    scale: tl.tensor,
+    src: Rows,
+    biases: Rows,
+    dst: Rows,
+    all_scores: Rows,
+    top_groups: tl.tensor,
+    group_top: tl.tensor,
+    EXPERTS: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+    PLACES: tl.constexpr,
+) -> None:
+    """Like `tile_kernel` it guesses from the keys' high bits, checks the guess, and if need be selects again."""
+    SLOTS: tl.constexpr = EXPERTS.slots
+    k, first_row = dst.length, widened(tl.program_id(0), src.total) * ROWS
+    row, start, lane = tile_coordinates(ROWS, SLOTS, SPAN)
+    expert, exists = _expert_in(start, lane, EXPERTS)
+    x = load_padded(start_of(logits_ptr, src, first_row + row), src, expert, exists, largest())
+    x = tl.reshape(x, (SLOTS // SPAN, ROWS, SPAN))
+    peak, inverse_sum = softmax_terms(x)
+    scores = tl.ravel(score(x, peak, inverse_sum, SOFTMAX))
+    if scores_ptr is not None:
+        scores_row = start_of(scores_ptr, all_scores, first_row + row)
+        tl.store(scores_row + expert, scores, exists & (first_row + row < src.total))
+
+    keys = tl.reshape(tl.where(exists, _choice_keys(scores, bias_ptr, biases, expert, exists), 0), x.shape)
+    eligible = tl.reshape(exists, x.shape)
+    if EXPERTS.groups > 1:
+        eligible &= _in_top_groups(keys, top_groups, group_top, EXPERTS)
+    keys = tl.where(eligible, keys + _ELIGIBLE, 0)
+
+    row, place = first_row + tl.arange(0, ROWS * PLACES) // PLACES, tl.arange(0, ROWS * PLACES) % PLACES
+    row_start = start_of(logits_ptr, src, row)
+    peak, inverse_sum = for_each_place(peak, PLACES), for_each_place(inverse_sum, PLACES)
+    winners, weights, exactly = tl.zeros(place.shape, tl.int32), tl.zeros(place.shape, tl.float32), True
+    if PLACES <= _MOST_PLACES_TO_GUESS:
+        winners = _expert_in(best_columns(keys >> log2(SLOTS), k, PLACES), 0, EXPERTS)[0]
+        weights = score(tl.load(at(row_start, src, winners)), peak, inverse_sum, SOFTMAX)
+        chosen = _choice_keys(weights, bias_ptr, biases, winners, None) + _ELIGIBLE
+        exactly = _guessed_wrong(keys, chosen, k, PLACES)
+    if exactly:
+        winners = _expert_in(best_columns(keys.to(tl.uint64), k, PLACES), 0, EXPERTS)[0]
+        weights = score(tl.load(at(row_start, src, winners)), peak, inverse_sum, SOFTMAX)
+
+    if NORMALIZE:
+        weights = tl.div_rn(weights, weight_sum(weights, k, PLACES))
+    weights *= float32_from_bits(scale)
+    store_winners(weights_ptr, experts_ptr, dst, row, place, weights, winners, (row < src.total) & (place < k))
+    if counts_ptr is not None:
+        if tl.program_id(0) == 0:  # for `counts_kernel` to add to
+            tl.store(counts_ptr + tl.arange(0, SLOTS), 0, tl.arange(0, SLOTS) < EXPERTS.count)
+
+
+@triton.jit
+def counts_kernel(
+    experts_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    total: tl.tensor,
+    experts: tl.tensor,
+    BINS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A launch of its own, because an atomic for each winner would queue up on a few addresses."""
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    counts = tl.histogram(tl.load(experts_ptr + place, place < total, other=0).to(tl.int32), BINS, place < total)
+    tl.atomic_add(counts_ptr + tl.arange(0, BINS), counts.to(tl.int64), tl.arange(0, BINS) < experts, sem="relaxed")

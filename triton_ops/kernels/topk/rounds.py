@@ -1,0 +1,62 @@
+"""Selection by rounds: several short rows lie in one program's registers, and each round takes their next best.
+
+The keys have the shape (BLOCK / SPAN, ROWS, SPAN): threads share a `SPAN` of columns, and the first axis lies in each
+thread's registers. The winners are flat, `PLACES` to a row, of which the first k count.
+"""
+
+import triton
+import triton.language as tl
+
+from triton_ops.kernels.layout import partner, spread
+from triton_ops.kernels.topk.bitonic import log2
+from triton_ops.kernels.topk.order import count_above
+
+
+@triton.jit
+def tile_coordinates(ROWS: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr) -> tl.tuple:
+    """Each key's row, the column at which its span starts, and its place in the span.
+
+    They are flat, because Triton's choice of threads for three axes differs between its versions.
+    """
+    flat = tl.arange(0, ROWS * BLOCK)
+    return flat // SPAN % ROWS, flat // (ROWS * SPAN) * SPAN, flat % SPAN
+
+
+@triton.jit
+def best_columns(keys: tl.tensor, k: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    """Each row's k best columns, best first; the other places repeat the best. The keys must leave room for a column.
+
+    Each element becomes one distinct integer:  | key | last column - column |
+    """
+    SPAN: tl.constexpr = keys.shape[2]
+    LAST: tl.constexpr = keys.shape[0] * SPAN - 1
+    columns = tl.arange(0, keys.shape[0])[:, None, None] * SPAN + tl.arange(0, SPAN)[None, None, :]
+    packed = (keys << log2(LAST + 1)) | (columns ^ LAST).to(keys.dtype)
+    best = tl.max(tl.max(packed, 0), 1, keep_dims=True)
+    winners = tl.broadcast_to(best.to(tl.int32), (keys.shape[1], PLACES))
+    place = 1
+    while place < k:
+        # Subtracting the last winner wraps all that is below it to the top, in order, so nothing has to be removed.
+        best += tl.max(tl.max(packed - best[None, :, :], 0), 1, keep_dims=True)
+        winners = tl.where(tl.arange(0, PLACES)[None, :] == place, best.to(tl.int32), winners)
+        place += 1
+    return (spread(winners) & LAST) ^ LAST
+
+
+@triton.jit
+def missed_any(keys: tl.tensor, chosen: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Whether some row has a key that was not chosen and beats one that was."""
+    worst = tl.min(chosen, 1, keep_dims=True)
+    in_use = tl.arange(0, chosen.shape[1])[None, :] < k
+    return count_above(keys, worst[None, :, :]) > tl.sum(((chosen > worst) & in_use).to(tl.int32))
+
+
+@triton.jit
+def rank(scores: tl.tensor, k: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    """Where a stable descending sort would put each of a row's first k scores. They meet in Gray code order."""
+    place = tl.arange(0, scores.numel) % PLACES
+    other, other_place, rank = scores, place, tl.zeros(scores.shape, tl.int32)
+    for meeting in tl.static_range(1, PLACES):
+        other, other_place = partner(other, meeting & -meeting), other_place ^ (meeting & -meeting)
+        rank += (((other > scores) | ((other == scores) & (other_place < place))) & (other_place < k)).to(tl.int32)
+    return rank

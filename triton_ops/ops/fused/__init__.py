@@ -1,0 +1,1 @@
+"""The training ops built on top-k. Each is a `FusedCall`, which `registration` turns into a registered op."""

@@ -1,0 +1,164 @@
+"""The training ops for the config store: their calls as text, their keys, and which configs are legal."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from triton_ops.configs import notation
+from triton_ops.configs.notation import Flags, TensorSpec, contiguous
+from triton_ops.configs.space import Call, Key, Space, malformation
+from triton_ops.ops.fused.call import FusedCall
+from triton_ops.ops.fused.in_top_k import InTopKCall
+from triton_ops.ops.fused.log_softmax import GatherLogSoftmaxCall, TopkLogSoftmaxCall
+from triton_ops.ops.fused.mask import TopkMaskCall
+from triton_ops.ops.fused.route import SCORES, RouteCall, Tokens
+from triton_ops.ops.fused.streaming import Pass, Stream
+from triton_ops.ops.topk.configs import Tile
+from triton_ops.ops.topk.tuning import TOPK, selections
+from triton_ops.runtime.device import WARP
+from triton_ops.runtime.integers import ceil_pow2
+
+_MOST_PER_THREAD = 128
+_MOST_PER_BLOCK = 16384  # `rivals_kernel` counts a block in 31 bits, with a flag above the lower 16
+
+
+def _in_top_k_calls(flags: Flags) -> Iterable[FusedCall]:
+    for logits, k in _logits_and_ks(flags):
+        yield InTopKCall(logits, contiguous(logits.shape[:-1], torch.int64), k)
+
+
+def _gather_calls(flags: Flags) -> Iterable[FusedCall]:
+    for logits, k in _logits_and_ks(flags):
+        yield GatherLogSoftmaxCall(logits, contiguous((*logits.shape[:-1], k), torch.int64))
+
+
+def _topk_log_softmax_calls(flags: Flags) -> Iterable[FusedCall]:
+    return itertools.starmap(TopkLogSoftmaxCall, _logits_and_ks(flags))
+
+
+def _mask_calls(flags: Flags) -> Iterable[FusedCall]:
+    return (TopkMaskCall(each.input, each.k, each.dim, each.by) for each in selections(TopkMaskCall.op, flags))
+
+
+def _route_calls(flags: Flags) -> Iterable[FusedCall]:
+    has_bias, scores = notation.parse_switch(flags, "bias"), notation.parse_choices(flags, "score", SCORES)
+    groupings = itertools.product(notation.parse_ints(flags, "groups", 1), notation.parse_ints(flags, "top-groups", 1))
+    for (logits, k), score, (groups, top_groups) in itertools.product(_logits_and_ks(flags), scores, groupings):
+        bias = contiguous(logits.shape[-1:], torch.float32) if has_bias else None
+        group_top = 1 if logits.shape[-1:] == (groups,) else 2
+        yield RouteCall(logits, bias, k, score, groups, top_groups, group_top)
+
+
+def _logits_and_ks(flags: Flags) -> Iterable[tuple[TensorSpec, int]]:
+    ks = notation.parse_ints(flags, "k")
+    if min(ks) < 1:
+        raise ValueError(f"--k {min(ks)} leaves nothing to choose")
+    return itertools.product(notation.parse_tensors(flags), ks)
+
+
+def _pass_key(whole: Pass) -> Key:
+    family = (whole.dtype.itemsize, whole.dtype.is_floating_point, whole.rows.kind, whole.rows.lie_across)
+    return Key(family, (whole.rows.total, whole.rows.length), whole.dtype)
+
+
+def _stream_objection(config: Stream, whole: Pass) -> str | None:
+    if config.block > _MOST_PER_BLOCK:
+        return f"block is above {_MOST_PER_BLOCK}"
+    if config.block < min(ceil_pow2(whole.rows.length), 16):
+        return "block must be at least 16, or hold a whole row"
+    return malformation(config) or _overload(config.rows * config.block, config.warps, whole.dtype)
+
+
+def _stream_suits(config: Stream, whole: Pass) -> bool:
+    """Not where most of a block would be empty."""
+    return config.block <= ceil_pow2(whole.rows.length) and config.rows <= ceil_pow2(whole.rows.total)
+
+
+def _tokens_key(tokens: Tokens) -> Key:
+    experts = tokens.experts
+    family = (tokens.dtype.itemsize, tokens.src.kind, experts.slots, experts.slots_per_group)
+    return Key(family, (tokens.src.total, tokens.k), (tokens.dtype, experts))
+
+
+def _tile_objection(config: Tile, tokens: Tokens) -> str | None:
+    if config.span > tokens.experts.slots_per_group:
+        return f"span is above {tokens.experts.slots_per_group}, the experts in a group rounded up to a power of two"
+    # The tile holds logits, scores and keys of up to 64 bits.
+    return malformation(config) or _overload(config.rows * tokens.experts.slots, config.warps, torch.float64)
+
+
+def _overload(elements: int, warps: int, dtype: torch.dtype) -> str | None:
+    if elements > _MOST_PER_THREAD // (2 if dtype.itemsize == 8 else 1) * WARP * warps:
+        return "it gives each thread more than its registers hold; it needs more warps or smaller blocks"
+    return None
+
+
+def _space(
+    op: str,
+    calls: Callable[[Flags], Iterable[Any]],
+    optional_flags: Sequence[str],
+    algorithms: tuple[type, ...],
+    weights: tuple[float, ...],
+    key_of: Callable[[Any], Key],
+    objection: Callable[[Any, Any], str | None],
+    may_borrow: Callable[[Any, Any], bool] = lambda config, core: True,
+    revision: int = 1,
+    lender: tuple[str, Space] | None = None,
+) -> tuple[str, Space]:
+    """The functions here take a problem's core."""
+
+    def calls_of(name: str, flags: Flags) -> list[Call]:
+        if name != op:
+            raise ValueError(f"{notation.quoted(name)} is not {op}")
+        notation.check_flags(op, flags, ("shape", "k"), ("dtype", *optional_flags))
+        found = list(calls(flags))
+        try:
+            for call in found:
+                call.results()
+        except RuntimeError as error:
+            raise ValueError(str(error)) from None
+        return found
+
+    return op, Space(
+        revision,
+        algorithms,
+        weights,
+        calls_of,
+        key_of=lambda problem: key_of(problem.core),
+        objection=lambda config, problem: objection(config, problem.core),
+        plan=lambda problem, config: problem.call.plan(problem.core, config),
+        may_borrow=lambda config, problem: may_borrow(config, problem.core),
+        lender=lender,
+    )
+
+
+_STREAMING = ((Stream,), (0.5, 0.5), _pass_key, _stream_objection, _stream_suits)
+_SELECTING = (
+    TOPK.algorithms,
+    TOPK.weights,
+    TOPK.key_of,
+    TOPK.objection,
+    TOPK.may_borrow,
+    TOPK.revision,
+    ("topk", TOPK),
+)
+
+FUSED = dict(
+    [
+        _space(InTopKCall.op, _in_top_k_calls, (), *_STREAMING),
+        _space(GatherLogSoftmaxCall.op, _gather_calls, (), *_STREAMING),
+        _space(TopkLogSoftmaxCall.op, _topk_log_softmax_calls, (), *_SELECTING),
+        _space(TopkMaskCall.op, _mask_calls, ("dim", "by"), *_SELECTING),
+        _space(
+            RouteCall.op,
+            _route_calls,
+            ("score", "bias", "groups", "top-groups"),
+            (Tile,),
+            (0.5, 0.5),
+            _tokens_key,
+            _tile_objection,
+        ),
+    ]
+)
