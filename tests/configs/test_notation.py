@@ -46,7 +46,7 @@ def test_every_built_in_call_reads_back():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("top-k --shape 4x8 --k 2", "op must be one of topk, add.*not 'top-k'"),
+        ("top-k --shape 4x8 --k 2", "op must be one of topk, .*moe_route, add.*not 'top-k'"),
         ("topk --shape 4x8", "topk needs --k"),
         ("topk --shape 4x8 --k", "--k must be one whole number"),
         ("topk --shape 4x8 --k 2,4", "repeat the flag"),

@@ -51,7 +51,7 @@ def test_every_algorithm_on_hard_data(algorithm):
         check_teacher(hard_rows(n - 3, torch.bfloat16), 6, temperature=2)
 
 
-@pytest.mark.parametrize("algorithm", ["tile", "prune-fused", "prune-split"])
+@pytest.mark.parametrize("algorithm", ["tile", "block", "prune-split"])
 @pytest.mark.parametrize("layout", ["offset", "transposed", "permuted"])
 def test_teacher_layouts(algorithm, layout):
     config, n, _ = ALGORITHMS[algorithm]

@@ -4,7 +4,6 @@ import pytest
 import torch
 from fused_support import assert_close, with_gradient
 from support import DEVICE, assert_same_bits, run_python
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from triton_ops import gather_log_softmax, in_top_k, moe_route, topk, topk_log_softmax, topk_mask
@@ -44,13 +43,12 @@ def test_all_compile_once_for_all_shapes_and_k():
     def everything(x, k):
         return sum(op(x, k).square().sum() for op in OPS.values())
 
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=counter)
-    for rows, n, k in [(3, 40, 4), (5, 18, 3)]:
+    compiled = torch.compile(everything, fullgraph=True, dynamic=True)
+    for rows, n, k, stance in [(3, 40, 4, "default"), (5, 18, 3, "fail_on_recompile")]:
         x = torch.randn(rows, n, device=DEVICE)
-        results = (with_gradient(lambda x, f=f, k=k: f(x, k), x, [None]) for f in (compiled, everything))
+        with torch.compiler.set_stance(stance):
+            results = [with_gradient(lambda x, f=f, k=k: f(x, k), x, [None]) for f in (compiled, everything)]
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)  # torch's own sums are fused in another order
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize(

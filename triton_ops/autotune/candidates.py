@@ -81,7 +81,7 @@ def fused_candidates(core: Pass | Tokens | topk.Problem) -> Iterator[object]:
 def _streams(whole: Pass) -> Iterator[Stream]:
     for warps, nbytes in itertools.product((1, 2, 4, 8), (32, 64, 128, 256)):
         elements = warps * WARP * nbytes // whole.dtype.itemsize
-        for blocks in (4, 16, 64):
+        for blocks in (2, 8):
             yield whole.stream(elements, blocks, warps)
 
 

@@ -107,5 +107,7 @@ def route_backward(
         if normalize:
             own_grad = (own_grad - (own_grad * own / _weight_sum(own)).sum(-1, keepdim=True)) / _weight_sum(own)
         grad = grad.scatter_add(-1, experts, own_grad)
+    if score == "sigmoid" and scores_grad is None:  # an expert that was not chosen gets 0, even if its logit is NaN
+        scores = torch.zeros_like(scores).scatter_(-1, experts, scores.gather(-1, experts))
     grad = grad - (grad * scores).sum(-1, keepdim=True) if score == "softmax" else grad * (1 - scores)
     return (grad * scores).to(logits.dtype).contiguous()

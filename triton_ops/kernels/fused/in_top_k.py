@@ -6,7 +6,8 @@ import triton.language as tl
 from triton_ops.kernels.fused.segment import edges_of, segment_of
 from triton_ops.kernels.pointwise.conversion import convert
 from triton_ops.kernels.rows import at, row_offset, start_of
-from triton_ops.kernels.topk.order import largest, load_padded, outranks, to_key
+from triton_ops.kernels.topk.loading import load_padded
+from triton_ops.kernels.topk.order import largest, outranks, to_key
 from triton_ops.runtime.rows import Rows
 
 _DISQUALIFIED = tl.constexpr(1 << 16)  # more than a block can count

@@ -8,7 +8,8 @@ from triton_ops.kernels.exponentials import exponential, exponential_sum, merged
 from triton_ops.kernels.fused.segment import edges_of, segment_of
 from triton_ops.kernels.pointwise.conversion import convert
 from triton_ops.kernels.rows import at, places_of, start_of
-from triton_ops.kernels.topk.order import largest, load_padded
+from triton_ops.kernels.topk.loading import load_padded
+from triton_ops.kernels.topk.order import largest
 from triton_ops.runtime.rows import Rows
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.fused.segment import edges_of, segment_of
+from triton_ops.kernels.fused.segment import columns_of, edges_of, segment_of
 from triton_ops.kernels.pointwise.conversion import convert, float_from_bits
 from triton_ops.kernels.rows import at, start_of
 from triton_ops.kernels.topk.order import to_key
@@ -20,14 +20,39 @@ def _fill_value(fill: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _count_before(column: tl.tensor, index_row: tl.tensor, chosen: Rows) -> tl.tensor:
-    """How many of each row's ascending indices lie before `column`, by bisection."""
+def _place_near(column: tl.tensor, index_row: tl.tensor, chosen: Rows, WIDTH: tl.constexpr) -> tl.tensor:
+    """By bisection, a place at most `WIDTH` before the first whose index reaches `column`."""
     low, span = tl.zeros(column.shape, tl.int64), tl.cast(chosen.length, tl.int64)
-    while span > 0:
+    while span > WIDTH:
         step = (span + 1) // 2
         low = tl.where(tl.load(at(index_row, chosen, low + step - 1)) < column, low + step, low)
         span -= step
     return low
+
+
+@triton.jit
+def _load_winners(
+    place: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    index_row: tl.tensor,
+    chosen: Rows,
+    source_row: tl.tensor,
+    src: Rows,
+    GATHER: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:
+    """From `place` on: indices, values, which of them lie from `begin` to `end`, and whether more may follow."""
+    places = place + tl.arange(0, WIDTH)[None, :]
+    index = tl.load(at(index_row, chosen, places), places < chosen.length, other=-1)
+    wanted = (index >= begin) & (index < end)
+    if GATHER:
+        values = tl.load(at(source_row, src, index), wanted)
+    else:
+        values = tl.load(at(source_row, src, places), places < chosen.length)
+    has_next = place + WIDTH < chosen.length
+    goes_on = has_next & (tl.load(at(index_row, chosen, place + WIDTH), has_next) < end)
+    return index, values, wanted, tl.max(goes_on.to(tl.int32)) > 0
 
 
 @triton.jit
@@ -53,6 +78,16 @@ def keep_kernel(
     """
     segment = segment_of(result_ptr, dst, segments, blocks, ROWS, BLOCK, VECTOR)
     exists, value = segment.row < dst.total, _fill_value(fill, result_ptr.dtype.element_ty)
+    begin, end = columns_of(segment, dst, segments, VECTOR)
+    end = tl.where(exists, end, 0)
+    index_row, source_row = start_of(indices_ptr, chosen, segment.row), start_of(source_ptr, src, segment.row)
+    place = tl.zeros(begin.shape, tl.int64)
+    if segment.number > 0:
+        place = _place_near(begin, index_row, chosen, WIDTH)
+    index, winners, wanted, goes_on = _load_winners(
+        place, begin, end, index_row, chosen, source_row, src, GATHER, WIDTH
+    )
+
     if VECTOR > 1:
         columns, mask = edges_of(segment, dst, segments, VECTOR)
         tl.store(segment.row_start + columns, value, mask & exists)
@@ -62,24 +97,14 @@ def keep_kernel(
         tl.store(at(segment.origin, dst, places), value, (places < segment.length) & exists)
         done += BLOCK
 
-    index_row, source_row = start_of(indices_ptr, chosen, segment.row), start_of(source_ptr, src, segment.row)
-    first = tl.zeros(exists.shape, tl.int64)
-    end = first + chosen.length
-    # Where the last segment is empty, the row's tail edge begins before it.
-    tail = dst.length - (dst.length - segment.column % VECTOR) % VECTOR
-    if segment.number > 0:
-        first = _count_before(tl.minimum(segment.column, tail), index_row, chosen)
-    if segment.number < segments - 1:
-        end = _count_before(tl.minimum(segment.column + blocks * BLOCK, tail), index_row, chosen)
-    most, done = tl.max(end - first), 0
     tl.debug_barrier()  # another thread may have filled a winner's place
-    while done < most:
-        place = first + done + tl.arange(0, WIDTH)[None, :]
-        wanted = (place < end) & exists
-        index = tl.load(at(index_row, chosen, place), wanted)
-        winners = tl.load(at(source_row, src, index if GATHER else place), wanted)
+    tl.store(at(segment.row_start, dst, index), winners, wanted)
+    while goes_on:
+        place += WIDTH
+        index, winners, wanted, goes_on = _load_winners(
+            place, begin, end, index_row, chosen, source_row, src, GATHER, WIDTH
+        )
         tl.store(at(segment.row_start, dst, index), winners, wanted)
-        done += WIDTH
 
 
 @triton.jit

@@ -17,7 +17,8 @@ from triton_ops.kernels.pointwise.conversion import convert, float32_from_bits
 from triton_ops.kernels.rows import at, start_of, widened
 from triton_ops.kernels.topk.bitonic import log2
 from triton_ops.kernels.topk.finish import store_winners
-from triton_ops.kernels.topk.order import float_of_key, largest, load_padded, to_key
+from triton_ops.kernels.topk.loading import load_padded
+from triton_ops.kernels.topk.order import float_of_key, largest, to_key
 from triton_ops.kernels.topk.rounds import best_columns, missed_any, rank, tile_coordinates
 from triton_ops.runtime.integers import ceil_pow2
 from triton_ops.runtime.rows import Rows

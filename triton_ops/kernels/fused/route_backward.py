@@ -6,7 +6,8 @@ import triton.language as tl
 from triton_ops.kernels.fused.route import for_each_place, row_sum, score, softmax_terms, weight_sum
 from triton_ops.kernels.pointwise.conversion import convert, float32_from_bits
 from triton_ops.kernels.rows import at, row_length, start_of, widened
-from triton_ops.kernels.topk.order import largest, load_padded
+from triton_ops.kernels.topk.loading import load_padded
+from triton_ops.kernels.topk.order import largest
 from triton_ops.kernels.topk.rounds import tile_coordinates
 from triton_ops.runtime.rows import Rows
 

@@ -55,11 +55,23 @@ def segment_of(
 
 
 @triton.jit
+def _tail_start(segment: Segment, rows: Rows, VECTOR: tl.constexpr) -> tl.tensor:
+    return rows.length - (rows.length - segment.column % VECTOR) % VECTOR
+
+
+@triton.jit
+def columns_of(segment: Segment, rows: Rows, segments: tl.tensor, VECTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Where the segment begins and ends with its edges. The last one may hold nothing but its edge."""
+    begin = tl.minimum(segment.column, _tail_start(segment, rows, VECTOR))
+    number = tl.zeros(begin.shape, tl.int32) + segment.number
+    return tl.where(number == 0, 0, begin), tl.where(number == segments - 1, rows.length, begin + segment.length)
+
+
+@triton.jit
 def edges_of(segment: Segment, rows: Rows, segments: tl.tensor, VECTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The columns of both edges, and which of them are this segment's."""
     lane = tl.arange(0, 2 * VECTOR)[None, :]
-    head = segment.column % VECTOR
-    column = tl.where(lane < VECTOR, lane, head + (rows.length - head) // VECTOR * VECTOR + (lane - VECTOR))
-    in_head = (lane < head) & (tl.zeros_like(lane) + segment.number == 0)
+    column = tl.where(lane < VECTOR, lane, _tail_start(segment, rows, VECTOR) + (lane - VECTOR))
+    in_head = (lane < segment.column % VECTOR) & (tl.zeros_like(lane) + segment.number == 0)
     in_tail = (lane >= VECTOR) & (column < rows.length) & (tl.zeros_like(lane) + segment.number == segments - 1)
     return column, in_head | in_tail

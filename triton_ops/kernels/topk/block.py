@@ -6,7 +6,8 @@ import triton.language as tl
 from triton_ops.kernels.exponentials import exponential_sum, store_partial
 from triton_ops.kernels.rows import readable_length, row_offset
 from triton_ops.kernels.topk.finish import finish
-from triton_ops.kernels.topk.order import load_padded, to_key
+from triton_ops.kernels.topk.loading import load_between, load_padded
+from triton_ops.kernels.topk.order import to_key
 from triton_ops.kernels.topk.shortlist import bounds
 from triton_ops.runtime.rows import Rows
 
@@ -39,7 +40,10 @@ def block_kernel(
     row_start = input_ptr + row_offset(src, row)
     slots_ptr += row.to(tl.int64) * (WIDTH if SORTED else dst.length)
     columns = tl.arange(0, BLOCK)
-    x = load_padded(row_start, src, columns, columns < length, ORDER)
+    if src.align > 1:
+        x = load_between(row_start, src, columns, True, 0, length, lengths_ptr is not None, ORDER)
+    else:
+        x = load_padded(row_start, src, columns, columns < length, ORDER)
     if partials_ptr is not None:
         store_partial(partials_ptr, row, exponential_sum(x, sharpness, None), None)
     keys = to_key(x, ORDER)

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from triton_ops.kernels.rows import at, row_offset
 from triton_ops.kernels.topk.bitonic import LAST_SLOT, best_first
-from triton_ops.kernels.topk.order import load_padded, to_key
+from triton_ops.kernels.topk.loading import load_padded
+from triton_ops.kernels.topk.order import to_key
 from triton_ops.kernels.topk.shortlist import shortlist
 from triton_ops.runtime.rows import Rows
 

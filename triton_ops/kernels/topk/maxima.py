@@ -9,16 +9,15 @@ import triton.language as tl
 
 from triton_ops.kernels.exponentials import exponential_sum, store_partial
 from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_offset
-from triton_ops.kernels.topk.order import best_key, load_padded, to_key, unsigned_type
+from triton_ops.kernels.topk.loading import load_between, load_padded
+from triton_ops.kernels.topk.order import best_key, to_key, unsigned_type
 from triton_ops.runtime.rows import Rows
 
 
 @triton.jit
-def _reduce(
-    x: tl.tensor, partials_ptr: tl.tensor, sharpness: tl.tensor, part: tl.tensor, ORDER: tl.constexpr
-) -> tl.tensor:
+def _reduce(x: tl.tensor, partials_ptr: tl.tensor, sharpness: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     if partials_ptr is not None:
-        store_partial(partials_ptr, part, exponential_sum(x, sharpness, None), None)
+        store_partial(partials_ptr, tl.program_id(0), exponential_sum(x, sharpness, None), None)
     return best_key(x, 1, ORDER)
 
 
@@ -33,13 +32,12 @@ def store_maxima(
     src: Rows,
     chunks: tl.tensor,
     first_chunk: tl.tensor,
-    part: tl.tensor,
     HAS_LENGTHS: tl.constexpr,
     ORDER: tl.constexpr,
     CHUNK: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    """Reduces `GROUP` chunks of one row, which are number `part` among the groups of all rows."""
+    """Reduces `GROUP` chunks of one row. A program that also takes a softmax's partial does so only once."""
     start = first_chunk.to(tl.int64) * CHUNK
     origin = at(origin, src, start)
     columns = tl.arange(0, GROUP)[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
@@ -50,12 +48,11 @@ def store_maxima(
         tl.store(maxima_ptr + chunk, 0, chunk < chunks)
     else:
         end_column = end.to(tl.int32)
-        # Full groups stay unmasked: a mask on an unaligned row makes every load one element wide.
         if (begin == 0) & (end_column == GROUP * CHUNK):
-            best = _reduce(tl.load(at(origin, src, columns)), partials_ptr, sharpness, part, ORDER)
+            best = _reduce(tl.load(at(origin, src, columns)), partials_ptr, sharpness, ORDER)
         else:
-            x = load_padded(origin, src, columns, (columns >= begin) & (columns < end_column), ORDER)
-            best = _reduce(x, partials_ptr, sharpness, part, ORDER)
+            x = load_between(origin, src, columns, True, begin, end_column, HAS_LENGTHS, ORDER)
+            best = _reduce(x, partials_ptr, sharpness, ORDER)
         tl.store(maxima_ptr + chunk, best, chunk < chunks)
 
 
@@ -74,7 +71,6 @@ def maxima_along_kernel(
     GROUP: tl.constexpr,
 ) -> None:
     """Neighbouring threads read along a row, which is split over as many programs as it has groups."""
-    part = tl.program_id(0)
     row, group = row_and_part(tl.cdiv(chunks, GROUP))
     length = readable_length(src, lengths_ptr, lengths, row)
     origin, skew = aligned_start(input_ptr + row_offset(src, row), src)
@@ -89,7 +85,6 @@ def maxima_along_kernel(
         src,
         chunks,
         group * GROUP,
-        part,
         lengths_ptr is not None,
         ORDER,
         CHUNK,

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_offset
 from triton_ops.kernels.topk.finish import column_of
-from triton_ops.kernels.topk.order import load_padded
+from triton_ops.kernels.topk.loading import load_padded
 from triton_ops.runtime.rows import Rows
 
 

@@ -15,9 +15,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels.portable import half_to_float32
-from triton_ops.kernels.rows import at
 from triton_ops.runtime.device import INTERPRETED
-from triton_ops.runtime.rows import Rows
 
 # The interpreter runs a custom reduction as a Python loop over the elements.
 _REDUCE_AS_FLOATS = tl.constexpr(not INTERPRETED)
@@ -92,11 +90,8 @@ def float_of_key(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_padded(row_start: tl.tensor, rows: Rows, column: tl.tensor, mask: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
-    """Elements of a row, with the dtype's worst value where `mask` is false."""
-    DTYPE: tl.constexpr = row_start.dtype.element_ty
-    worst = tl.full((), _worst_bits(DTYPE, ORDER), unsigned_type(DTYPE.primitive_bitwidth))
-    return tl.load(at(row_start, rows, column), mask, other=worst.to(DTYPE, bitcast=True))
+def worst_value(DTYPE: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
+    return tl.full((), _worst_bits(DTYPE, ORDER), unsigned_type(DTYPE.primitive_bitwidth)).to(DTYPE, bitcast=True)
 
 
 @triton.jit

@@ -6,8 +6,9 @@ import triton.language as tl
 from triton_ops.kernels.layout import spread
 from triton_ops.kernels.rows import aligned_start, readable_length, row_offset
 from triton_ops.kernels.topk.finish import finish
+from triton_ops.kernels.topk.loading import load_between
 from triton_ops.kernels.topk.maxima import store_maxima
-from triton_ops.kernels.topk.order import as_key, load_padded, to_key
+from triton_ops.kernels.topk.order import as_key, to_key
 from triton_ops.kernels.topk.shortlist import bounds, shortlist
 from triton_ops.runtime.rows import Rows
 
@@ -21,8 +22,6 @@ def prune_kernel(
     chunks_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
-    partials_ptr: tl.tensor,
-    sharpness: tl.tensor,
     src: Rows,
     lengths: Rows,
     dst: Rows,
@@ -54,18 +53,16 @@ def prune_kernel(
     if GROUP is not None:
         done = tl.zeros((), tl.int32)
         while done < chunks:
-            part = row.to(tl.int64) * tl.cdiv(chunks, GROUP) + done // GROUP
             store_maxima(
                 origin,
                 skew,
                 length,
                 maxima_ptr,
-                partials_ptr,
-                sharpness,
+                None,
+                None,
                 src,
                 chunks,
                 done,
-                part,
                 lengths_ptr is not None,
                 ORDER,
                 CHUNK,
@@ -81,11 +78,12 @@ def prune_kernel(
     listed = tl.arange(0, CHOSEN) < count
     chunk = spread(tl.load(chunks_ptr + tl.arange(0, CHOSEN), listed, other=0).to(tl.int32))
     columns = chunk[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
-    inside = listed[:, None] & (columns >= skew) & (columns < length + skew)
+    is_listed = tl.broadcast_to(listed[:, None], columns.shape)
     if not src.contiguous:
         # Triton would lay this load out column by column, and 3.6 miscompiles reductions over a reshape of that.
-        columns, inside = tl.ravel(columns), tl.ravel(inside)
-    keys = tl.ravel(to_key(load_padded(origin, src, columns, inside, ORDER), ORDER))
+        columns, is_listed = tl.ravel(columns), tl.ravel(is_listed)
+    x = load_between(origin, src, columns, is_listed, skew, length + skew, lengths_ptr is not None, ORDER)
+    keys = tl.ravel(to_key(x, ORDER))
     first = tl.where(tl.load(chunks_ptr) == 0, skew, 0)
     finish(
         keys,

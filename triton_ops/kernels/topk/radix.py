@@ -14,7 +14,8 @@ import triton.language as tl
 
 from triton_ops.kernels.rows import at, readable_length, row_and_part, row_offset, widened
 from triton_ops.kernels.topk.finish import store_winners
-from triton_ops.kernels.topk.order import as_key, load_padded, to_key, unsigned_type
+from triton_ops.kernels.topk.loading import load_padded
+from triton_ops.kernels.topk.order import as_key, to_key, unsigned_type
 from triton_ops.runtime.rows import Rows
 
 DIGIT_BITS = 4

@@ -7,7 +7,8 @@ from triton_ops.kernels.exponentials import exponential_sum, store_partial
 from triton_ops.kernels.rows import readable_length, start_of, widened
 from triton_ops.kernels.topk.bitonic import log2
 from triton_ops.kernels.topk.finish import store_winners
-from triton_ops.kernels.topk.order import load_padded, to_key
+from triton_ops.kernels.topk.loading import load_padded
+from triton_ops.kernels.topk.order import to_key
 from triton_ops.kernels.topk.rounds import best_columns, missed_any, rank, tile_coordinates
 from triton_ops.runtime.rows import Rows
 

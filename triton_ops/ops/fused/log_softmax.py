@@ -18,7 +18,7 @@ from triton_ops.ops.fused.streaming import Pass, Stream
 from triton_ops.ops.tensors import buffer_of, rows_of
 from triton_ops.ops.topk.checks import result_shape
 from triton_ops.ops.topk.configs import Config, Problem
-from triton_ops.ops.topk.heuristic import choose_config
+from triton_ops.ops.topk.heuristic import choose_config, with_split_pass
 from triton_ops.ops.topk.planning import COPY_WARPS, Operands, partials_per_row, places_grid, topk_steps
 from triton_ops.ops.topk.tuning import TopkCall
 from triton_ops.runtime.plan import Buffer, Launch, Number, Plan, Scratch, launch
@@ -56,7 +56,8 @@ class TopkLogSoftmaxCall(FusedCall):
         return TopkCall(self.logits, self.k).problem(multiprocessors)
 
     def plan(self, core: Problem, config: Config | None) -> Plan:
-        config, scratch = config or choose_config(core), Scratch()
+        # With the exponentials, the pass needs too many registers to share a kernel with the selection.
+        config, scratch = with_split_pass(core, config or choose_config(core)), Scratch()
         logits, sharpness, indices = (
             buffer_of(core.dtype, 0, core.src),
             Number(1, sharpness_bits),

@@ -115,7 +115,7 @@ class KeepCall(FusedCall):
 
 def _keep_config(whole: Pass) -> Stream:
     """Short segments are still in the cache when their winners come."""
-    return replace(whole.choose_config(), blocks=2)
+    return replace(whole.choose_config(), blocks=1)
 
 
 def _keep_at(

@@ -43,7 +43,7 @@ class Tokens:
 
     def choose_config(self) -> Tile:
         slots = self.experts.slots
-        threads = clamp(slots // (4 if self.is_latency_bound else 16), 1, WARP)
+        threads = clamp(slots // (4 if self.is_latency_bound else 32), 1, WARP)
         return self.tile(threads, 1 if self.is_latency_bound else clamp(32 // slots, 1, 4))
 
 

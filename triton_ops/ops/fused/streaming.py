@@ -10,7 +10,7 @@ from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.runtime.rows import VECTOR_BYTES, Rows
 
 _SHORTEST_WITH_EDGES = 256
-_BYTES_PER_THREAD = 128
+_BYTES_PER_THREAD = 64
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ class Pass:
         return Stream(min(elements // block, ceil_pow2(self.rows.total)), block, blocks, warps)
 
     def choose_config(self) -> Stream:
-        rows, per_thread = self.rows, min(_BYTES_PER_THREAD // self.dtype.itemsize, 64)
+        rows, per_thread = self.rows, min(_BYTES_PER_THREAD // self.dtype.itemsize, 32)
         is_small = rows.total * rows.length < 16 * WARP * per_thread * self.multiprocessors
         if is_small or rows.lie_across or rows.length < _SHORTEST_WITH_EDGES:
-            per_thread //= 4  # to fill the GPU, and to leave registers for each element's own address
+            per_thread //= 2  # to fill the GPU, and to leave registers for each element's own address
         warps = 4 if rows.lie_across else clamp(ceil_pow2(rows.length) // (4 * WARP * per_thread), 1, 4)
-        return self.stream(warps * WARP * per_thread, 16, warps)
+        return self.stream(warps * WARP * per_thread, 4, warps)
 
     def segments(self, config: Stream) -> Segments:
         """Fewer blocks a program where that is what it takes to fill the GPU, and as even a share as can be."""

@@ -1,6 +1,7 @@
 """Picks a config from the shape. The thresholds come from sweeps on an H100."""
 
 import math
+from dataclasses import replace
 
 from triton_ops.ops.topk.configs import Block, Config, Nested, Problem, Prune, Radix, Tile
 from triton_ops.runtime.device import MAX_WARPS, WARP
@@ -57,6 +58,13 @@ def group_of(chunk: int, warps: int, per_thread: int) -> int:
 
 def _group(problem: Problem, chunk: int, warps: int) -> int:
     return group_of(chunk, warps, min(_BYTES_PER_THREAD // problem.dtype.itemsize, 64))
+
+
+def with_split_pass(problem: Problem, config: Config) -> Config:
+    """`config`, but with any maxima taken in a launch of their own."""
+    if isinstance(config, Prune) and not config.split:
+        return replace(config, group=_group(problem, config.chunk, 4), split=True)
+    return config
 
 
 def _prune(problem: Problem) -> Prune | None:

@@ -61,7 +61,7 @@ def partials_per_row(problem: Problem, config: Config) -> int | None:
     """How many partials of a softmax the algorithm can take from each row as it reads it, if any."""
     if isinstance(config, Tile | Block):
         return 1
-    if isinstance(config, Radix) or (problem.src.lie_across and (isinstance(config, Nested) or config.split)):
+    if isinstance(config, Radix) or problem.src.lie_across or (isinstance(config, Prune) and not config.split):
         return None
     return ceil_div(problem.chunks(config.chunk), config.group)
 
@@ -80,21 +80,21 @@ def _padding(problem: Problem, operands: Operands) -> Step:
     bits = (
         reference.as_bits(torch.tensor(worst, dtype=problem.dtype, device="cpu")).item() % 256**problem.dtype.itemsize
     )
-    programs, sizes = places_grid(problem.dst)
+    programs, sizes = places_grid(problem.dst, places=2048)  # most programs have nothing to write
     pointers = (operands.values, operands.indices, operands.lengths)
     return launch(
         padding_kernel, programs, COPY_WARPS, *pointers, problem.dst, _lengths(problem), VALUE_BITS=bits, **sizes
     )
 
 
-def places_grid(rows: Rows, also: int = 0) -> tuple[int, dict[str, int]]:
+def places_grid(rows: Rows, also: int = 0, places: int = 256) -> tuple[int, dict[str, int]]:
     """The programs and the sizes for a kernel that uses `places_of`, and `also` loops over so many things a row.
 
     There are few widths, so that a new k seldom compiles.
     """
     longest = max(rows.length, also)
     width = 4 if longest <= 8 else 32 if longest <= 128 else 256
-    height = 256 // width
+    height = places // width
     return ceil_div(rows.total, height) * ceil_div(rows.length, width), {"ROWS": height, "WIDTH": width}
 
 
@@ -185,7 +185,6 @@ def _prune(problem: Problem, config: Prune, operands: Operands, scratch: Scratch
     chosen = max(ceil_pow2(problem.k), _WORD // config.chunk)
     maxima = _take_maxima(problem, config.chunk, scratch)
     slots, width = _shortlist(problem, chosen * config.chunk, config.warps, scratch)
-    finishing = operands._replace(partials=None, sharpness=None) if config.split else operands
     step = launch(
         prune_kernel,
         problem.rows,
@@ -194,7 +193,9 @@ def _prune(problem: Problem, config: Prune, operands: Operands, scratch: Scratch
         maxima,
         scratch.take(torch.uint16, problem.rows * chosen),
         slots,
-        *_reading(problem, finishing),
+        operands.lengths,
+        problem.src,
+        _lengths(problem),
         problem.dst,
         chunks,
         ORDER=problem.order,

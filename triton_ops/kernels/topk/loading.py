@@ -1,0 +1,59 @@
+"""Loads that put the order's worst value wherever a row has no element."""
+
+import triton
+import triton.language as tl
+
+from triton_ops.kernels.rows import at
+from triton_ops.kernels.topk.order import worst_value
+from triton_ops.runtime.rows import Rows
+
+
+@triton.jit
+def load_padded(row_start: tl.tensor, rows: Rows, column: tl.tensor, mask: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+    return tl.load(at(row_start, rows, column), mask, other=worst_value(row_start.dtype.element_ty, ORDER))
+
+
+@triton.jit
+def _patched(
+    x: tl.tensor,
+    origin: tl.tensor,
+    rows: Rows,
+    start: tl.tensor,
+    is_there: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    ORDER: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> tl.tensor:
+    """`x` with the vector at `start`, loaded an element at a time, where that `is_there`."""
+    columns = start + tl.arange(0, VECTOR)[None, :]
+    vector = load_padded(origin, rows, columns, (columns >= begin) & (columns < end), ORDER)
+    return tl.where(is_there, tl.reshape(tl.broadcast_to(vector, (x.numel // VECTOR, VECTOR)), x.shape), x)
+
+
+@triton.jit
+def load_between(
+    origin: tl.tensor,
+    rows: Rows,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    HAS_LENGTHS: tl.constexpr,
+    ORDER: tl.constexpr,
+) -> tl.tensor:
+    """The `columns` from `begin`, which is a skew, to `end`. They and `mask` go in vectors from an `aligned_start`.
+
+    A mask that could end inside a vector would make every load one element wide. So the two vectors in which that can
+    happen are left out, and patched in afterwards.
+    """
+    VECTOR: tl.constexpr = 128 // origin.dtype.element_ty.primitive_bitwidth
+    if rows.contiguous and (rows.align == 1 or HAS_LENGTHS):
+        first, last = (begin + (VECTOR - 1)) // VECTOR * VECTOR, end // VECTOR * VECTOR
+        x = load_padded(origin, rows, columns, mask & (columns >= first) & (columns < last), ORDER)
+        if rows.align == 1:
+            x = _patched(x, origin, rows, 0, mask & (columns < first), begin, end, ORDER, VECTOR)
+        is_last = mask & (columns >= last) & (columns < last + VECTOR)
+        return _patched(x, origin, rows, last, is_last, begin, end, ORDER, VECTOR)
+    else:
+        return load_padded(origin, rows, columns, mask & (columns < end), ORDER)
