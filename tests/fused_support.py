@@ -51,3 +51,10 @@ def assert_close(actual, expected):
     """To float32's rounding, or to one rounding in a shorter dtype."""
     rtol = max(1e-5, torch.finfo(actual.dtype).eps)
     torch.testing.assert_close(actual, expected.to(actual.dtype), rtol=rtol, atol=2e-6, equal_nan=True)
+
+
+def assert_softmax_term_close(gradient, expected, logits, indices, temperature=1):
+    """Away from the indices a gradient is as small as its probability, so the absolute tolerance shrinks with that."""
+    limits, probabilities = torch.finfo(gradient.dtype), (logits.double() / temperature).softmax(-1)
+    allowed = max(1e-5, limits.eps) * expected.abs() + 2e-6 * probabilities + max(limits.tiny * limits.eps, 1e-44)
+    assert not ((gradient - expected).abs() > allowed).scatter(-1, indices.long(), False).any()

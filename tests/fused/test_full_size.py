@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from fused_support import assert_close, with_gradient
+from fused_support import assert_close, assert_softmax_term_close, with_gradient
 from support import DEVICE, assert_same_bits
 
 from triton_ops import gather_log_softmax, in_top_k, moe_route, reference, topk, topk_log_softmax, topk_mask
@@ -39,6 +39,7 @@ def test_log_softmax(shape, k):
             expected = with_gradient(lambda x, at=indices: x.log_softmax(-1).gather(-1, at), x.double(), [grad])
             assert_close(log_probs, expected[0])
             assert_close(gradient, expected[1])
+            assert_softmax_term_close(gradient, expected[1], x, indices)
         assert_same_bits(with_gradient(lambda x: gather_log_softmax(x, repeating), x, [grad])[1], student_gradient)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from fused_support import LAYOUTS, assert_close, hard_rows, laid_out, pinned, with_gradient
+from fused_support import LAYOUTS, assert_close, assert_softmax_term_close, hard_rows, laid_out, pinned, with_gradient
 from support import DEVICE, assert_same_bits
 from topk_support import ALGORITHMS
 
@@ -21,6 +21,7 @@ def check_against_torch(log_probs, gradient, logits, indices, grad, temperature)
     assert (log_probs.dtype, gradient.dtype) == (torch.float32, logits.dtype)
     assert_close(log_probs, expected)
     assert_close(gradient, expected_gradient)
+    assert_softmax_term_close(gradient, expected_gradient, logits, indices, temperature)
     assert_close(reference.gather_log_softmax(logits, indices, temperature)[0], expected)
     assert_close(reference.log_softmax_backward(grad, logits, indices, temperature), expected_gradient)
 

@@ -51,6 +51,15 @@ def test_all_compile_once_for_all_shapes_and_k():
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)  # torch's own sums are fused in another order
 
 
+def test_compiled_code_follows_changing_numbers():
+    def both(x, number):
+        return topk_log_softmax(x, 2, temperature=number)[0] + moe_route(x, 2, scale=number).weights
+
+    compiled, x = torch.compile(both, fullgraph=True, backend="aot_eager"), torch.randn(2, 8, device=DEVICE)
+    for number in (1.0, 2.0, 0.5):
+        assert_same_bits(compiled(x, number), both(x, number))
+
+
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [

@@ -29,21 +29,21 @@ def exponential(x: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def exponential_sum(x: tl.tensor, sharpness: tl.tensor, ROW_AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The partial of each row along `ROW_AXIS`, keeping the other axes. With None, `x` is all of one row."""
-    peak = convert(x, tl.float32)
-    for axis in tl.static_range(len(x.shape)):
-        if ROW_AXIS is not None and axis != ROW_AXIS:
-            peak = tl.max(peak, axis, keep_dims=True)
+def _along_rows(x: tl.tensor, REDUCE: tl.constexpr, ROW_AXIS: tl.constexpr) -> tl.tensor:
     if ROW_AXIS is None:
-        peak = tl.max(peak)
-        return peak, tl.sum(exponential(x, peak, sharpness))
+        return REDUCE(x)
     else:
-        total = exponential(x, peak, sharpness)
         for axis in tl.static_range(len(x.shape)):
             if axis != ROW_AXIS:
-                total = tl.sum(total, axis, keep_dims=True)
-        return peak, total
+                x = REDUCE(x, axis, keep_dims=True)
+        return x
+
+
+@triton.jit
+def partial_of(x: tl.tensor, sharpness: tl.tensor, ROW_AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """For each row, where `ROW_AXIS` counts them. With None, `x` is all from one row."""
+    peak = _along_rows(convert(x, tl.float32), tl.max, ROW_AXIS)
+    return peak, _along_rows(exponential(x, peak, sharpness), tl.sum, ROW_AXIS)
 
 
 @triton.jit

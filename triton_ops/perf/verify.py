@@ -55,7 +55,8 @@ def is_close(result: torch.Tensor, expected: torch.Tensor) -> bool:
     """For what a softmax goes into: equal but for float32's rounding in another order, and the dtype's own."""
     if not expected.is_floating_point() or (result.dtype, result.shape) != (expected.dtype, expected.shape):
         return has_same_bits(result, expected)
-    return torch.allclose(result, expected, rtol=max(1e-5, torch.finfo(result.dtype).eps), atol=2e-6, equal_nan=True)
+    relative, absolute = (1e-5, 2e-6) if result.element_size() > 2 else (torch.finfo(result.dtype).eps, 2e-7)
+    return torch.allclose(result, expected, relative, absolute, equal_nan=True)
 
 
 def settled_scores(logits: torch.Tensor, score: str, groups: int) -> torch.Tensor:

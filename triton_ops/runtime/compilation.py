@@ -49,13 +49,15 @@ class Variant:
 
     kernel: Any
     warps: int
+    max_registers: int | None
     types: tuple[Any, ...]
     constants: tuple[tuple[Path, Any], ...]
     alignments: tuple[tuple[Path, int], ...]
 
     def compile(self, target: GPUTarget) -> CompiledKernel:
         """Triton keeps the result on disk."""
-        return triton.compile(_Source(self), target=target, options={"num_warps": self.warps, **_EXACT_ARITHMETIC})
+        options = {"num_warps": self.warps, "maxnreg": self.max_registers, **_EXACT_ARITHMETIC}
+        return triton.compile(_Source(self), target=target, options=options)
 
 
 class _Source(ASTSource):  # type: ignore[misc]
@@ -96,4 +98,4 @@ def variant_of(launch: Launch) -> Variant:
 
     operands = (launch.operands,) if launch.grouped else launch.operands
     types = type_of((*operands, *launch.scalars, *map(tl.constexpr, launch.constants)), ())
-    return Variant(launch.kernel, launch.warps, types, tuple(constants), tuple(alignments))
+    return Variant(launch.kernel, launch.warps, launch.max_registers, types, tuple(constants), tuple(alignments))

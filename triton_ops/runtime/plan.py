@@ -58,6 +58,7 @@ class Launch:
     grouped: bool  # whether the kernel takes its operands as one tuple, and so any number of them
     scalars: tuple[Any, ...]
     constants: tuple[Any, ...]
+    max_registers: int | None = None  # a thread's, on NVIDIA GPUs
 
     def __str__(self) -> str:
         names = self.kernel.arg_names[-len(self.constants) :]

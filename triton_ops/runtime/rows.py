@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
+from triton_ops.runtime.integers import ceil_div
 from triton_ops.runtime.strides import collapse
 
 VECTOR_BYTES = 16
@@ -70,3 +71,14 @@ def rows_along(shape: Sequence[int], strides: Sequence[int], dim: int, like: Seq
     batch_axes = sorted((axis for axis in range(len(shape)) if axis != dim), key=lambda axis: (like[axis], -axis))
     sizes, (batch_strides,) = collapse(shape, [strides], batch_axes)
     return make_rows(shape[dim], strides[dim], sizes, batch_strides, vector)
+
+
+def places_grid(rows: Rows, also: int = 0, places: int = 256) -> tuple[int, dict[str, int]]:
+    """The programs and the sizes for a kernel that takes so many `places` of short rows at once.
+
+    It may `also` loop over so many things a row. There are few widths, so that a new k seldom compiles.
+    """
+    longest = max(rows.length, also)
+    width = 4 if longest <= 8 else 32 if longest <= 128 else 256
+    height = places // width
+    return ceil_div(rows.total, height) * ceil_div(rows.length, width), {"ROWS": height, "WIDTH": width}

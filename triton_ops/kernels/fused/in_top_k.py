@@ -5,7 +5,7 @@ import triton.language as tl
 
 from triton_ops.kernels.fused.segment import edges_of, segment_of
 from triton_ops.kernels.pointwise.conversion import convert
-from triton_ops.kernels.rows import at, row_offset, start_of
+from triton_ops.kernels.rows import at, start_of
 from triton_ops.kernels.topk.loading import load_padded
 from triton_ops.kernels.topk.order import largest, outranks, to_key
 from triton_ops.runtime.rows import Rows
@@ -76,7 +76,7 @@ def rivals_kernel(
 
     count = tl.where(failed, most.to(tl.int64) + 1, rivals.to(tl.int64))
     if counts_ptr is None:
-        tl.store(result_ptr + row_offset(dst, segment.row), count <= most, segment.row < src.total)
+        tl.store(start_of(result_ptr, dst, segment.row), count <= most, segment.row < src.total)
     else:
         tl.store(counts_ptr + segment.row.to(tl.int64) * segments + segment.number, count, segment.row < src.total)
 
@@ -88,12 +88,14 @@ def verdict_kernel(
     dst: Rows,
     most: tl.tensor,
     segments: tl.tensor,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Adds up the counts of a row's segments."""
-    row, counts, done = tl.program_id(0), tl.zeros((WIDTH,), tl.int64), 0
+    """Adds up the counts of each row's segments."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    counts, done = tl.zeros((ROWS, WIDTH), tl.int64), 0
     while done < segments:
-        number = done + tl.arange(0, WIDTH)
-        counts += tl.load(counts_ptr + row.to(tl.int64) * segments + number, number < segments, other=0)
+        number = done + tl.arange(0, WIDTH)[None, :]
+        counts += tl.load(counts_ptr + row * segments + number, (row < dst.total) & (number < segments), other=0)
         done += WIDTH
-    tl.store(result_ptr + row_offset(dst, row), tl.sum(counts) <= most)
+    tl.store(start_of(result_ptr, dst, row), tl.sum(counts, 1, keep_dims=True) <= most, row < dst.total)

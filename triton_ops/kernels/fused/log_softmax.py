@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels import portable
-from triton_ops.kernels.exponentials import exponential, exponential_sum, merged, sharpened, store_partial
+from triton_ops.kernels.exponentials import exponential, merged, partial_of, sharpened, store_partial
 from triton_ops.kernels.fused.segment import edges_of, segment_of
 from triton_ops.kernels.pointwise.conversion import convert
 from triton_ops.kernels.rows import at, places_of, start_of
@@ -30,12 +30,12 @@ def partials_kernel(
     peak, total = tl.full((ROWS, 1), float("-inf"), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     if VECTOR > 1:
         columns, mask = edges_of(segment, src, segments, VECTOR)
-        peak, total = exponential_sum(load_padded(segment.row_start, src, columns, mask, largest()), sharpness, 0)
+        peak, total = partial_of(load_padded(segment.row_start, src, columns, mask, largest()), sharpness, 0)
     done = 0
     while done < segment.longest:
         places = done + tl.arange(0, BLOCK)[None, :]
         x = load_padded(segment.origin, src, places, places < segment.length, largest())
-        peak, total = merged((peak, total), exponential_sum(x, sharpness, 0), sharpness)
+        peak, total = merged((peak, total), partial_of(x, sharpness, 0), sharpness)
         done += BLOCK
     part = segment.row.to(tl.int64) * segments + segment.number
     store_partial(partials_ptr, part, (peak, total), segment.row < src.total)

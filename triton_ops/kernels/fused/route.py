@@ -2,8 +2,6 @@
 
 Each group of experts is padded to a power of two of *slots*, so that groups are an axis of the tile. Slots ascend with
 the experts, and so settle ties alike. Tiles have the shape that `topk/rounds.py` describes.
-
-Sums are taken in one fixed order. A token's result therefore depends neither on the config nor on the other tokens.
 """
 
 from dataclasses import dataclass
@@ -11,8 +9,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from triton_ops.kernels import portable
-from triton_ops.kernels.layout import spread
+from triton_ops.kernels.fused.scoring import for_each_place, score, softmax_terms, weight_sum
 from triton_ops.kernels.pointwise.conversion import convert, float32_from_bits
 from triton_ops.kernels.rows import at, start_of, widened
 from triton_ops.kernels.topk.bitonic import log2
@@ -57,44 +54,6 @@ def _expert_in(start: tl.tensor, lane: tl.tensor, EXPERTS: tl.constexpr) -> tupl
 
 
 @triton.jit
-def row_sum(x: tl.tensor) -> tl.tensor:
-    """Adds the second half of each row to the first until one element is left. `tl.sum` would go by the layout."""
-    for _ in tl.static_range(log2(x.shape[0])):
-        x = tl.sum(tl.reshape(x, (2, x.shape[0] // 2, x.shape[1], x.shape[2])), 0)
-    for _ in tl.static_range(log2(x.shape[2])):
-        x = tl.sum(tl.reshape(x, (1, x.shape[1], 2, x.shape[2] // 2)), 2)
-    return x
-
-
-@triton.jit
-def for_each_place(per_row: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
-    """A value for each row of a tile, laid out like its winners."""
-    return spread(tl.broadcast_to(tl.reshape(per_row, (per_row.numel, 1)), (per_row.numel, PLACES)))
-
-
-@triton.jit
-def _reciprocal(x: tl.tensor) -> tl.tensor:
-    return tl.div_rn(tl.full(x.shape, 1, tl.float32), x)
-
-
-@triton.jit
-def score(x: tl.tensor, peak: tl.tensor, inverse_sum: tl.tensor, SOFTMAX: tl.constexpr) -> tl.tensor:
-    """The same bits for a logit in the tile and for one read again as a winner."""
-    if SOFTMAX:
-        return portable.exp(convert(x, tl.float32) - peak) * inverse_sum
-    else:
-        return _reciprocal(1 + portable.exp(convert(x, tl.float32) * -1))
-
-
-@triton.jit
-def softmax_terms(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """What `score` needs for each row. For a sigmoid they go unused, and the compiler drops them."""
-    x = convert(x, tl.float32)
-    peak = tl.max(tl.max(x, 0, keep_dims=True), 2, keep_dims=True)
-    return peak, _reciprocal(row_sum(portable.exp(x - peak)))
-
-
-@triton.jit
 def _choice_keys(
     scores: tl.tensor, bias_ptr: tl.tensor, biases: Rows, expert: tl.tensor, exists: tl.tensor
 ) -> tl.tensor:
@@ -133,13 +92,6 @@ def _guessed_wrong(keys: tl.tensor, chosen: tl.tensor, k: tl.tensor, PLACES: tl.
     place = tl.arange(0, chosen.numel) % PLACES
     misplaced = tl.max(((rank(chosen, k, PLACES) != place) & (place < k)).to(tl.int32)) > 0
     return misplaced | missed_any(keys, tl.reshape(chosen, (keys.shape[1], PLACES)), k)
-
-
-@triton.jit
-def weight_sum(scores: tl.tensor, k: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
-    """What normalises each winner. As in DeepSeek-V3, a tiny term keeps scores that all underflow from giving NaN."""
-    scores = tl.where(tl.arange(0, scores.numel) % PLACES < k, scores, 0)
-    return for_each_place(row_sum(tl.reshape(scores, (1, scores.numel // PLACES, PLACES))), PLACES) + 1e-20
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.fused.route import for_each_place, row_sum, score, softmax_terms, weight_sum
+from triton_ops.kernels.fused.scoring import for_each_place, row_sum, score, softmax_terms, weight_sum, winners_sum
 from triton_ops.kernels.pointwise.conversion import convert, float32_from_bits
 from triton_ops.kernels.rows import at, row_length, start_of, widened
 from triton_ops.kernels.topk.loading import load_padded
@@ -18,11 +18,6 @@ def _load_gradient(grad_ptr: tl.tensor, grads: Rows, row: tl.tensor, column: tl.
         return tl.zeros(column.shape, tl.float32)
     else:
         return tl.load(at(start_of(grad_ptr, grads, row), grads, column), mask, other=0)
-
-
-@triton.jit
-def _winners_sum(x: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
-    return row_sum(tl.reshape(x, (1, x.numel // PLACES, PLACES)))
 
 
 @triton.jit
@@ -69,10 +64,10 @@ def route_backward_kernel(
     own_grad = _load_gradient(weights_grad_ptr, weights_grads, token, place, place < k) * float32_from_bits(scale)
     if NORMALIZE:
         total = weight_sum(own, k, PLACES)
-        shared = for_each_place(_winners_sum(own_grad * tl.div_rn(own, total), PLACES), PLACES)
+        shared = for_each_place(winners_sum(own_grad * tl.div_rn(own, total), PLACES), PLACES)
         own_grad = tl.where(place < k, tl.div_rn(own_grad - shared, total), 0)
 
-    mean = _winners_sum(own_grad * own, PLACES)
+    mean = winners_sum(own_grad * own, PLACES)
     if scores_grad_ptr is not None:
         mean += row_sum(grad * scores)
     if SOFTMAX or scores_grad_ptr is not None:  # otherwise they are zeros, and the tile need not be read

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.exponentials import exponential_sum, store_partial
+from triton_ops.kernels.exponentials import partial_of, store_partial
 from triton_ops.kernels.rows import readable_length, row_offset
 from triton_ops.kernels.topk.finish import finish
 from triton_ops.kernels.topk.loading import load_between, load_padded
@@ -45,7 +45,7 @@ def block_kernel(
     else:
         x = load_padded(row_start, src, columns, columns < length, ORDER)
     if partials_ptr is not None:
-        store_partial(partials_ptr, row, exponential_sum(x, sharpness, None), None)
+        store_partial(partials_ptr, row, partial_of(x, sharpness, None), None)
     keys = to_key(x, ORDER)
     if SORTED and WIDTH == BLOCK:  # the network takes the whole row
         low, high = tl.zeros((), keys.dtype), tl.zeros((), keys.dtype)

@@ -7,7 +7,7 @@ Those are never read. A row has `chunks` maxima; any that lie past its end are 0
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.exponentials import exponential_sum, store_partial
+from triton_ops.kernels.exponentials import partial_of, store_partial
 from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_offset
 from triton_ops.kernels.topk.loading import load_between, load_padded
 from triton_ops.kernels.topk.order import best_key, to_key, unsigned_type
@@ -17,7 +17,7 @@ from triton_ops.runtime.rows import Rows
 @triton.jit
 def _reduce(x: tl.tensor, partials_ptr: tl.tensor, sharpness: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     if partials_ptr is not None:
-        store_partial(partials_ptr, tl.program_id(0), exponential_sum(x, sharpness, None), None)
+        store_partial(partials_ptr, tl.program_id(0), partial_of(x, sharpness, None), None)
     return best_key(x, 1, ORDER)
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.exponentials import exponential_sum, store_partial
+from triton_ops.kernels.exponentials import partial_of, store_partial
 from triton_ops.kernels.rows import readable_length, start_of, widened
 from triton_ops.kernels.topk.bitonic import log2
 from triton_ops.kernels.topk.finish import store_winners
@@ -45,7 +45,7 @@ def tile_kernel(
     x = load_padded(start_of(input_ptr, src, first_row + row), src, column, column < length, ORDER)
     if partials_ptr is not None:
         row = first_row + tl.arange(0, ROWS)[None, :, None]
-        partial = exponential_sum(tl.reshape(x, (BLOCK // SPAN, ROWS, SPAN)), sharpness, 1)
+        partial = partial_of(tl.reshape(x, (BLOCK // SPAN, ROWS, SPAN)), sharpness, 1)
         store_partial(partials_ptr, row, partial, row < src.total)
     keys = tl.reshape(to_key(x, ORDER), (BLOCK // SPAN, ROWS, SPAN))
 

@@ -12,7 +12,9 @@ from triton_ops.ops.fused.call import FusedCall
 from triton_ops.ops.fused.checks import check_has_rows, check_leading
 from triton_ops.ops.fused.streaming import Pass, Stream
 from triton_ops.ops.tensors import buffer_of, one_for_each_row, rows_of
+from triton_ops.ops.topk.planning import COPY_WARPS
 from triton_ops.runtime.plan import Buffer, Plan, Scratch, launch
+from triton_ops.runtime.rows import places_grid
 
 TIES = ("index", "include", "exclude")
 
@@ -63,5 +65,7 @@ class InTopKCall(FusedCall):
             )
         ]
         if counts:
-            steps.append(launch(verdict_kernel, src.total, 1, counts, result, dst, most, segments.per_row, WIDTH=256))
+            programs, sizes = places_grid(dst, also=segments.per_row)
+            arguments = (counts, result, dst, most, segments.per_row)
+            steps.append(launch(verdict_kernel, programs, COPY_WARPS, *arguments, **sizes))
         return Plan(config, tuple(steps), scratch.nbytes)

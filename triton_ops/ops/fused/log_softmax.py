@@ -19,9 +19,10 @@ from triton_ops.ops.tensors import buffer_of, rows_of
 from triton_ops.ops.topk.checks import result_shape
 from triton_ops.ops.topk.configs import Config, Problem
 from triton_ops.ops.topk.heuristic import choose_config, with_split_pass
-from triton_ops.ops.topk.planning import COPY_WARPS, Operands, partials_per_row, places_grid, topk_steps
+from triton_ops.ops.topk.planning import COPY_WARPS, Operands, partials_per_row, topk_steps
 from triton_ops.ops.topk.tuning import TopkCall
 from triton_ops.runtime.plan import Buffer, Launch, Number, Plan, Scratch, launch
+from triton_ops.runtime.rows import places_grid
 
 
 def sharpness_bits(temperature: float) -> int:
@@ -58,11 +59,8 @@ class TopkLogSoftmaxCall(FusedCall):
     def plan(self, core: Problem, config: Config | None) -> Plan:
         # With the exponentials, the pass needs too many registers to share a kernel with the selection.
         config, scratch = with_split_pass(core, config or choose_config(core)), Scratch()
-        logits, sharpness, indices = (
-            buffer_of(core.dtype, 0, core.src),
-            Number(1, sharpness_bits),
-            Buffer(torch.int64, 3),
-        )
+        logits, indices = buffer_of(core.dtype, 0, core.src), Buffer(torch.int64, 3)
+        sharpness = Number(1, sharpness_bits)
         operands, steps = Operands(logits, scratch.take(core.dtype, core.rows * core.k), indices), []
         if parts := partials_per_row(core, config):
             partials = scratch.take(torch.float32, 2 * core.rows * parts)
@@ -104,9 +102,8 @@ class GatherLogSoftmaxCall(FusedCall):
         config, scratch, sharpness = config or core.choose_config(), Scratch(), Number(2, sharpness_bits)
         summing, partials, parts = _partials(core, config, sharpness, scratch)
         results = (Buffer(torch.float32, 3), Buffer(torch.float32, 4))
-        gathering = _log_probs(
-            self.logits, self.indices, (Buffer(self.indices.dtype, 1), partials, *results, sharpness), parts
-        )
+        pointers = (Buffer(self.indices.dtype, 1), partials, *results, sharpness)
+        gathering = _log_probs(self.logits, self.indices, pointers, parts)
         return Plan(config, (summing, gathering), scratch.nbytes)
 
 
@@ -116,21 +113,10 @@ def _normalisers(logits: TensorSpec) -> TensorSpec:
 
 def _partials(whole: Pass, config: Stream, sharpness: Number, scratch: Scratch) -> tuple[Launch, Buffer, int]:
     """The launch, the partials, and how many of them a row has."""
-    segments = whole.segments(config)
-    partials = scratch.take(torch.float32, 2 * whole.rows.total * segments.per_row)
-    arguments = (
-        buffer_of(whole.dtype, 0, whole.rows),
-        partials,
-        sharpness,
-        whole.rows,
-        segments.per_row,
-        segments.blocks,
-    )
-    return (
-        launch(partials_kernel, segments.programs, config.warps, *arguments, **segments.sizes),
-        partials,
-        segments.per_row,
-    )
+    programs, per_row, blocks, sizes = whole.segments(config)
+    partials = scratch.take(torch.float32, 2 * whole.rows.total * per_row)
+    arguments = (buffer_of(whole.dtype, 0, whole.rows), partials, sharpness, whole.rows, per_row, blocks)
+    return launch(partials_kernel, programs, config.warps, *arguments, **sizes), partials, per_row
 
 
 def _log_probs(logits: TensorSpec, indices: TensorSpec, operands: tuple[Buffer | Number, ...], parts: int) -> Launch:

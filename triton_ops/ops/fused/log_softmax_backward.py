@@ -12,10 +12,10 @@ from triton_ops.ops.fused.call import FusedCall
 from triton_ops.ops.fused.elementwise import elementwise_step
 from triton_ops.ops.fused.log_softmax import sharpness_bits
 from triton_ops.ops.tensors import rows_of
-from triton_ops.ops.topk.planning import COPY_WARPS, places_grid
+from triton_ops.ops.topk.planning import COPY_WARPS
 from triton_ops.runtime.integers import ceil_div
 from triton_ops.runtime.plan import Buffer, Number, Plan, Scratch, Step, TorchCall, launch
-from triton_ops.runtime.rows import packed_rows
+from triton_ops.runtime.rows import packed_rows, places_grid
 
 _MOST_TO_COMPARE = 512  # indices in a row; with more, sorting them finds the repeats sooner than comparing all pairs
 

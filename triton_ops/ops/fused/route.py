@@ -41,9 +41,9 @@ class Tokens:
     def tile(self, threads: int, warps: int) -> Tile:
         return Tile.sharing(self.experts.slots_per_group, self.src, threads, warps)
 
-    def choose_config(self) -> Tile:
+    def choose_config(self, per_thread: int = 32) -> Tile:
         slots = self.experts.slots
-        threads = clamp(slots // (4 if self.is_latency_bound else 32), 1, WARP)
+        threads = clamp(slots // (4 if self.is_latency_bound else per_thread), 1, WARP)
         return self.tile(threads, 1 if self.is_latency_bound else clamp(32 // slots, 1, 4))
 
 
@@ -120,6 +120,7 @@ class RouteCall(FusedCall):
 
     def plan(self, core: Tokens, config: Tile | None) -> Plan:
         config, (weights, _, scores, _) = config or core.choose_config(), self.results()
+        biases = rows_of(self.bias) if self.bias else None
         all_scores = rows_of(scores, like=self.logits) if self.return_scores else None
         experts, counts = Buffer(torch.int64, 4), Buffer(torch.int64, 6) if self.return_counts else None
         steps = [
@@ -128,10 +129,10 @@ class RouteCall(FusedCall):
                 ceil_div(core.src.total, config.rows),
                 config.warps,
                 buffer_of(core.dtype, 0, core.src),
-                self.bias and buffer_of(self.bias.dtype, 1, rows_of(self.bias)),
+                self.bias and buffer_of(self.bias.dtype, 1, biases),
                 *(Buffer(torch.float32, 3), experts, all_scores and buffer_of(torch.float32, 5, all_scores), counts),
                 Number(2, float32_bits),
-                *(core.src, self.bias and rows_of(self.bias), rows_of(weights, like=self.logits, wide=False)),
+                *(core.src, biases, rows_of(weights, like=self.logits, wide=False)),
                 *(all_scores, self.top_groups, self.group_top if self.groups > 1 else 1),
                 EXPERTS=core.experts,
                 **_constants(self.score, self.normalize, config, self.k),
@@ -161,22 +162,18 @@ class RouteBackwardCall(FusedCall):
 
     def reference(self, *operands: Any) -> tuple[torch.Tensor]:
         weights_grad, scores_grad, logits, experts, scale = operands
-        return (
-            reference.route_backward(weights_grad, scores_grad, logits, experts, scale, self.score, self.normalize),
-        )
+        result = reference.route_backward(weights_grad, scores_grad, logits, experts, scale, self.score, self.normalize)
+        return (result,)
 
     def core(self, multiprocessors: int) -> Tokens:
         return RouteCall(self.logits, None, self.experts.shape[-1]).core(multiprocessors)
 
-    def plan(self, core: Tokens, config: Tile | None) -> Plan:
-        config, like = config or core.choose_config(), self.logits
-        weights_grads, chosen = (
-            each and rows_of(each, like=like, wide=False) for each in (self.weights_grad, self.experts)
-        )
-        scores_grads, dst = (
-            self.scores_grad and rows_of(self.scores_grad, like=like),
-            rows_of(self.results()[0], like=like),
-        )
+    def plan(self, core: Tokens, _: None) -> Plan:
+        # With no rounds to repeat, more threads cost little, and unaligned rows need them to read whole cache lines.
+        config, like = core.choose_config(per_thread=16 if core.src.is_aligned else 8), self.logits
+        weights_grads = self.weights_grad and rows_of(self.weights_grad, like=like, wide=False)
+        scores_grads = self.scores_grad and rows_of(self.scores_grad, like=like)
+        chosen, dst = rows_of(self.experts, like=like, wide=False), rows_of(self.results()[0], like=like)
         step = launch(
             route_backward_kernel,
             ceil_div(core.src.total, config.rows),

@@ -55,8 +55,8 @@ class Pass:
     def segments(self, config: Stream) -> Segments:
         """Fewer blocks a program where that is what it takes to fill the GPU, and as even a share as can be."""
         bands, blocks = ceil_div(self.rows.total, config.rows), ceil_div(self.rows.length, config.block)
-        resident = self.multiprocessors * 32 // config.warps
-        count = ceil_div(blocks, clamp(bands * blocks // resident, 1, config.blocks))
+        enough = self.multiprocessors * 16 // config.warps
+        count = ceil_div(blocks, clamp(ceil_div(bands * blocks, enough), 1, config.blocks))
         has_edges = self.rows.kind == "unaligned" and min(self.rows.length, config.block) >= _SHORTEST_WITH_EDGES
         vector = VECTOR_BYTES // self.dtype.itemsize if has_edges else 1
         sizes = {"ROWS": config.rows, "BLOCK": config.block, "VECTOR": vector}

@@ -1,8 +1,8 @@
 """The training ops for the config store: their calls as text, their keys, and which configs are legal."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -95,20 +95,20 @@ def _overload(elements: int, warps: int, dtype: torch.dtype) -> str | None:
     return None
 
 
-def _space(
-    op: str,
-    calls: Callable[[Flags], Iterable[Any]],
-    optional_flags: Sequence[str],
-    algorithms: tuple[type, ...],
-    weights: tuple[float, ...],
-    key_of: Callable[[Any], Key],
-    objection: Callable[[Any, Any], str | None],
-    may_borrow: Callable[[Any, Any], bool] = lambda config, core: True,
-    revision: int = 1,
-    lender: tuple[str, Space] | None = None,
-) -> tuple[str, Space]:
-    """The functions here take a problem's core."""
+class _Rules(NamedTuple):
+    """The part of a `Space` that is about configs, for a problem's core."""
 
+    algorithms: tuple[type, ...]
+    weights: tuple[float, ...]
+    key_of: Callable[[Any], Key]
+    objection: Callable[[Any, Any], str | None]
+    may_borrow: Callable[[Any, Any], bool] = lambda config, core: True
+    revision: int = 1
+
+
+def _space(
+    op: str, calls: Callable[[Flags], Iterable[Any]], rules: _Rules | Space, *optional_flags: str
+) -> tuple[str, Space]:
     def calls_of(name: str, flags: Flags) -> list[Call]:
         if name != op:
             raise ValueError(f"{notation.quoted(name)} is not {op}")
@@ -122,43 +122,27 @@ def _space(
         return found
 
     return op, Space(
-        revision,
-        algorithms,
-        weights,
+        rules.revision,
+        rules.algorithms,
+        rules.weights,
         calls_of,
-        key_of=lambda problem: key_of(problem.core),
-        objection=lambda config, problem: objection(config, problem.core),
+        key_of=lambda problem: rules.key_of(problem.core),
+        objection=lambda config, problem: rules.objection(config, problem.core),
         plan=lambda problem, config: problem.call.plan(problem.core, config),
-        may_borrow=lambda config, problem: may_borrow(config, problem.core),
-        lender=lender,
+        may_borrow=lambda config, problem: rules.may_borrow(config, problem.core),
+        lender=("topk", TOPK) if rules is TOPK else None,
     )
 
 
-_STREAMING = ((Stream,), (0.5, 0.5), _pass_key, _stream_objection, _stream_suits)
-_SELECTING = (
-    TOPK.algorithms,
-    TOPK.weights,
-    TOPK.key_of,
-    TOPK.objection,
-    TOPK.may_borrow,
-    TOPK.revision,
-    ("topk", TOPK),
-)
+_STREAMING = _Rules((Stream,), (0.5, 0.5), _pass_key, _stream_objection, _stream_suits)
+_ROUTING = _Rules((Tile,), (0.5, 0.5), _tokens_key, _tile_objection)
 
 FUSED = dict(
     [
-        _space(InTopKCall.op, _in_top_k_calls, (), *_STREAMING),
-        _space(GatherLogSoftmaxCall.op, _gather_calls, (), *_STREAMING),
-        _space(TopkLogSoftmaxCall.op, _topk_log_softmax_calls, (), *_SELECTING),
-        _space(TopkMaskCall.op, _mask_calls, ("dim", "by"), *_SELECTING),
-        _space(
-            RouteCall.op,
-            _route_calls,
-            ("score", "bias", "groups", "top-groups"),
-            (Tile,),
-            (0.5, 0.5),
-            _tokens_key,
-            _tile_objection,
-        ),
+        _space(InTopKCall.op, _in_top_k_calls, _STREAMING),
+        _space(GatherLogSoftmaxCall.op, _gather_calls, _STREAMING),
+        _space(TopkLogSoftmaxCall.op, _topk_log_softmax_calls, TOPK),
+        _space(TopkMaskCall.op, _mask_calls, TOPK, "dim", "by"),
+        _space(RouteCall.op, _route_calls, _ROUTING, "score", "bias", "groups", "top-groups"),
     ]
 )

@@ -17,10 +17,10 @@ from triton_ops.kernels.topk.tile import tile_kernel
 from triton_ops.ops.tensors import buffer_of
 from triton_ops.ops.topk.configs import Block, Config, Nested, Problem, Prune, Radix, Tile
 from triton_ops.ops.topk.heuristic import choose_config
-from triton_ops.runtime.device import WARP
+from triton_ops.runtime.device import MAX_WARPS, WARP
 from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.runtime.plan import Buffer, Number, Plan, Scratch, Step, TorchCall, launch
-from triton_ops.runtime.rows import Rows, packed_rows
+from triton_ops.runtime.rows import Rows, packed_rows, places_grid
 
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WORD = 32  # slots in a word of the shortlist's bit mask, and so the least that a block may hold
@@ -85,17 +85,6 @@ def _padding(problem: Problem, operands: Operands) -> Step:
     return launch(
         padding_kernel, programs, COPY_WARPS, *pointers, problem.dst, _lengths(problem), VALUE_BITS=bits, **sizes
     )
-
-
-def places_grid(rows: Rows, also: int = 0, places: int = 256) -> tuple[int, dict[str, int]]:
-    """The programs and the sizes for a kernel that uses `places_of`, and `also` loops over so many things a row.
-
-    There are few widths, so that a new k seldom compiles.
-    """
-    longest = max(rows.length, also)
-    width = 4 if longest <= 8 else 32 if longest <= 128 else 256
-    height = places // width
-    return ceil_div(rows.total, height) * ceil_div(rows.length, width), {"ROWS": height, "WIDTH": width}
 
 
 def _steps(problem: Problem, config: Config, operands: Operands, scratch: Scratch) -> list[Step]:
@@ -206,6 +195,8 @@ def _prune(problem: Problem, config: Prune, operands: Operands, scratch: Scratch
         WIDTH=width,
         **_lanes(problem, max(config.block(problem), _WORD), config.warps, problem.vector),
     )
+    if problem.lengths and config.warps == MAX_WARPS and problem.dtype.itemsize <= 4:
+        step = replace(step, max_registers=64)  # or it takes so many that only one program fits, which costs a third
     return [_maxima(problem, config, operands, maxima), step] if config.split else [step]
 
 
