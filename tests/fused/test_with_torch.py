@@ -143,3 +143,16 @@ def test_never_synchronises_and_replays_in_a_graph(op):
         graph.replay()
         for actual, wanted in zip(results, loss_and_gradient(op, x, 7), strict=True):
             assert_same_bits(actual, wanted)
+
+
+@pytest.mark.gpu
+def test_compiled_with_cuda_graphs():
+    def everything(x):
+        return sum(op(x, 4).square().mean() for op in OPS.values())
+
+    compiled = torch.compile(everything, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        x = torch.randn(3, 40, device=DEVICE)
+        torch.compiler.cudagraph_mark_step_begin()
+        results = [with_gradient(each, x, [None]) for each in (compiled, everything)]
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)

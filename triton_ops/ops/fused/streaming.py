@@ -47,9 +47,11 @@ class Pass:
     def choose_config(self) -> Stream:
         rows, per_thread = self.rows, min(_BYTES_PER_THREAD // self.dtype.itemsize, 32)
         is_small = rows.total * rows.length < 16 * WARP * per_thread * self.multiprocessors
-        if is_small or rows.lie_across or rows.length < _SHORTEST_WITH_EDGES:
+        fits_one_block = rows.length <= 4 * WARP * per_thread  # splitting such a row would only add a launch
+        if (is_small and not fits_one_block) or rows.lie_across or rows.length < _SHORTEST_WITH_EDGES:
             per_thread //= 2  # to fill the GPU, and to leave registers for each element's own address
-        warps = 4 if rows.lie_across else clamp(ceil_pow2(rows.length) // (4 * WARP * per_thread), 1, 4)
+        blocks_a_warp = 1 if is_small else 4
+        warps = 4 if rows.lie_across else clamp(ceil_pow2(rows.length) // (blocks_a_warp * WARP * per_thread), 1, 4)
         return self.stream(warps * WARP * per_thread, 4, warps)
 
     def segments(self, config: Stream) -> Segments:
