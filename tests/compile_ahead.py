@@ -71,7 +71,7 @@ def every_binary_op():
 
 def fused_plans():
     """The optional parts are switched on, so that each is compiled once."""
-    logits, tokens = contiguous((4, 2001), torch.bfloat16), contiguous((64, 24), torch.float32)
+    logits, tokens = contiguous((4, 20001), torch.bfloat16), contiguous((64, 24), torch.float32)
     grad, indices = contiguous((4, 600), torch.float32), contiguous((4, 600), torch.int32)
     weights, experts = contiguous((64, 2), torch.float32), contiguous((64, 2), torch.int64)
     calls = [
