@@ -16,11 +16,11 @@ _ROWS = (4, 32, 256, 2048, 16384)
 
 
 def suite(name: str) -> list[Call]:
+    if name == "common":
+        return [*_common(), *_common_fused()]
     by_workload = _workloads()
     if name == "workloads":
         return [call for calls in by_workload.values() for call in calls]
-    if name == "common":
-        return [*_common(), *_common_fused()]
     if name not in by_workload:
         raise ValueError(f"--suite must be workloads, common or one of {', '.join(by_workload)}, not {quoted(name)}")
     return by_workload[name]
