@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from support import assert_same_bits
 
-from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Tile
+from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Tile
 from triton_ops.ops.topk.eager import problem_of
 from triton_ops.ops.topk.planning import plan_topk
 from triton_ops.reference import as_bits
@@ -28,6 +28,8 @@ ALGORITHMS = {
     "prune-fused": Case(Prune(chunk=16, group=32, headroom=1, warps=2, split=False), 1200, 13),
     "prune-split": Case(Prune(chunk=16, group=32, headroom=1, warps=2, split=True), 1200, 13),
     "nested": Case(Nested(chunk=16, group=32), 1200, 13),
+    "sample-fused": Case(Sample(size=256, group=512, warps=1, split=False), 1200, 40),
+    "sample-split": Case(Sample(size=256, group=512, warps=1, split=True), 1200, 40),
     "radix": Case(Radix(segments=2, warps=1), 1200, 500),
 }
 

@@ -8,7 +8,7 @@ from triton_ops.ops.fused.streaming import Pass, Stream
 from triton_ops.ops.pointwise import configs as pointwise
 from triton_ops.ops.topk import configs as topk
 from triton_ops.ops.topk.heuristic import balanced_chunk, choose_config, group_of
-from triton_ops.ops.topk.planning import COPY_WARPS
+from triton_ops.ops.topk.operands import COPY_WARPS
 from triton_ops.runtime.device import MAX_WARPS, WARP
 from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp
 

@@ -50,6 +50,7 @@ class Variant:
     kernel: Any
     warps: int
     max_registers: int | None
+    overlaps: bool
     types: tuple[Any, ...]
     constants: tuple[tuple[Path, Any], ...]
     alignments: tuple[tuple[Path, int], ...]
@@ -57,6 +58,7 @@ class Variant:
     def compile(self, target: GPUTarget) -> CompiledKernel:
         """Triton keeps the result on disk."""
         options = {"num_warps": self.warps, "maxnreg": self.max_registers, **_EXACT_ARITHMETIC}
+        options["launch_pdl"] = self.overlaps and target.backend == "cuda" and target.arch >= 90
         return triton.compile(_Source(self), target=target, options=options)
 
 
@@ -98,4 +100,5 @@ def variant_of(launch: Launch) -> Variant:
 
     operands = (launch.operands,) if launch.grouped else launch.operands
     types = type_of((*operands, *launch.scalars, *map(tl.constexpr, launch.constants)), ())
-    return Variant(launch.kernel, launch.warps, launch.max_registers, types, tuple(constants), tuple(alignments))
+    settings = (launch.warps, launch.max_registers, launch.overlaps)
+    return Variant(launch.kernel, *settings, types, tuple(constants), tuple(alignments))

@@ -122,7 +122,7 @@ def _entry_point(kernel: CompiledKernel) -> tuple[Callable[..., None], tuple[Any
     # The C function behind the launcher saves another µs, but its signature changes between versions.
     known = triton.__version__.startswith("3.6.") and kernel.metadata.target.backend == "cuda"
     if known and not (launcher.global_scratch_size or launcher.profile_scratch_size):
-        return launcher.launch, (kernel.function, False, False, None, None, *without_hooks)
+        return launcher.launch, (kernel.function, False, launcher.launch_pdl, None, None, *without_hooks)
     return launcher, (kernel.function, *without_hooks)
 
 

@@ -13,7 +13,7 @@ from triton_ops.kernels.fused.scoring import for_each_place, score, softmax_term
 from triton_ops.kernels.pointwise.conversion import convert, float32_from_bits
 from triton_ops.kernels.rows import at, start_of, widened
 from triton_ops.kernels.topk.bitonic import log2
-from triton_ops.kernels.topk.finish import store_winners
+from triton_ops.kernels.topk.collect import store_winners
 from triton_ops.kernels.topk.loading import load_padded
 from triton_ops.kernels.topk.order import float_of_key, largest, to_key
 from triton_ops.kernels.topk.rounds import best_columns, missed_any, rank, tile_coordinates

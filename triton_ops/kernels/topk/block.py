@@ -4,11 +4,13 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels.exponentials import partial_of, store_partial
+from triton_ops.kernels.hints import await_previous_launch
 from triton_ops.kernels.rows import readable_length, row_offset
+from triton_ops.kernels.topk.collect import copy_winners
 from triton_ops.kernels.topk.finish import finish
 from triton_ops.kernels.topk.loading import load_between, load_padded
 from triton_ops.kernels.topk.order import to_key
-from triton_ops.kernels.topk.shortlist import bounds
+from triton_ops.kernels.topk.shortlist import bounds, kth
 from triton_ops.runtime.rows import Rows
 
 
@@ -34,11 +36,12 @@ def block_kernel(
     """Bounds the k-th best key from a few maxima, lists what passes, and sorts only that.
 
     The bound is only a starting point: `finish` counts every key against it and bisects on until the list fits.
+    With no `slots_ptr`, so many win that they are copied straight from the row, `WIDTH` elements at a time.
     """
+    await_previous_launch(ORDER)
     row = tl.program_id(0)
     length = readable_length(src, lengths_ptr, lengths, row)
     row_start = input_ptr + row_offset(src, row)
-    slots_ptr += row.to(tl.int64) * (WIDTH if SORTED else dst.length)
     columns = tl.arange(0, BLOCK)
     if src.align > 1:
         x = load_between(row_start, src, columns, True, 0, length, lengths_ptr is not None, ORDER)
@@ -51,22 +54,9 @@ def block_kernel(
         low, high = tl.zeros((), keys.dtype), tl.zeros((), keys.dtype)
     else:
         low, high = bounds(keys, dst.length, LANES, RUN)
-    finish(
-        keys,
-        low,
-        high,
-        0,
-        row_start,
-        length,
-        values_ptr,
-        indices_ptr,
-        slots_ptr,
-        None,
-        0,
-        src,
-        dst,
-        None,
-        ORDER,
-        SORTED,
-        WIDTH,
-    )
+    if slots_ptr is None:
+        threshold, ties = kth(keys, low, high, dst.length)
+        copy_winners(row_start, src, 0, tl.maximum(length, dst.length), length, None, False, threshold, ties, values_ptr, indices_ptr, dst, row, 0, ORDER, WIDTH)
+    else:
+        slots_ptr += row.to(tl.int64) * WIDTH
+        finish(keys, low, high, 0, row_start, src, length, None, 0, None, slots_ptr, values_ptr, indices_ptr, dst, None, ORDER, SORTED, WIDTH)

@@ -3,28 +3,12 @@
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.rows import at, row_offset
 from triton_ops.kernels.topk.bitonic import LAST_SLOT, best_first
+from triton_ops.kernels.topk.collect import seat, store_winners
 from triton_ops.kernels.topk.loading import load_padded
 from triton_ops.kernels.topk.order import to_key
-from triton_ops.kernels.topk.shortlist import shortlist
+from triton_ops.kernels.topk.shortlist import kth, shortlist
 from triton_ops.runtime.rows import Rows
-
-
-@triton.jit
-def store_winners(
-    values_ptr: tl.tensor,
-    indices_ptr: tl.tensor,
-    dst: Rows,
-    row: tl.tensor,
-    place: tl.tensor,
-    values: tl.tensor,
-    columns: tl.tensor,
-    mask: tl.tensor,
-) -> None:
-    offset = row_offset(dst, row)
-    tl.store(at(values_ptr + offset, dst, place), values, mask)
-    tl.store(at(indices_ptr + offset, dst, place), columns.to(tl.int64), mask)
 
 
 @triton.jit
@@ -46,13 +30,14 @@ def finish(
     high: tl.tensor,
     first: tl.tensor,
     row_start: tl.tensor,
+    src: Rows,
     length: tl.tensor,
-    values_ptr: tl.tensor,
-    indices_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
     chunks_ptr: tl.tensor,
     skew: tl.tensor,
-    src: Rows,
+    columns_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
     dst: Rows,
     CHUNK: tl.constexpr,
     ORDER: tl.constexpr,
@@ -61,28 +46,23 @@ def finish(
 ) -> None:
     """Writes the k best of `keys` as the result of this program's row. `low` and `high` enclose the k-th best.
 
-    Sorted, any shortlist that fits the network's `WIDTH` will do, because the sort moves the surplus past place k.
-    Unsorted, the shortlist is exactly the result, and is copied out `WIDTH` elements at a time.
-    A row whose `length` is below k has padding among its best.
+    Any shortlist that fits in `WIDTH` will do, because its surplus is far cheaper to drop there than among all keys.
+    The source is a row, or a list of candidates whose columns are at `columns_ptr`. If its `length` is below k, it has
+    padding among its best.
     """
     row, k, place = tl.program_id(0), dst.length, tl.arange(0, WIDTH)
-    count, _ = shortlist(keys, low, high, k, WIDTH if SORTED else k, first, slots_ptr)
+    count, low = shortlist(keys, low, high, k, WIDTH, first, slots_ptr)
+    slots = tl.load(slots_ptr + place, place < count).to(tl.int32)
+    columns = column_of(slots, place < count, chunks_ptr, skew, CHUNK)
+    values = load_padded(row_start, src, columns, (place < count) & (columns < length), ORDER)
+    listed = to_key(values, ORDER)
     if SORTED:
-        slots = tl.load(slots_ptr + place, place < count).to(tl.int32)
-        columns = column_of(slots, place < count, chunks_ptr, skew, CHUNK)
-        listed = to_key(load_padded(row_start, src, columns, (place < count) & (columns < length), ORDER), ORDER)
-        slots = best_first(
-            listed, tl.where(place < count, slots, LAST_SLOT), row_start.dtype.element_ty.primitive_bitwidth
-        )
-        columns = column_of(slots, place < k, chunks_ptr, skew, CHUNK)
-        values = load_padded(row_start, src, columns, (place < k) & (columns < length), ORDER)
-        store_winners(values_ptr, indices_ptr, dst, row, place, values, columns, place < k)
+        wins, slots = place < k, tl.where(place < count, slots, LAST_SLOT)
+        columns = column_of(best_first(listed, slots, values.dtype.primitive_bitwidth), wins, chunks_ptr, skew, CHUNK)
+        values = load_padded(row_start, src, columns, wins & (columns < length), ORDER)
     else:
-        done = 0
-        while done < k:
-            wanted = done + place < k
-            slots = tl.load(slots_ptr + done + place, wanted).to(tl.int32)
-            columns = column_of(slots, wanted, chunks_ptr, skew, CHUNK)
-            values = load_padded(row_start, src, columns, wanted & (columns < length), ORDER)
-            store_winners(values_ptr, indices_ptr, dst, row, done + place, values, columns, wanted)
-            done += WIDTH
+        threshold, ties = kth(listed, low, high, k)
+        wins, place, _, _ = seat(listed, threshold, ties, True)
+    if columns_ptr is not None:
+        columns = tl.load(columns_ptr + columns, wins & (columns < length))
+    store_winners(values_ptr, indices_ptr, dst, row, place, values, columns, wins)

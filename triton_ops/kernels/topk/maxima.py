@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels.exponentials import partial_of, store_partial
+from triton_ops.kernels.hints import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_offset
 from triton_ops.kernels.topk.loading import load_between, load_padded
-from triton_ops.kernels.topk.order import best_key, to_key, unsigned_type
+from triton_ops.kernels.topk.order import best_key, key_type, to_key
 from triton_ops.runtime.rows import Rows
 
 
@@ -49,11 +50,16 @@ def store_maxima(
     else:
         end_column = end.to(tl.int32)
         if (begin == 0) & (end_column == GROUP * CHUNK):
-            best = _reduce(tl.load(at(origin, src, columns)), partials_ptr, sharpness, ORDER)
+            best = _reduce(
+                tl.load(at(origin, src, columns), eviction_policy="evict_first" if ORDER.lab & 4 else ""),
+                partials_ptr,
+                sharpness,
+                ORDER,
+            )
         else:
             x = load_between(origin, src, columns, True, begin, end_column, HAS_LENGTHS, ORDER)
             best = _reduce(x, partials_ptr, sharpness, ORDER)
-        tl.store(maxima_ptr + chunk, best, chunk < chunks)
+        tl.store(maxima_ptr + chunk, best, chunk < chunks, eviction_policy="evict_last" if ORDER.lab & 8 else "")
 
 
 @triton.jit
@@ -71,6 +77,7 @@ def maxima_along_kernel(
     GROUP: tl.constexpr,
 ) -> None:
     """Neighbouring threads read along a row, which is split over as many programs as it has groups."""
+    await_previous_launch(ORDER)
     row, group = row_and_part(tl.cdiv(chunks, GROUP))
     length = readable_length(src, lengths_ptr, lengths, row)
     origin, skew = aligned_start(input_ptr + row_offset(src, row), src)
@@ -106,6 +113,7 @@ def maxima_across_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     """For a strided `dim`: neighbouring threads read neighbouring rows, and each reduces one chunk."""
+    await_previous_launch(ORDER)
     band, group = row_and_part(tl.cdiv(chunks, GROUP))
     thread = tl.arange(0, GROUP * ROWS)
     row, chunk = band * ROWS + thread % ROWS, group * GROUP + thread // ROWS
@@ -113,7 +121,7 @@ def maxima_across_kernel(
     origin = at(input_ptr + row_offset(src, row), src, start)
     length = tl.where(row < src.total, readable_length(src, lengths_ptr, lengths, row), 0)
     end = tl.minimum(tl.maximum(length - start, 0), CHUNK).to(tl.int32)
-    best = tl.zeros(thread.shape, unsigned_type(max(maxima_ptr.dtype.element_ty.primitive_bitwidth, 32)))
+    best = tl.zeros(thread.shape, key_type(maxima_ptr.dtype.element_ty))
     for column in tl.range(CHUNK, loop_unroll_factor=min(CHUNK, 16)):
         x = load_padded(origin, src, tl.cast(column, tl.int32), column < end, ORDER)
         best = tl.maximum(best, to_key(x, ORDER))

@@ -6,6 +6,7 @@ Each of the two selections is then a top-k of its own. These kernels join them.
 import triton
 import triton.language as tl
 
+from triton_ops.kernels.hints import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_offset
 from triton_ops.kernels.topk.finish import column_of
 from triton_ops.kernels.topk.loading import load_padded
@@ -44,6 +45,7 @@ def gather_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Lays a row's k chosen chunks end to end."""
+    await_previous_launch(ORDER)
     row, part = row_and_part(tl.cdiv(candidates, BLOCK))
     row, place = row.to(tl.int64), part.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row_start = input_ptr + row_offset(src, row)
@@ -67,6 +69,7 @@ def renumber_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Turns the result's indices among the candidates into columns of the row, in place."""
+    await_previous_launch()
     k = dst.length
     row, part = row_and_part(tl.cdiv(k, BLOCK))
     row, place = row.to(tl.int64), part.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)

@@ -25,9 +25,12 @@ _REDUCE_AS_FLOATS = tl.constexpr(not INTERPRETED)
 class Order:
     largest: bool = True
     by_abs: bool = False
+    lab: int = 0
 
     def __repr__(self) -> str:
-        return ("largest" if self.largest else "smallest") + "_abs" * self.by_abs  # goes into the names of functions
+        return (
+            ("largest" if self.largest else "smallest") + "_abs" * self.by_abs + str(self.lab or "")
+        )  # goes into the names of functions
 
 
 @triton.constexpr_function
@@ -38,6 +41,11 @@ def largest() -> Order:
 @triton.constexpr_function
 def unsigned_type(bits: int) -> tl.dtype:
     return tl.core.get_int_dtype(bits, False)
+
+
+@triton.constexpr_function
+def key_type(dtype: tl.dtype) -> tl.dtype:
+    return unsigned_type(max(dtype.primitive_bitwidth, 32))
 
 
 @triton.constexpr_function
@@ -59,8 +67,7 @@ def _worst_bits(dtype: tl.dtype, order: Order) -> int:
 @triton.jit
 def as_key(bits: tl.tensor) -> tl.tensor:
     """The same bits in the type of a key."""
-    WIDTH: tl.constexpr = bits.dtype.primitive_bitwidth
-    return bits.to(unsigned_type(WIDTH), bitcast=True).to(unsigned_type(max(WIDTH, 32)))
+    return bits.to(unsigned_type(bits.dtype.primitive_bitwidth), bitcast=True).to(key_type(bits.dtype))
 
 
 @triton.jit

@@ -6,8 +6,9 @@ Every algorithm reads such a row as if it went on in padding, which loses every 
 import triton
 import triton.language as tl
 
+from triton_ops.kernels.hints import await_previous_launch
 from triton_ops.kernels.rows import places_of, readable_length
-from triton_ops.kernels.topk.finish import store_winners
+from triton_ops.kernels.topk.collect import store_winners
 from triton_ops.kernels.topk.order import unsigned_type
 from triton_ops.runtime.rows import Rows
 
@@ -23,6 +24,7 @@ def padding_kernel(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    await_previous_launch()
     DTYPE: tl.constexpr = values_ptr.dtype.element_ty
     row, place = places_of(dst, ROWS, WIDTH)
     filled = readable_length(dst, lengths_ptr, lengths, row)

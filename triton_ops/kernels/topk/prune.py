@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from triton_ops.kernels.hints import await_previous_launch, prefetch
 from triton_ops.kernels.layout import spread
 from triton_ops.kernels.rows import aligned_start, readable_length, row_offset
 from triton_ops.kernels.topk.finish import finish
@@ -41,6 +42,7 @@ def prune_kernel(
     Exact on any data: if an element's chunk is not chosen, then k chunks each hold an element that is better, or
     equal and earlier, because ties between maxima go to the lower chunk.
     """
+    await_previous_launch(ORDER)
     row, k = tl.program_id(0), dst.length
     length = readable_length(src, lengths_ptr, lengths, row)
     row_start = input_ptr + row_offset(src, row)
@@ -48,11 +50,15 @@ def prune_kernel(
     chunks = chunks // 16 * 16  # already so, but now the compiler knows
     maxima_ptr += row.to(tl.int64) * chunks
     chunks_ptr += row.to(tl.int64) * CHOSEN
-    slots_ptr += row.to(tl.int64) * (WIDTH if SORTED else k)
+    slots_ptr += row.to(tl.int64) * WIDTH
 
     if GROUP is not None:
         done = tl.zeros((), tl.int32)
+        if ORDER.lab & 32:
+            prefetch(origin, skew + GROUP * CHUNK, length + skew, GROUP * CHUNK)
         while done < chunks:
+            if ORDER.lab & 48:
+                prefetch(origin, (done + (2 if ORDER.lab & 32 else 1) * GROUP) * CHUNK, length + skew, GROUP * CHUNK)
             store_maxima(
                 origin,
                 skew,
@@ -85,22 +91,4 @@ def prune_kernel(
     x = load_between(origin, src, columns, is_listed, skew, length + skew, lengths_ptr is not None, ORDER)
     keys = tl.ravel(to_key(x, ORDER))
     first = tl.where(tl.load(chunks_ptr) == 0, skew, 0)
-    finish(
-        keys,
-        low,
-        high,
-        first,
-        row_start,
-        length,
-        values_ptr,
-        indices_ptr,
-        slots_ptr,
-        chunks_ptr,
-        skew,
-        src,
-        dst,
-        CHUNK,
-        ORDER,
-        SORTED,
-        WIDTH,
-    )
+    finish(keys, low, high, first, row_start, src, length, chunks_ptr, skew, None, slots_ptr, values_ptr, indices_ptr, dst, CHUNK, ORDER, SORTED, WIDTH)

@@ -6,20 +6,26 @@ each stores a tally of its segment, and in the next launch each adds up the row'
     tally[0, d]   the segment's keys that are better than all of bucket d
     tally[1, d]   the segment's keys in bucket d
 
-The 16 buckets divide the range still in question. Each program keeps the `top` key of that range for itself.
+The 16 buckets divide the range still in question. Each program keeps three keys for itself: the `top` of that range, and
+the lowest and the highest of its own keys in it. Where those two share a digit, it tallies that digit without reading.
+
+With `totals_ptr`, a row that has a list of candidates (see `bar.py`) is read from there, and any other in full.
 """
 
 import triton
 import triton.language as tl
 
+from triton_ops.kernels.hints import await_previous_launch
 from triton_ops.kernels.rows import at, readable_length, row_and_part, row_offset, widened
-from triton_ops.kernels.topk.finish import store_winners
+from triton_ops.kernels.topk.collect import copy_winners
 from triton_ops.kernels.topk.loading import load_padded
-from triton_ops.kernels.topk.order import as_key, to_key, unsigned_type
+from triton_ops.kernels.topk.order import key_type, to_key
 from triton_ops.runtime.rows import Rows
 
 DIGIT_BITS = 4
 TALLY_SIZE = tl.constexpr(32)
+OWN_KEYS = tl.constexpr(3)
+GRAIN = tl.constexpr(512)  # segments are multiples of this
 
 
 @triton.jit
@@ -46,23 +52,28 @@ def _narrow(
 
 @triton.jit
 def _segment(
-    src: Rows,
+    input_ptr: tl.tensor,
+    candidates_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
+    src: Rows,
     lengths: Rows,
     k: tl.tensor,
+    capacity: tl.tensor,
     segments: tl.tensor,
-    blocks: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's first column, how many it takes from a row that is padded to k, and how many of those to read."""
+) -> tl.tuple:
+    """The row or list, this program's first slot, how many it takes after padding to k, and how many of those to read."""
     row, segment = row_and_part(segments)
-    start = segment.to(tl.int64) * blocks * BLOCK
-    readable = tl.minimum(readable_length(src, lengths_ptr, lengths, row) - start, blocks * BLOCK)
-    length = readable
-    if lengths_ptr is not None:
-        readable = tl.maximum(readable, 0)
-        length = tl.maximum(readable, tl.minimum(k - start, blocks * BLOCK))
-    return start, length.to(tl.int32), readable.to(tl.int32)
+    row_start, length = input_ptr + row_offset(src, row), readable_length(src, lengths_ptr, lengths, row)
+    if totals_ptr is not None:
+        total = tl.load(totals_ptr + row)
+        if total > 0:
+            row_start, length = candidates_ptr + row.to(tl.int64) * capacity, total
+    padded = length if lengths_ptr is None else tl.maximum(length, k)
+    share = (((padded - 1) // segments // GRAIN).to(tl.int64) + 1) * GRAIN
+    start = segment * share
+    taken, readable = tl.minimum(padded - start, share), tl.minimum(length - start, share)
+    return row_start, start, tl.maximum(taken, 0).to(tl.int32), tl.maximum(readable, 0).to(tl.int32)
 
 
 @triton.jit
@@ -78,17 +89,54 @@ def _count_digits(digits: tl.tensor, counted: tl.tensor, RUN: tl.constexpr) -> t
 
 
 @triton.jit
+def _tally(
+    origin: tl.tensor,
+    src: Rows,
+    length: tl.tensor,
+    readable: tl.tensor,
+    top: tl.tensor,
+    shift: tl.tensor,
+    ORDER: tl.constexpr,
+    BLOCK: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The segment's keys in each bucket, and two keys that enclose them."""
+    # Narrow keys have few digits to skip, and no instructions to spare.
+    ENCLOSES: tl.constexpr = origin.dtype.element_ty.primitive_bitwidth >= 32
+    counts = tl.zeros((16, BLOCK // (8 * RUN)), tl.int32)
+    deepest = tl.zeros((BLOCK // 8,), top.dtype)
+    shallowest, done = deepest + top, 0
+    while done < length:
+        columns = done + tl.arange(0, 8)[:, None] * (BLOCK // 8) + tl.arange(0, BLOCK // 8)[None, :]
+        # Keys above `top` wrap around to a depth beyond the buckets.
+        depth = top - to_key(load_padded(origin, src, columns, columns < readable, ORDER), ORDER)
+        bucket = depth >> shift
+        is_inside = (bucket < 16) & (columns < length)
+        counts += _count_digits(15 - (bucket & 15), is_inside, RUN)
+        if ENCLOSES:
+            shallowest = tl.minimum(shallowest, tl.min(depth, 0))
+            deepest = tl.maximum(deepest, tl.max(tl.where(is_inside, depth, 0), 0))
+        done += BLOCK
+    if ENCLOSES:
+        return tl.sum(counts, 1), top - tl.max(deepest), top - tl.min(shallowest)
+    else:
+        return tl.sum(counts, 1), top ^ 0xFFFFFFFF, top
+
+
+@triton.jit
 def radix_count_kernel(
     input_ptr: tl.tensor,
-    tops_ptr: tl.tensor,
+    own_ptr: tl.tensor,
     previous_ptr: tl.tensor,
     tallies_ptr: tl.tensor,
+    candidates_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     src: Rows,
     lengths: Rows,
     k: tl.tensor,
+    capacity: tl.tensor,
     segments: tl.tensor,
-    blocks: tl.tensor,
     shift: tl.tensor,
     ORDER: tl.constexpr,
     SEGMENTS: tl.constexpr,
@@ -96,38 +144,34 @@ def radix_count_kernel(
     RUN: tl.constexpr,
 ) -> None:
     """Narrows the range by the previous tallies, then tallies the digit at `shift` of the keys still inside it."""
-    KEY_BITS: tl.constexpr = input_ptr.dtype.element_ty.primitive_bitwidth
-    program = tl.program_id(0).to(tl.int64)
-    row, segment = row_and_part(segments)
-    start, length, readable = _segment(src, lengths_ptr, lengths, k, segments, blocks, BLOCK)
-    origin = at(input_ptr + row_offset(src, row), src, start)
-    top = tl.full((), (1 << KEY_BITS) - 1, unsigned_type(max(KEY_BITS, 32)))
-    better = tl.zeros((), tl.int32)
-    undecided = length > 0
-    if shift + 4 < KEY_BITS:
-        top = tl.load(tops_ptr + program).to(top.dtype)
+    await_previous_launch(ORDER)
+    DTYPE: tl.constexpr = input_ptr.dtype.element_ty
+    program, segment = tl.program_id(0).to(tl.int64), row_and_part(segments)[1]
+    row_start, start, length, readable = _segment(input_ptr, candidates_ptr, totals_ptr, lengths_ptr, src, lengths, k, capacity, segments)
+    own_ptr += program * OWN_KEYS
+    top = tl.full((), (1 << DTYPE.primitive_bitwidth) - 1, key_type(DTYPE))
+    lowest, highest, better, undecided = tl.zeros_like(top), top, 0, length
+    if shift + 4 < DTYPE.primitive_bitwidth:
+        top, lowest, highest = tl.load(own_ptr), tl.load(own_ptr + 1), tl.load(own_ptr + 2)
         digit, top, above = _narrow(
             previous_ptr + (program - segment) * TALLY_SIZE, top, shift + 4, src, k, segments, SEGMENTS
         )
         better = tl.load(previous_ptr + program * TALLY_SIZE + digit)
-        undecided = (above < k) & (tl.load(previous_ptr + program * TALLY_SIZE + 16 + digit) > 0)
+        undecided = tl.where(above < k, tl.load(previous_ptr + program * TALLY_SIZE + 16 + digit), 0)
 
-    counts = tl.zeros((16, BLOCK // (8 * RUN)), tl.int32)
-    done = 0
-    while undecided & (done < length):
-        columns = done + tl.arange(0, 8)[:, None] * (BLOCK // 8) + tl.arange(0, BLOCK // 8)[None, :]
-        keys = to_key(load_padded(origin, src, columns, columns < readable, ORDER), ORDER)
-        # Keys above `top` wrap around to a depth of 16 or more.
-        depth = (top - keys) >> shift.to(top.dtype)
-        counts += _count_digits(15 - (depth & 15), (depth < 16) & (columns < length), RUN)
-        done += BLOCK
+    digits, bits = tl.arange(0, 16), shift.to(top.dtype)
+    inside = tl.where(digits == ((highest >> bits) & 15).to(tl.int32), undecided, 0)
+    if (undecided > 0) & ((lowest ^ highest) >> bits != 0):
+        origin = at(row_start, src, start)
+        inside, lowest, highest = _tally(origin, src, length, readable, top, bits, ORDER, BLOCK, RUN)
 
-    inside = tl.sum(counts, 1)
-    tally_ptr = tallies_ptr + program * TALLY_SIZE + tl.arange(0, 16)
+    tally_ptr = tallies_ptr + program * TALLY_SIZE + digits
     tl.store(tally_ptr, better + tl.sum(inside) - tl.cumsum(inside))
     tl.store(tally_ptr + 16, inside)
-    tl.debug_barrier()  # every thread has read the old top
-    tl.store(tops_ptr + program, top)
+    tl.debug_barrier()  # every thread has read the old keys
+    tl.store(own_ptr, top)
+    tl.store(own_ptr + 1, lowest)
+    tl.store(own_ptr + 2, highest)
 
 
 @triton.jit
@@ -135,44 +179,38 @@ def radix_collect_kernel(
     input_ptr: tl.tensor,
     values_ptr: tl.tensor,
     indices_ptr: tl.tensor,
-    tops_ptr: tl.tensor,
+    own_ptr: tl.tensor,
     tallies_ptr: tl.tensor,
+    columns_ptr: tl.tensor,
+    candidates_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     src: Rows,
     lengths: Rows,
     dst: Rows,
+    capacity: tl.tensor,
     segments: tl.tensor,
-    blocks: tl.tensor,
     ORDER: tl.constexpr,
     SEGMENTS: tl.constexpr,
-    BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """Copies a segment's winners to their places, in index order. The tallies tell how many come before them."""
-    program = tl.program_id(0).to(tl.int64)
+    await_previous_launch(ORDER)
+    program, k = tl.program_id(0).to(tl.int64), dst.length
     row, segment = row_and_part(segments)
-    start, length, readable = _segment(src, lengths_ptr, lengths, dst.length, segments, blocks, BLOCK)
-    origin = at(input_ptr + row_offset(src, row), src, start)
+    row_start, start, length, readable = _segment(input_ptr, candidates_ptr, totals_ptr, lengths_ptr, src, lengths, k, capacity, segments)
     tallies_ptr += (program - segment) * TALLY_SIZE
-    top = as_key(tl.load(tops_ptr + program))
-    digit, threshold, above = _narrow(tallies_ptr, top, tl.zeros((), tl.int32), src, dst.length, segments, SEGMENTS)
+    top = tl.load(own_ptr + program * OWN_KEYS)
+    digit, threshold, above = _narrow(tallies_ptr, top, tl.zeros((), tl.int32), src, k, segments, SEGMENTS)
 
     earlier = tl.arange(0, SEGMENTS) < segment
     tally_ptr = tallies_ptr + tl.arange(0, SEGMENTS) * TALLY_SIZE + digit
-    ties_taken = tl.minimum(tl.sum(tl.load(tally_ptr + 16, earlier, other=0).to(tl.int64)), dst.length - above)
+    ties_taken = tl.minimum(tl.sum(tl.load(tally_ptr + 16, earlier, other=0).to(tl.int64)), k - above)
     written = tl.sum(tl.load(tally_ptr, earlier, other=0).to(tl.int64)) + ties_taken
-    ties_left = tl.minimum(dst.length - above - ties_taken, length).to(tl.int32)
+    ties = tl.minimum(k - above - ties_taken, length).to(tl.int32)
 
-    done = 0
-    while done < length:
-        columns = done + tl.arange(0, STEP)
-        x = load_padded(origin, src, columns, columns < readable, ORDER)
-        keys = to_key(x, ORDER)
-        # One scan counts both kinds:  | better keys, 16 bits | ties, 16 bits |
-        kinds = tl.where(keys > threshold, 1 << 16, ((keys == threshold) & (columns < length)).to(tl.int32))
-        before, total = tl.cumsum(kinds) - kinds, tl.sum(kinds)
-        wins = (keys > threshold) | ((kinds == 1) & ((before & 0xFFFF) < ties_left))
-        place = (before >> 16) + tl.minimum(before & 0xFFFF, ties_left)
-        store_winners(values_ptr, indices_ptr, dst, row, written + place, x, start + columns, wins)
-        ties_used = tl.minimum(total & 0xFFFF, ties_left)
-        written, ties_left, done = written + (total >> 16) + ties_used, ties_left - ties_used, done + STEP
+    is_list = False
+    if totals_ptr is not None:
+        is_list = tl.load(totals_ptr + row) > 0
+        columns_ptr += row.to(tl.int64) * capacity
+    copy_winners(row_start, src, start, length, readable, columns_ptr, is_list, threshold, ties, values_ptr, indices_ptr, dst, row, written, ORDER, STEP)

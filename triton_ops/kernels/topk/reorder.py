@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from triton_ops.kernels.hints import await_previous_launch
 from triton_ops.kernels.rows import row_and_part
-from triton_ops.kernels.topk.finish import store_winners
+from triton_ops.kernels.topk.collect import store_winners
 from triton_ops.kernels.topk.order import to_key
 from triton_ops.runtime.rows import Rows
 
@@ -14,6 +15,7 @@ def sort_keys_kernel(
     winners_ptr: tl.tensor, keys_ptr: tl.tensor, total: tl.tensor, ORDER: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """Signed keys that ascend from best to worst. torch cannot sort the values themselves: it misplaces some NaNs."""
+    await_previous_launch(ORDER)
     KEY_BITS: tl.constexpr = winners_ptr.dtype.element_ty.primitive_bitwidth
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     keys = to_key(tl.load(winners_ptr + place, place < total), ORDER)
@@ -30,6 +32,7 @@ def permute_kernel(
     dst: Rows,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_previous_launch()
     k = dst.length
     row, part = row_and_part(tl.cdiv(k, BLOCK))
     place = part.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)

@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels.exponentials import partial_of, store_partial
+from triton_ops.kernels.hints import await_previous_launch
 from triton_ops.kernels.rows import readable_length, start_of, widened
 from triton_ops.kernels.topk.bitonic import log2
-from triton_ops.kernels.topk.finish import store_winners
+from triton_ops.kernels.topk.collect import store_winners
 from triton_ops.kernels.topk.loading import load_padded
 from triton_ops.kernels.topk.order import to_key
 from triton_ops.kernels.topk.rounds import best_columns, missed_any, rank, tile_coordinates
@@ -37,6 +38,7 @@ def tile_kernel(
     the guess is the right set unless a better key was left out, and the whole keys then put it in order. A tile that
     guessed wrong repeats the rounds on 64 bits. int32, whose values differ mostly in their low bits, starts there.
     """
+    await_previous_launch(ORDER)
     DTYPE: tl.constexpr = input_ptr.dtype.element_ty
     k, first_row = dst.length, widened(tl.program_id(0), src.total) * ROWS
 

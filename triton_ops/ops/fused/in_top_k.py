@@ -12,7 +12,7 @@ from triton_ops.ops.fused.call import FusedCall
 from triton_ops.ops.fused.checks import check_has_rows, check_leading
 from triton_ops.ops.fused.streaming import Pass, Stream
 from triton_ops.ops.tensors import buffer_of, one_for_each_row, rows_of
-from triton_ops.ops.topk.planning import COPY_WARPS
+from triton_ops.ops.topk.operands import COPY_WARPS
 from triton_ops.runtime.plan import Buffer, Plan, Scratch, launch
 from triton_ops.runtime.rows import places_grid
 

@@ -19,7 +19,8 @@ from triton_ops.ops.tensors import buffer_of, rows_of
 from triton_ops.ops.topk.checks import result_shape
 from triton_ops.ops.topk.configs import Config, Problem
 from triton_ops.ops.topk.heuristic import choose_config, with_split_pass
-from triton_ops.ops.topk.planning import COPY_WARPS, Operands, partials_per_row, topk_steps
+from triton_ops.ops.topk.operands import COPY_WARPS, Operands
+from triton_ops.ops.topk.planning import partials_per_row, topk_steps
 from triton_ops.ops.topk.tuning import TopkCall
 from triton_ops.runtime.plan import Buffer, Launch, Number, Plan, Scratch, launch
 from triton_ops.runtime.rows import places_grid

@@ -12,7 +12,7 @@ from triton_ops.ops.fused.call import FusedCall
 from triton_ops.ops.fused.elementwise import elementwise_step
 from triton_ops.ops.fused.log_softmax import sharpness_bits
 from triton_ops.ops.tensors import rows_of
-from triton_ops.ops.topk.planning import COPY_WARPS
+from triton_ops.ops.topk.operands import COPY_WARPS
 from triton_ops.runtime.integers import ceil_div
 from triton_ops.runtime.plan import Buffer, Number, Plan, Scratch, Step, TorchCall, launch
 from triton_ops.runtime.rows import packed_rows, places_grid

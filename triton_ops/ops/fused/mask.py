@@ -17,7 +17,8 @@ from triton_ops.ops.tensors import buffer_of, rows_of
 from triton_ops.ops.topk.checks import result_shape
 from triton_ops.ops.topk.configs import Config, Problem
 from triton_ops.ops.topk.heuristic import choose_config
-from triton_ops.ops.topk.planning import Operands, topk_steps
+from triton_ops.ops.topk.operands import Operands
+from triton_ops.ops.topk.planning import topk_steps
 from triton_ops.ops.topk.tuning import TopkCall
 from triton_ops.runtime.device import WARP
 from triton_ops.runtime.plan import Buffer, Launch, Number, Plan, Scratch, Step, launch

@@ -1,10 +1,12 @@
 """What a top-k plan is made from: the problem, and a config that names an algorithm and its block sizes."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
+from triton_ops.kernels.topk.bar import MARGIN
 from triton_ops.kernels.topk.order import Order
 from triton_ops.runtime.device import WARP
 from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp, round_up
@@ -67,6 +69,11 @@ class Problem:
         # Slack spares the bisection its last rounds, but a wide network costs more than they do.
         slack = self.k // 4 if self.k <= 256 else 0
         return clamp(ceil_pow2(self.k + slack), WARP, widest)
+
+    @property
+    def shortlist(self) -> int:
+        """The most keys that go on to the last step of a selection."""
+        return self.network or max(ceil_pow2(self.k + self.k // 3), WARP)
 
     @property
     def max_skew(self) -> int:
@@ -160,6 +167,37 @@ class Nested:
 
 
 @dataclass(frozen=True)
+class Sample:
+    """A bar from `size` elements of each row, then one pass that lists what reaches it, `group` elements at a time.
+
+    `split` makes that pass in launches of its own, which spread each row over the GPU. Only then may the list outgrow
+    one program's registers, and go to radix selection.
+    """
+
+    size: int
+    group: int
+    warps: int
+    split: bool
+
+    @property
+    def run(self) -> int:
+        """Neighbours sampled together. They cost less to read, but tell less where neighbours are alike."""
+        return 4 if self.split else 16
+
+    def capacity(self, problem: Problem) -> int:
+        """Room for the candidates of all but a few rows. Split, a row with more costs far more."""
+        expected = problem.k * self.size / problem.n
+        rank = (expected + max(MARGIN.value * (math.sqrt(expected) + 1), self.run + 1)) * 17 / 16
+        most = rank + (MARGIN.value if self.split else 1) * math.sqrt(rank)
+        return max(ceil_pow2(math.ceil(most * problem.n / self.size)), 64)
+
+    def fits(self, problem: Problem) -> bool:
+        has_room = self.split or self.capacity(problem) <= problem.max_block
+        is_well_formed = self.size >= 64 and self.group >= 32
+        return is_well_formed and has_room and self.capacity(problem) < problem.n <= 2**30
+
+
+@dataclass(frozen=True)
 class Radix:
     """Each row in at most `segments` parts, one a program."""
 
@@ -170,4 +208,4 @@ class Radix:
         return problem.n <= self.segments * 2**30  # a segment counts in 32 bits
 
 
-Config = Tile | Block | Prune | Nested | Radix
+Config = Tile | Block | Prune | Nested | Sample | Radix

@@ -11,9 +11,10 @@ from triton_ops.configs.space import Call, Key, Space, malformation
 from triton_ops.kernels.topk.order import Order
 from triton_ops.ops.tensors import one_for_each_row, rows_of
 from triton_ops.ops.topk.checks import RANKINGS, result_shape
-from triton_ops.ops.topk.configs import MAX_TILE_K, Block, Config, Lengths, Nested, Problem, Prune, Radix, Tile
-from triton_ops.ops.topk.planning import COPY_WARPS, plan_topk
-from triton_ops.runtime.device import WARP
+from triton_ops.ops.topk.configs import MAX_TILE_K, Block, Config, Lengths, Nested, Problem, Prune, Radix, Sample, Tile
+from triton_ops.ops.topk.operands import COPY_WARPS
+from triton_ops.ops.topk.planning import plan_topk
+from triton_ops.runtime.device import MAX_WARPS, WARP
 from triton_ops.runtime.integers import ceil_pow2
 
 _MAX_SEGMENTS = 1024
@@ -121,7 +122,16 @@ def _overloads_threads(config: Config, problem: Problem) -> bool:
     threads = WARP * config.warps
     if isinstance(config, Tile):
         return config.rows * ceil_pow2(problem.n) > most_keys * threads
-    if isinstance(config, Block):
+    if isinstance(config, Sample):
+        if config.group > most_keys * (WARP * COPY_WARPS if config.split else threads):
+            return True
+        if config.size > most_keys * WARP * MAX_WARPS // 2:
+            return True
+        capacity = config.capacity(problem)
+        if capacity > problem.max_block:
+            return False
+        keys = capacity if config.split else max(capacity, config.size)
+    elif isinstance(config, Block):
         keys = ceil_pow2(problem.n)
     elif config.group * config.chunk > most_keys * (WARP * COPY_WARPS if config.split else threads):
         return True
@@ -142,7 +152,7 @@ def _may_borrow(config: Config, problem: Problem) -> bool:
 
 TOPK = Space(
     revision=1,
-    algorithms=(Tile, Block, Prune, Nested, Radix),
+    algorithms=(Tile, Block, Prune, Nested, Sample, Radix),
     weights=(0.5, 1, 1),  # rows only decide how full the GPU is
     calls_of=_calls_of,
     key_of=_key_of,

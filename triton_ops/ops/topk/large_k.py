@@ -1,0 +1,112 @@
+"""The launches of the algorithms for a large k."""
+
+from typing import NamedTuple
+
+import torch
+
+from triton_ops.kernels.topk.bar import MAX_SEGMENTS, bar_kernel, list_kernel, mark_kernel
+from triton_ops.kernels.topk.radix import DIGIT_BITS, OWN_KEYS, TALLY_SIZE, radix_collect_kernel, radix_count_kernel
+from triton_ops.kernels.topk.sample import sample_kernel
+from triton_ops.ops.topk.configs import Problem, Radix, Sample
+from triton_ops.ops.topk.operands import COPY_WARPS, Operands, lengths_of
+from triton_ops.runtime.device import MAX_WARPS, WARP
+from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp
+from triton_ops.runtime.plan import Buffer, Scratch, Step, launch
+from triton_ops.runtime.rows import packed_rows
+
+
+class _Lists(NamedTuple):
+    """Each row's candidates. See `kernels/topk/bar.py`."""
+
+    columns: Buffer | None = None
+    candidates: Buffer | None = None
+    totals: Buffer | None = None
+    capacity: int = 0
+
+
+_WHOLE_ROWS = _Lists()
+
+
+def sample_steps(problem: Problem, config: Sample, operands: Operands, scratch: Scratch) -> list[Step]:
+    rows, capacity = problem.rows, config.capacity(problem)
+    lists = _Lists(
+        scratch.take(torch.int32, rows * capacity), scratch.take(problem.dtype, rows * capacity), None, capacity
+    )
+    steps: list[Step] = []
+    if config.split:
+        lists = lists._replace(totals=scratch.take(torch.int32, rows))
+        steps = _listing(problem, config, operands, lists, scratch)
+    if capacity > problem.max_block:
+        radix = Radix(clamp(2 * problem.multiprocessors // rows, 1, 256), config.warps)
+        return steps + radix_steps(problem, radix, operands, scratch, lists)
+    width = problem.network and min(problem.network, capacity)
+    selecting = launch(
+        sample_kernel,
+        rows,
+        config.warps,
+        *operands[:3],
+        *(lists.candidates, lists.columns, lists.totals),
+        scratch.take(torch.uint16, rows * width) if width else None,
+        *(operands.lengths, problem.src, lengths_of(problem), packed_rows(rows, capacity, problem.vector), problem.dst),
+        ORDER=problem.order,
+        SAMPLE=None if config.split else config.size,
+        RUN=config.run,
+        GROUP=8 * WARP * config.warps if config.split else config.group,
+        CAPACITY=capacity,
+        STEP=min(capacity, (8 if config.split else 4) * WARP * config.warps),
+        WIDTH=width,
+    )
+    return [*steps, selecting]
+
+
+def _listing(problem: Problem, config: Sample, operands: Operands, lists: _Lists, scratch: Scratch) -> list[Step]:
+    rows, extent, limits = problem.rows, problem.n + problem.max_skew, (problem.k, lists.capacity)
+    groups = ceil_div(extent, config.group * MAX_SEGMENTS.value)
+    segments, segment_words = ceil_div(extent, config.group * groups), config.group * groups // 32
+    bars, cuts = scratch.take(problem.key_dtype, rows), scratch.take(torch.int32, rows)
+    words, counts = (
+        scratch.take(torch.uint32, rows * segments * segment_words),
+        scratch.take(torch.int32, rows * segments),
+    )
+    source = (operands.lengths, problem.src, lengths_of(problem))
+    guessing = (operands.input, bars, cuts, *source, *limits)
+    marking = (operands.input, bars, cuts, words, counts, *source, segments, groups)
+    listing = (operands.input, words, counts, lists.candidates, lists.columns, lists.totals, problem.src, *limits)
+    bar_warps = clamp(config.size // (16 * WARP), 1, MAX_WARPS)
+    at_once = WARP * COPY_WARPS * (1 if groups == 1 else 4)
+    return [
+        launch(bar_kernel, rows, bar_warps, *guessing, ORDER=problem.order, SAMPLE=config.size, RUN=config.run),
+        launch(mark_kernel, rows * segments, COPY_WARPS, *marking, ORDER=problem.order, GROUP=config.group),
+        launch(
+            list_kernel,
+            rows * segments,
+            COPY_WARPS,
+            *listing,
+            segments,
+            segment_words,
+            ORDER=problem.order,
+            WORDS=at_once,
+        ),
+    ]
+
+
+def radix_steps(
+    problem: Problem, config: Radix, operands: Operands, scratch: Scratch, lists: _Lists = _WHOLE_ROWS
+) -> list[Step]:
+    run = 2 if lists.totals else min(problem.src.align.value, 4)
+    block = 8 * run * WARP * config.warps
+    segments = min(config.segments, ceil_div(problem.n, block // 2))
+    programs = problem.rows * segments
+    own = scratch.take(torch.uint64 if problem.dtype.itemsize == 8 else torch.uint32, programs * OWN_KEYS.value)
+    # Two sets in turn, because a program writes its tally while others may still be reading the last ones.
+    tallies, spare = (scratch.take(torch.int32, programs * TALLY_SIZE.value) for _ in range(2))
+    constants = {"ORDER": problem.order, "SEGMENTS": max(ceil_pow2(config.segments), 16)}
+    source = (lists.candidates, lists.totals, operands.lengths, problem.src, lengths_of(problem))
+    steps: list[Step] = []
+    for shift in reversed(range(0, 8 * problem.dtype.itemsize, DIGIT_BITS)):
+        count = (operands.input, own, tallies, spare, *source, problem.k, lists.capacity, segments, shift)
+        steps.append(launch(radix_count_kernel, programs, config.warps, *count, BLOCK=block, RUN=run, **constants))
+        tallies, spare = spare, tallies
+    collect = (*operands[:3], own, tallies, lists.columns, *source, problem.dst, lists.capacity, segments)
+    step = 8 * WARP * config.warps
+    return [*steps, launch(radix_collect_kernel, programs, config.warps, *collect, STEP=step, **constants)]
