@@ -41,10 +41,11 @@ class Scratch:
     def __init__(self) -> None:
         self.nbytes = 0
 
-    def take(self, dtype: torch.dtype, numel: int) -> Buffer:
+    def take(self, dtype: torch.dtype, numel: int, vectors: bool = True) -> Buffer:
+        """With `vectors`, Triton gives each thread neighbouring elements. Scattered stores of those do not coalesce."""
         offset = round_up(self.nbytes, _SCRATCH_ALIGNMENT)
         self.nbytes = offset + numel * dtype.itemsize
-        return Buffer(dtype, alignment=VECTOR_BYTES, offset=offset, numel=numel)
+        return Buffer(dtype, alignment=VECTOR_BYTES if vectors else 0, offset=offset, numel=numel)
 
 
 @dataclass(frozen=True)

@@ -72,10 +72,10 @@ def _in_top_groups(keys: tl.tensor, top_groups: tl.tensor, group_top: tl.tensor,
     member = tl.arange(0, DEPTH)[None, :, None, None] * SPAN + tl.arange(0, SPAN)[None, None, None, :]
     packed = (tl.reshape(keys, (GROUPS, DEPTH, ROWS, SPAN)).to(tl.uint64) << 32) | member.to(tl.uint64)
     best = tl.max(tl.max(packed, 1, keep_dims=True), 3, keep_dims=True)
-    total, taken = float_of_key((best >> 32).to(tl.uint32)), 1
+    total, taken = float_of_key((best >> 32).to(tl.uint32), tl.float32), 1
     while taken < group_top:
         best += tl.max(tl.max(packed - best, 1, keep_dims=True), 3, keep_dims=True)
-        total, taken = total + float_of_key((best >> 32).to(tl.uint32)), taken + 1
+        total, taken = total + float_of_key((best >> 32).to(tl.uint32), tl.float32), taken + 1
 
     group = tl.arange(0, GROUPS)[:, None, None, None]
     ranks = tl.where(group < EXPERTS.groups, to_key(total, largest()), 0).to(tl.uint64) << 32

@@ -9,8 +9,8 @@ from triton_ops.kernels.rows import readable_length, row_offset
 from triton_ops.kernels.topk.collect import copy_winners
 from triton_ops.kernels.topk.finish import finish
 from triton_ops.kernels.topk.loading import load_between, load_padded
-from triton_ops.kernels.topk.order import to_key
-from triton_ops.kernels.topk.shortlist import bounds, kth
+from triton_ops.kernels.topk.order import key_type
+from triton_ops.kernels.topk.search import bounds, just_below, lane_maxima, search
 from triton_ops.runtime.rows import Rows
 
 
@@ -39,7 +39,7 @@ def block_kernel(
     With no `slots_ptr`, so many win that they are copied straight from the row, `WIDTH` elements at a time.
     """
     await_previous_launch(ORDER)
-    row = tl.program_id(0)
+    row, k = tl.program_id(0), dst.length
     length = readable_length(src, lengths_ptr, lengths, row)
     row_start = input_ptr + row_offset(src, row)
     columns = tl.arange(0, BLOCK)
@@ -49,14 +49,53 @@ def block_kernel(
         x = load_padded(row_start, src, columns, columns < length, ORDER)
     if partials_ptr is not None:
         store_partial(partials_ptr, row, partial_of(x, sharpness, None), None)
-    keys = to_key(x, ORDER)
-    if SORTED and WIDTH == BLOCK:  # the network takes the whole row
-        low, high = tl.zeros((), keys.dtype), tl.zeros((), keys.dtype)
-    else:
-        low, high = bounds(keys, dst.length, LANES, RUN)
     if slots_ptr is None:
-        threshold, ties = kth(keys, low, high, dst.length)
-        copy_winners(row_start, src, 0, tl.maximum(length, dst.length), length, None, False, threshold, ties, values_ptr, indices_ptr, dst, row, 0, ORDER, WIDTH)
+        _, low, high = lane_maxima(x, k, ORDER, LANES, RUN)
+        low = tl.where(k < length, low, 0)
+        threshold, above = search(
+            x, low, high, tl.where(k < length, just_below(low, high, x.dtype), low), length, k, k, ORDER
+        )
+        copy_winners(
+            row_start,
+            src,
+            0,
+            tl.maximum(length, k),
+            length,
+            None,
+            False,
+            threshold,
+            k - above,
+            values_ptr,
+            indices_ptr,
+            dst,
+            row,
+            0,
+            ORDER,
+            WIDTH,
+        )
     else:
+        if SORTED and WIDTH == BLOCK:  # the network takes the whole row
+            low, high = tl.zeros((), key_type(x.dtype)), tl.zeros((), key_type(x.dtype))
+        else:
+            low, high = bounds(x, k, x.dtype, ORDER, LANES, RUN)
         slots_ptr += row.to(tl.int64) * WIDTH
-        finish(keys, low, high, 0, row_start, src, length, None, 0, None, slots_ptr, values_ptr, indices_ptr, dst, None, ORDER, SORTED, WIDTH)
+        finish(
+            x,
+            low,
+            high,
+            0,
+            row_start,
+            src,
+            length,
+            None,
+            0,
+            None,
+            slots_ptr,
+            values_ptr,
+            indices_ptr,
+            dst,
+            None,
+            ORDER,
+            SORTED,
+            WIDTH,
+        )

@@ -6,8 +6,9 @@ import triton.language as tl
 from triton_ops.kernels.topk.bitonic import LAST_SLOT, best_first
 from triton_ops.kernels.topk.collect import seat, store_winners
 from triton_ops.kernels.topk.loading import load_padded
-from triton_ops.kernels.topk.order import to_key
-from triton_ops.kernels.topk.shortlist import kth, shortlist
+from triton_ops.kernels.topk.order import largest, to_key
+from triton_ops.kernels.topk.search import just_above, search
+from triton_ops.kernels.topk.shortlist import shortlist
 from triton_ops.runtime.rows import Rows
 
 
@@ -25,7 +26,7 @@ def column_of(
 
 @triton.jit
 def finish(
-    keys: tl.tensor,
+    x: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
     first: tl.tensor,
@@ -44,14 +45,14 @@ def finish(
     SORTED: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Writes the k best of `keys` as the result of this program's row. `low` and `high` enclose the k-th best.
+    """Writes the k best of `x` as the result of this program's row. `low` and `high` enclose the k-th best.
 
     Any shortlist that fits in `WIDTH` will do, because its surplus is far cheaper to drop there than among all keys.
     The source is a row, or a list of candidates whose columns are at `columns_ptr`. If its `length` is below k, it has
     padding among its best.
     """
     row, k, place = tl.program_id(0), dst.length, tl.arange(0, WIDTH)
-    count, low = shortlist(keys, low, high, k, WIDTH, first, slots_ptr)
+    count, low = shortlist(x, low, high, k, WIDTH, first, slots_ptr, ORDER)
     slots = tl.load(slots_ptr + place, place < count).to(tl.int32)
     columns = column_of(slots, place < count, chunks_ptr, skew, CHUNK)
     values = load_padded(row_start, src, columns, (place < count) & (columns < length), ORDER)
@@ -61,8 +62,8 @@ def finish(
         columns = column_of(best_first(listed, slots, values.dtype.primitive_bitwidth), wins, chunks_ptr, skew, CHUNK)
         values = load_padded(row_start, src, columns, wins & (columns < length), ORDER)
     else:
-        threshold, ties = kth(listed, low, high, k)
-        wins, place, _, _ = seat(listed, threshold, ties, True)
+        threshold, above = search(listed, low, high, just_above(low, high), count, k, k, largest())
+        wins, place, _, _ = seat(listed, threshold, k - above, True)
     if columns_ptr is not None:
         columns = tl.load(columns_ptr + columns, wins & (columns < length))
     store_winners(values_ptr, indices_ptr, dst, row, place, values, columns, wins)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels.exponentials import partial_of, store_partial
-from triton_ops.kernels.hints import await_previous_launch
+from triton_ops.kernels.hints import await_previous_launch, ready_next_launch
 from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_offset
 from triton_ops.kernels.topk.loading import load_between, load_padded
 from triton_ops.kernels.topk.order import best_key, key_type, to_key
@@ -23,43 +23,34 @@ def _reduce(x: tl.tensor, partials_ptr: tl.tensor, sharpness: tl.tensor, ORDER: 
 
 
 @triton.jit
-def store_maxima(
+def group_maxima(
     origin: tl.tensor,
     skew: tl.tensor,
     length: tl.tensor,
-    maxima_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     sharpness: tl.tensor,
     src: Rows,
-    chunks: tl.tensor,
     first_chunk: tl.tensor,
     HAS_LENGTHS: tl.constexpr,
     ORDER: tl.constexpr,
     CHUNK: tl.constexpr,
     GROUP: tl.constexpr,
-) -> None:
+) -> tl.tensor:
     """Reduces `GROUP` chunks of one row. A program that also takes a softmax's partial does so only once."""
     start = first_chunk.to(tl.int64) * CHUNK
     origin = at(origin, src, start)
     columns = tl.arange(0, GROUP)[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
     begin = tl.where(first_chunk == 0, skew, 0)
     end = tl.minimum(length - start + skew, GROUP * CHUNK)
-    chunk = first_chunk + tl.arange(0, GROUP)
     if HAS_LENGTHS and end <= 0:
-        tl.store(maxima_ptr + chunk, 0, chunk < chunks)
+        best = tl.zeros((GROUP,), key_type(origin.dtype.element_ty))
+    elif (begin == 0) & (end == GROUP * CHUNK):
+        x = tl.load(at(origin, src, columns), eviction_policy="" if ORDER.lab & 4 else "evict_first")
+        best = _reduce(x, partials_ptr, sharpness, ORDER)
     else:
-        end_column = end.to(tl.int32)
-        if (begin == 0) & (end_column == GROUP * CHUNK):
-            best = _reduce(
-                tl.load(at(origin, src, columns), eviction_policy="evict_first" if ORDER.lab & 4 else ""),
-                partials_ptr,
-                sharpness,
-                ORDER,
-            )
-        else:
-            x = load_between(origin, src, columns, True, begin, end_column, HAS_LENGTHS, ORDER)
-            best = _reduce(x, partials_ptr, sharpness, ORDER)
-        tl.store(maxima_ptr + chunk, best, chunk < chunks, eviction_policy="evict_last" if ORDER.lab & 8 else "")
+        x = load_between(origin, src, columns, True, begin, end.to(tl.int32), HAS_LENGTHS, ORDER)
+        best = _reduce(x, partials_ptr, sharpness, ORDER)
+    return best
 
 
 @triton.jit
@@ -77,26 +68,17 @@ def maxima_along_kernel(
     GROUP: tl.constexpr,
 ) -> None:
     """Neighbouring threads read along a row, which is split over as many programs as it has groups."""
+    ready_next_launch()
     await_previous_launch(ORDER)
     row, group = row_and_part(tl.cdiv(chunks, GROUP))
     length = readable_length(src, lengths_ptr, lengths, row)
     origin, skew = aligned_start(input_ptr + row_offset(src, row), src)
-    maxima_ptr += row.to(tl.int64) * chunks
-    store_maxima(
-        origin,
-        skew,
-        length,
-        maxima_ptr,
-        partials_ptr,
-        sharpness,
-        src,
-        chunks,
-        group * GROUP,
-        lengths_ptr is not None,
-        ORDER,
-        CHUNK,
-        GROUP,
+    HAS_LENGTHS: tl.constexpr = lengths_ptr is not None
+    best = group_maxima(
+        origin, skew, length, partials_ptr, sharpness, src, group * GROUP, HAS_LENGTHS, ORDER, CHUNK, GROUP
     )
+    chunk = group * GROUP + tl.arange(0, GROUP)
+    tl.store(maxima_ptr + row.to(tl.int64) * chunks + chunk, best, chunk < chunks)
 
 
 @triton.jit
@@ -113,6 +95,7 @@ def maxima_across_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     """For a strided `dim`: neighbouring threads read neighbouring rows, and each reduces one chunk."""
+    ready_next_launch()
     await_previous_launch(ORDER)
     band, group = row_and_part(tl.cdiv(chunks, GROUP))
     thread = tl.arange(0, GROUP * ROWS)

@@ -54,6 +54,12 @@ def _infinity_bits(dtype: tl.dtype) -> int:
 
 
 @triton.constexpr_function
+def _nan_key(dtype: tl.dtype, order: Order) -> int:
+    """Among the largest."""
+    return (1 if order.by_abs else 2) * _infinity_bits(dtype) + 1
+
+
+@triton.constexpr_function
 def _worst_bits(dtype: tl.dtype, order: Order) -> int:
     sign = 1 << (dtype.primitive_bitwidth - 1)
     if order.by_abs and order.largest:
@@ -76,7 +82,7 @@ def to_key(x: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     bits = as_key(x)
     if x.dtype.is_floating():
         INF: tl.constexpr = _infinity_bits(x.dtype)
-        NAN: tl.constexpr = INF + 1 if ORDER.by_abs else 2 * INF + 1
+        NAN: tl.constexpr = _nan_key(x.dtype, ORDER)
         # A negative NaN wraps around zero to a huge number, so one minimum catches the NaNs of both signs.
         key = bits & (SIGN - 1) if ORDER.by_abs else tl.where(bits >= SIGN, SIGN - bits, bits) + INF
         key = tl.minimum(key, tl.full((), NAN, key.dtype))
@@ -89,11 +95,15 @@ def to_key(x: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def float_of_key(key: tl.tensor) -> tl.tensor:
-    """Undoes `to_key` for the largest float32 or float64, but for the sign of a zero and the bits of a NaN."""
-    DTYPE: tl.constexpr = tl.float64 if key.dtype == tl.uint64 else tl.float32
+def _from_bits(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return bits.to(unsigned_type(DTYPE.primitive_bitwidth)).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def float_of_key(key: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Undoes `to_key` for the largest floats, but for the sign of a zero and the bits of a NaN."""
     INF: tl.constexpr = _infinity_bits(DTYPE)
-    return tl.where(key >= INF, key - INF, _worst_bits(DTYPE, largest()) - key).to(DTYPE, bitcast=True)
+    return _from_bits(tl.where(key >= INF, key - INF, _worst_bits(DTYPE, largest()) - key), DTYPE)
 
 
 @triton.jit
@@ -130,7 +140,7 @@ def outranks(x: tl.tensor, other: tl.tensor, wins_ties: tl.tensor) -> tl.tensor:
         if x.dtype.primitive_bitwidth == 16:
             x, other = half_to_float32(x), half_to_float32(other)
         key = to_key(other, largest())
-        just_below = tl.where(key == 0, float("nan"), float_of_key(key - 1))
+        just_below = tl.where(key == 0, float("nan"), float_of_key(key - 1, x.dtype))
         bar = tl.where(wins_ties, just_below, other)
         return tl.where(x <= bar, 0, tl.where(wins_ties, 1, (other == other).to(tl.int32)))
     else:
@@ -138,9 +148,27 @@ def outranks(x: tl.tensor, other: tl.tensor, wins_ties: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def count_above(keys: tl.tensor, bound: tl.tensor) -> tl.tensor:
-    if keys.dtype.primitive_bitwidth == 32:
-        # Adding up the carries of key + ~bound takes a third fewer instructions than adding up comparisons.
-        return tl.sum(((keys.to(tl.uint64) + (bound ^ 0xFFFFFFFF)) >> 32).to(tl.int32))
+def exceeds(x: tl.tensor, key: tl.tensor, ORDER: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """`to_key(x) > key` for one key, as a mask and a flag that must both hold. The flag is cheaper to apply to a sum.
+
+    Floats are compared with the float behind the key, so they need no keys of their own.
+    """
+    if x.dtype.is_floating() and x.dtype.primitive_bitwidth <= 32:
+        NAN: tl.constexpr = _nan_key(x.dtype, ORDER)
+        # On the scale of the largest, the smallest are those at or below a level. No float is at or below a NaN.
+        level = tl.minimum(key if ORDER.largest else NAN - 1 - key, tl.full((), NAN, key.dtype))
+        bar = half_to_float32(_from_bits(level, x.dtype) if ORDER.by_abs else float_of_key(level, x.dtype))
+        at_or_below = (tl.abs(half_to_float32(x)) if ORDER.by_abs else half_to_float32(x)) <= bar
+        return at_or_below == 0 if ORDER.largest else at_or_below, level < NAN
     else:
-        return tl.sum((keys > bound).to(tl.int32))
+        return to_key(x, ORDER) > key, True
+
+
+@triton.jit
+def count_above(x: tl.tensor, key: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+    if x.dtype.is_floating() or key.dtype == tl.uint64:
+        mask, is_possible = exceeds(x, key, ORDER)
+        return tl.where(is_possible, tl.sum(mask.to(tl.int32)), 0)
+    else:
+        # Adding up the carries of each key + ~key takes a third fewer instructions than adding up comparisons.
+        return tl.sum(((to_key(x, ORDER).to(tl.uint64) + (key ^ 0xFFFFFFFF)) >> 32).to(tl.int32))

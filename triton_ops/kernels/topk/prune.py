@@ -3,15 +3,39 @@
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.hints import await_previous_launch, prefetch
+from triton_ops.kernels.hints import await_previous_launch
 from triton_ops.kernels.layout import spread
 from triton_ops.kernels.rows import aligned_start, readable_length, row_offset
 from triton_ops.kernels.topk.finish import finish
 from triton_ops.kernels.topk.loading import load_between
-from triton_ops.kernels.topk.maxima import store_maxima
-from triton_ops.kernels.topk.order import as_key, to_key
-from triton_ops.kernels.topk.shortlist import bounds, shortlist
+from triton_ops.kernels.topk.maxima import group_maxima
+from triton_ops.kernels.topk.order import as_key, key_type, largest
+from triton_ops.kernels.topk.search import bounds
+from triton_ops.kernels.topk.shortlist import shortlist
 from triton_ops.runtime.rows import Rows
+
+
+@triton.jit
+def _streamed_maxima(
+    origin: tl.tensor,
+    skew: tl.tensor,
+    length: tl.tensor,
+    src: Rows,
+    HAS_LENGTHS: tl.constexpr,
+    ORDER: tl.constexpr,
+    CHUNK: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """They stay in registers. Stored, they would be only 2% more bytes, but writes between the reads cost 6%."""
+    maxima, group = tl.zeros((BLOCK // GROUP, GROUP), key_type(origin.dtype.element_ty)), tl.zeros((), tl.int32)
+    while group * (GROUP * CHUNK) < length + skew:
+        best = spread(
+            group_maxima(origin, skew, length, None, None, src, group * GROUP, HAS_LENGTHS, ORDER, CHUNK, GROUP)
+        )
+        maxima = tl.where(tl.arange(0, BLOCK // GROUP)[:, None] == group, best[None, :], maxima)
+        group += 1
+    return tl.reshape(maxima, (BLOCK,))
 
 
 @triton.jit
@@ -48,38 +72,16 @@ def prune_kernel(
     row_start = input_ptr + row_offset(src, row)
     origin, skew = aligned_start(row_start, src)
     chunks = chunks // 16 * 16  # already so, but now the compiler knows
-    maxima_ptr += row.to(tl.int64) * chunks
     chunks_ptr += row.to(tl.int64) * CHOSEN
     slots_ptr += row.to(tl.int64) * WIDTH
 
-    if GROUP is not None:
-        done = tl.zeros((), tl.int32)
-        if ORDER.lab & 32:
-            prefetch(origin, skew + GROUP * CHUNK, length + skew, GROUP * CHUNK)
-        while done < chunks:
-            if ORDER.lab & 48:
-                prefetch(origin, (done + (2 if ORDER.lab & 32 else 1) * GROUP) * CHUNK, length + skew, GROUP * CHUNK)
-            store_maxima(
-                origin,
-                skew,
-                length,
-                maxima_ptr,
-                None,
-                None,
-                src,
-                chunks,
-                done,
-                lengths_ptr is not None,
-                ORDER,
-                CHUNK,
-                GROUP,
-            )
-            done += GROUP
-        tl.debug_barrier()
-
-    maxima = as_key(tl.load(maxima_ptr + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < chunks, other=0))
-    low, high = bounds(maxima, k, LANES, RUN)
-    count, low = shortlist(maxima, low, high, k, CHOSEN, 0, chunks_ptr)
+    if GROUP is None:
+        maxima_ptr += row.to(tl.int64) * chunks
+        maxima = as_key(tl.load(maxima_ptr + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < chunks, other=0))
+    else:
+        maxima = _streamed_maxima(origin, skew, length, src, lengths_ptr is not None, ORDER, CHUNK, GROUP, BLOCK)
+    low, high = bounds(maxima, k, input_ptr.dtype.element_ty, largest(), LANES, RUN)
+    count, low = shortlist(maxima, low, high, k, CHOSEN, 0, chunks_ptr, largest())
 
     listed = tl.arange(0, CHOSEN) < count
     chunk = spread(tl.load(chunks_ptr + tl.arange(0, CHOSEN), listed, other=0).to(tl.int32))
@@ -89,6 +91,24 @@ def prune_kernel(
         # Triton would lay this load out column by column, and 3.6 miscompiles reductions over a reshape of that.
         columns, is_listed = tl.ravel(columns), tl.ravel(is_listed)
     x = load_between(origin, src, columns, is_listed, skew, length + skew, lengths_ptr is not None, ORDER)
-    keys = tl.ravel(to_key(x, ORDER))
     first = tl.where(tl.load(chunks_ptr) == 0, skew, 0)
-    finish(keys, low, high, first, row_start, src, length, chunks_ptr, skew, None, slots_ptr, values_ptr, indices_ptr, dst, CHUNK, ORDER, SORTED, WIDTH)
+    finish(
+        tl.ravel(x),
+        low,
+        high,
+        first,
+        row_start,
+        src,
+        length,
+        chunks_ptr,
+        skew,
+        None,
+        slots_ptr,
+        values_ptr,
+        indices_ptr,
+        dst,
+        CHUNK,
+        ORDER,
+        SORTED,
+        WIDTH,
+    )

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from triton_ops.kernels.layout import partner, spread
 from triton_ops.kernels.topk.bitonic import log2
-from triton_ops.kernels.topk.order import count_above
+from triton_ops.kernels.topk.order import count_above, largest
 
 
 @triton.jit
@@ -48,7 +48,7 @@ def missed_any(keys: tl.tensor, chosen: tl.tensor, k: tl.tensor) -> tl.tensor:
     """Whether some row has a key that was not chosen and beats one that was."""
     worst = tl.min(chosen, 1, keep_dims=True)
     in_use = tl.arange(0, chosen.shape[1])[None, :] < k
-    return count_above(keys, worst[None, :, :]) > tl.sum(((chosen > worst) & in_use).to(tl.int32))
+    return count_above(keys, worst[None, :, :], largest()) > tl.sum(((chosen > worst) & in_use).to(tl.int32))
 
 
 @triton.jit

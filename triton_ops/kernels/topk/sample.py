@@ -5,24 +5,26 @@ import triton.language as tl
 
 from triton_ops.kernels.hints import await_previous_launch, prefetch
 from triton_ops.kernels.rows import aligned_start, readable_length, row_offset
-from triton_ops.kernels.topk.bar import append, guess_bar, mark
+from triton_ops.kernels.topk.bar import append, fetch, guess_bar, mark
 from triton_ops.kernels.topk.collect import copy_winners
 from triton_ops.kernels.topk.finish import finish
-from triton_ops.kernels.topk.loading import load_between
-from triton_ops.kernels.topk.order import key_type, to_key
-from triton_ops.kernels.topk.shortlist import kth
+from triton_ops.kernels.topk.loading import load_padded
+from triton_ops.kernels.topk.order import key_type, largest, to_key
+from triton_ops.kernels.topk.search import just_above, search
+from triton_ops.kernels.topk.words import count_bits, list_bits
 from triton_ops.runtime.rows import Rows
 
 
 @triton.jit
-def _listed_keys(
+def _listed(
     candidates_ptr: tl.tensor, listed: Rows, count: tl.tensor, ORDER: tl.constexpr, CAPACITY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The candidates' keys, and the worst and the best of them."""
+    """The candidates, and their worst and best keys."""
     slots = tl.arange(0, CAPACITY)
-    keys = to_key(load_between(candidates_ptr, listed, slots, True, 0, count, True, ORDER), ORDER)
+    x = load_padded(candidates_ptr, listed, slots, slots < count, ORDER)
+    keys = to_key(x, ORDER)
     best = tl.max(keys)
-    return keys, tl.min(tl.where(slots < count, keys, best)), best
+    return x, tl.min(tl.where(slots < count, keys, best)), best
 
 
 @triton.jit
@@ -41,9 +43,28 @@ def _keep_best(
     STEP: tl.constexpr,
 ) -> tl.tensor:
     """Copies the k best candidates in index order, and returns a key that they all reach."""
-    keys, low, high = _listed_keys(candidates_ptr, listed, count, ORDER, CAPACITY)
-    threshold, ties = kth(keys, low, high, tl.minimum(k, count))
-    copy_winners(candidates_ptr, listed, 0, count, count, columns_ptr, True, threshold, ties, values_ptr, indices_ptr, dst, row, 0, ORDER, STEP)
+    x, low, high = _listed(candidates_ptr, listed, count, ORDER, CAPACITY)
+    k = tl.minimum(k, count)
+    threshold, above = search(to_key(x, ORDER), low, high, just_above(low, high), count, k, k, largest())
+    ties = k - above
+    copy_winners(
+        candidates_ptr,
+        listed,
+        0,
+        count,
+        count,
+        columns_ptr,
+        True,
+        threshold,
+        ties,
+        values_ptr,
+        indices_ptr,
+        dst,
+        row,
+        0,
+        ORDER,
+        STEP,
+    )
     return threshold
 
 
@@ -97,12 +118,31 @@ def sample_kernel(
         if ORDER.lab & 16:
             prefetch(origin, start + GROUP, end, GROUP)
         words = mark(origin, src, start, skew, done, end, bar, cut, lengths_ptr is not None, ORDER, GROUP)
-        count = append(words, start - skew, row_start, candidates_ptr, columns_ptr, count, CAPACITY)
+        if ORDER.lab & 256:
+            count = append(words, start - skew, row_start, candidates_ptr, columns_ptr, count, CAPACITY, ORDER)
+        else:
+            list_bits(words, start - skew, columns_ptr + count, CAPACITY - count)
+            grown = count + tl.sum(count_bits(words))
+            fetch(row_start, candidates_ptr, columns_ptr, count, tl.minimum(grown, CAPACITY), STEP // 2)
+            count = grown
         done = start + GROUP
         if count > CAPACITY:
             tl.debug_barrier()
             done = tl.load(columns_ptr + CAPACITY - 1) + 1 + skew
-            bar = _keep_best(candidates_ptr, columns_ptr, listed, CAPACITY, k, candidates_ptr, columns_ptr, listed, tl.zeros_like(row), ORDER, CAPACITY, STEP)
+            bar = _keep_best(
+                candidates_ptr,
+                columns_ptr,
+                listed,
+                CAPACITY,
+                k,
+                candidates_ptr,
+                columns_ptr,
+                listed,
+                tl.zeros_like(row),
+                ORDER,
+                CAPACITY,
+                STEP,
+            )
             cut, count = 0, k
         elif (done >= end) & (count < tl.minimum(k, length)):
             tl.debug_barrier()
@@ -110,9 +150,30 @@ def sample_kernel(
     tl.debug_barrier()
 
     if WIDTH is None:
-        _keep_best(candidates_ptr, columns_ptr, listed, count, k, values_ptr, indices_ptr, dst, row, ORDER, CAPACITY, STEP)
+        _keep_best(
+            candidates_ptr, columns_ptr, listed, count, k, values_ptr, indices_ptr, dst, row, ORDER, CAPACITY, STEP
+        )
     else:
-        keys, low, high = _listed_keys(candidates_ptr, listed, count, ORDER, CAPACITY)
+        x, low, high = _listed(candidates_ptr, listed, count, ORDER, CAPACITY)
         low = tl.where(count < k, no_bar, low)
         slots_ptr += row.to(tl.int64) * WIDTH
-        finish(keys, low, high, 0, candidates_ptr, listed, count, None, 0, columns_ptr, slots_ptr, values_ptr, indices_ptr, dst, None, ORDER, True, WIDTH)
+        finish(
+            x,
+            low,
+            high,
+            0,
+            candidates_ptr,
+            listed,
+            count,
+            None,
+            0,
+            columns_ptr,
+            slots_ptr,
+            values_ptr,
+            indices_ptr,
+            dst,
+            None,
+            ORDER,
+            True,
+            WIDTH,
+        )

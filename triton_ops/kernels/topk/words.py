@@ -4,12 +4,20 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels.layout import spread
+from triton_ops.kernels.topk.order import exceeds
 
 
 @triton.jit
-def to_words(mask: tl.tensor) -> tl.tensor:
+def words_above(x: tl.tensor, key: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+    mask, is_possible = exceeds(x, key, ORDER)
     bit = tl.full((32,), 1, tl.uint32) << tl.arange(0, 32).to(tl.uint32)
-    return spread(tl.sum(tl.where(tl.reshape(mask, (mask.numel // 32, 32)), bit[None, :], 0), 1))
+    words = spread(tl.sum(tl.where(tl.reshape(mask, (mask.numel // 32, 32)), bit[None, :], 0), 1))
+    return tl.where(is_possible, words, 0)
+
+
+@triton.jit
+def words_reaching(x: tl.tensor, key: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+    return tl.where(key == 0, 0xFFFFFFFF, words_above(x, key - 1, ORDER))
 
 
 @triton.jit
@@ -46,11 +54,11 @@ def pop_bit(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def list_bits(words: tl.tensor, slots_ptr: tl.tensor) -> None:
-    """Stores the slot of every set bit, in ascending order."""
+def list_bits(words: tl.tensor, first_slot: tl.tensor, slots_ptr: tl.tensor, room: tl.tensor) -> None:
+    """Stores the slot of every set bit in ascending order, as far as there is `room`."""
     counts = count_bits(words)
     place, rounds = tl.cumsum(counts) - counts, tl.max(counts)
     while rounds > 0:
         slot, rest = pop_bit(words)
-        tl.store(slots_ptr + place, slot, words != 0)
+        tl.store(slots_ptr + place, first_slot + slot, words != 0 if room is None else (words != 0) & (place < room))
         words, place, rounds = rest, place + 1, rounds - 1

@@ -63,7 +63,8 @@ class Problem:
     @property
     def network(self) -> int | None:
         """The width of the bitonic network that sorts the winners, if they are to be sorted and one can."""
-        widest = 256 if self.dtype.itemsize == 8 else 1024  # any wider takes too long to compile
+        # Any wider takes too long to compile, and with many rows `torch.sort` is faster.
+        widest = 256 if self.dtype.itemsize == 8 else 2048 if self.is_latency_bound else 1024
         if not self.sorted or self.k > widest:
             return None
         # Slack spares the bisection its last rounds, but a wide network costs more than they do.
@@ -182,7 +183,7 @@ class Sample:
     @property
     def run(self) -> int:
         """Neighbours sampled together. They cost less to read, but tell less where neighbours are alike."""
-        return 4 if self.split else 16
+        return 8 if self.split else 16
 
     def capacity(self, problem: Problem) -> int:
         """Room for the candidates of all but a few rows. Split, a row with more costs far more."""

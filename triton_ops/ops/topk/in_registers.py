@@ -44,7 +44,7 @@ def _lanes(problem: Problem, block: int, warps: int, vector: int) -> dict[str, i
 def _shortlist(problem: Problem, keys: int, scratch: Scratch) -> tuple[Buffer, int]:
     """The buffer and the `WIDTH` that `finish` needs."""
     width = min(problem.shortlist, keys)
-    return scratch.take(torch.uint16, problem.rows * width), width
+    return scratch.take(torch.uint16, problem.rows * width, vectors=problem.sorted), width
 
 
 def block_steps(problem: Problem, config: Block, operands: Operands, scratch: Scratch) -> list[Step]:
@@ -89,7 +89,10 @@ def maxima_step(problem: Problem, config: Prune | Nested, operands: Operands, ma
 def prune_steps(problem: Problem, config: Prune, operands: Operands, scratch: Scratch) -> list[Step]:
     chunks = problem.chunks(config.chunk)
     chosen = max(ceil_pow2(problem.k), _WORD // config.chunk)
-    maxima = take_maxima(problem, config.chunk, scratch)
+    maxima, block = (
+        take_maxima(problem, config.chunk, scratch) if config.split else None,
+        max(config.block(problem), _WORD),
+    )
     slots, width = _shortlist(problem, chosen * config.chunk, scratch)
     step = launch(
         prune_kernel,
@@ -107,11 +110,11 @@ def prune_steps(problem: Problem, config: Prune, operands: Operands, scratch: Sc
         ORDER=problem.order,
         SORTED=problem.sorted,
         CHUNK=config.chunk,
-        GROUP=None if config.split else config.group,
+        GROUP=None if config.split else min(config.group, block),
         CHOSEN=chosen,
         WIDTH=width,
-        **_lanes(problem, max(config.block(problem), _WORD), config.warps, problem.vector),
+        **_lanes(problem, block, config.warps, problem.vector if config.split else 1),
     )
     if problem.lengths and config.warps == MAX_WARPS and problem.dtype.itemsize <= 4:
         step = replace(step, max_registers=64)  # or it takes so many that only one program fits, which costs a third
-    return [maxima_step(problem, config, operands, maxima), step] if config.split else [step]
+    return [maxima_step(problem, config, operands, maxima), step] if maxima else [step]

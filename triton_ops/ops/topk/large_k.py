@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import torch
 
+from triton_ops.kernels.histogram import BINS
 from triton_ops.kernels.topk.bar import MAX_SEGMENTS, bar_kernel, list_kernel, mark_kernel
-from triton_ops.kernels.topk.radix import DIGIT_BITS, OWN_KEYS, TALLY_SIZE, radix_collect_kernel, radix_count_kernel
+from triton_ops.kernels.topk.radix import OWN_KEYS, TALLY_SIZE, clear_kernel, radix_collect_kernel, radix_count_kernel
 from triton_ops.kernels.topk.sample import sample_kernel
 from triton_ops.ops.topk.configs import Problem, Radix, Sample
-from triton_ops.ops.topk.operands import COPY_WARPS, Operands, lengths_of
+from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS, Operands, lengths_of
 from triton_ops.runtime.device import MAX_WARPS, WARP
 from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.runtime.plan import Buffer, Scratch, Step, launch
@@ -29,9 +30,8 @@ _WHOLE_ROWS = _Lists()
 
 def sample_steps(problem: Problem, config: Sample, operands: Operands, scratch: Scratch) -> list[Step]:
     rows, capacity = problem.rows, config.capacity(problem)
-    lists = _Lists(
-        scratch.take(torch.int32, rows * capacity), scratch.take(problem.dtype, rows * capacity), None, capacity
-    )
+    columns, candidates = (scratch.take(dtype, rows * capacity, vectors=False) for dtype in (torch.int32, problem.dtype))
+    lists = _Lists(columns, candidates, None, capacity)
     steps: list[Step] = []
     if config.split:
         lists = lists._replace(totals=scratch.take(torch.int32, rows))
@@ -47,7 +47,7 @@ def sample_steps(problem: Problem, config: Sample, operands: Operands, scratch: 
         *operands[:3],
         *(lists.candidates, lists.columns, lists.totals),
         scratch.take(torch.uint16, rows * width) if width else None,
-        *(operands.lengths, problem.src, lengths_of(problem), packed_rows(rows, capacity, problem.vector), problem.dst),
+        *(operands.lengths, problem.src, lengths_of(problem), packed_rows(rows, capacity), problem.dst),
         ORDER=problem.order,
         SAMPLE=None if config.split else config.size,
         RUN=config.run,
@@ -72,7 +72,7 @@ def _listing(problem: Problem, config: Sample, operands: Operands, lists: _Lists
     guessing = (operands.input, bars, cuts, *source, *limits)
     marking = (operands.input, bars, cuts, words, counts, *source, segments, groups)
     listing = (operands.input, words, counts, lists.candidates, lists.columns, lists.totals, problem.src, *limits)
-    bar_warps = clamp(config.size // (16 * WARP), 1, MAX_WARPS)
+    bar_warps = clamp(config.size // ((32 if problem.order.lab & 32 else 16) * WARP), 1, MAX_WARPS)
     at_once = WARP * COPY_WARPS * (1 if groups == 1 else 4)
     return [
         launch(bar_kernel, rows, bar_warps, *guessing, ORDER=problem.order, SAMPLE=config.size, RUN=config.run),
@@ -86,6 +86,7 @@ def _listing(problem: Problem, config: Sample, operands: Operands, lists: _Lists
             segment_words,
             ORDER=problem.order,
             WORDS=at_once,
+            STEP=8 * WARP * COPY_WARPS,
         ),
     ]
 
@@ -93,20 +94,22 @@ def _listing(problem: Problem, config: Sample, operands: Operands, lists: _Lists
 def radix_steps(
     problem: Problem, config: Radix, operands: Operands, scratch: Scratch, lists: _Lists = _WHOLE_ROWS
 ) -> list[Step]:
-    run = 2 if lists.totals else min(problem.src.align.value, 4)
-    block = 8 * run * WARP * config.warps
-    segments = min(config.segments, ceil_div(problem.n, block // 2))
-    programs = problem.rows * segments
-    own = scratch.take(torch.uint64 if problem.dtype.itemsize == 8 else torch.uint32, programs * OWN_KEYS.value)
-    # Two sets in turn, because a program writes its tally while others may still be reading the last ones.
-    tallies, spare = (scratch.take(torch.int32, programs * TALLY_SIZE.value) for _ in range(2))
-    constants = {"ORDER": problem.order, "SEGMENTS": max(ceil_pow2(config.segments), 16)}
+    threads, width = WARP * config.warps, problem.dtype.itemsize
+    block = threads * (16 if lists.totals or width == 8 or not problem.src.is_aligned else 32)
+    segments = min(config.segments, ceil_div(problem.n, 2048))
+    programs, counters = problem.rows * segments, problem.rows * width * BINS.value
+    own = scratch.take(torch.uint64 if width == 8 else torch.uint32, programs * OWN_KEYS.value)
+    tallies = scratch.take(torch.int32, programs * TALLY_SIZE.value)
+    row_tallies = scratch.take(torch.int32 if problem.n < 2**31 else torch.int64, counters)
     source = (lists.candidates, lists.totals, operands.lengths, problem.src, lengths_of(problem))
-    steps: list[Step] = []
-    for shift in reversed(range(0, 8 * problem.dtype.itemsize, DIGIT_BITS)):
-        count = (operands.input, own, tallies, spare, *source, problem.k, lists.capacity, segments, shift)
-        steps.append(launch(radix_count_kernel, programs, config.warps, *count, BLOCK=block, RUN=run, **constants))
-        tallies, spare = spare, tallies
-    collect = (*operands[:3], own, tallies, lists.columns, *source, problem.dst, lists.capacity, segments)
-    step = 8 * WARP * config.warps
-    return [*steps, launch(radix_collect_kernel, programs, config.warps, *collect, STEP=step, **constants)]
+    count = (operands.input, own, tallies, row_tallies, *source, problem.k, lists.capacity, segments)
+    collect = (*operands[:3], own, tallies, row_tallies, lists.columns, *source, problem.dst, lists.capacity, segments)
+    sizes = {"SEGMENTS": max(ceil_pow2(config.segments), 128), "STEP": 8 * threads}
+    return [
+        launch(clear_kernel, ceil_div(counters, COPY_BLOCK), COPY_WARPS, row_tallies, counters, BLOCK=COPY_BLOCK),
+        *(
+            launch(radix_count_kernel, programs, config.warps, *count, byte, ORDER=problem.order, BLOCK=block)
+            for byte in reversed(range(width))
+        ),
+        launch(radix_collect_kernel, programs, config.warps, *collect, ORDER=problem.order, **sizes),
+    ]

@@ -97,7 +97,10 @@ def _packs(problem: Problem, config: Config) -> bool:
 
 
 def _pack_then_select(problem: Problem, config: Config, operands: Operands, scratch: Scratch) -> list[Step]:
-    copy, packed = scratch.take(problem.dtype, problem.rows * problem.n), packed_rows(problem.rows, problem.n, problem.vector)
+    copy, packed = (
+        scratch.take(problem.dtype, problem.rows * problem.n),
+        packed_rows(problem.rows, problem.n, problem.vector),
+    )
     rows = 64 if problem.src.lie_across and problem.rows > 16 else 8 if problem.src.lie_across else 1
     width = 2048 // rows
     programs = ceil_div(problem.rows, rows) * ceil_div(problem.n, width)

@@ -1,0 +1,37 @@
+"""A histogram in shared memory.
+
+`tl.histogram` is just that in Triton 3.8. In 3.6 it counts by ballots, at 60 instructions an element for 256 bins.
+"""
+
+import triton
+import triton.language as tl
+
+from triton_ops.kernels.hints import is_hopper_or_later
+
+_BY_BALLOTS = tl.constexpr(triton.__version__.startswith("3.6."))
+BINS = tl.constexpr(256)
+
+
+@triton.jit
+def _in_shared_memory(INSTRUCTION: tl.constexpr, table: tl.tensor, bins: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(INSTRUCTION, "=r,r", [table + 4 * bins], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def histogram(bins: tl.tensor) -> tl.tensor:
+    """How often each number below `BINS` occurs; `BINS` itself is not counted.
+
+    There must be 16 bytes of the loaded data for every thread, or two threads may hold the same element.
+    """
+    if _BY_BALLOTS and is_hopper_or_later():
+        DECLARATION: tl.constexpr = "{ .shared .align 4 .b32 table[257]; mov.u32 $0, table; }"
+        table = tl.inline_asm_elementwise(DECLARATION, "=r", [], tl.int32, is_pure=False, pack=1)
+        _in_shared_memory("st.shared.u32 [$1], 0;", table, tl.arange(0, BINS))
+        tl.debug_barrier()
+        _in_shared_memory("red.shared.add.u32 [$1], 1;", table, bins)
+        tl.debug_barrier()
+        counts = _in_shared_memory("ld.volatile.shared.u32 $0, [$1];", table, tl.arange(0, BINS))
+        tl.debug_barrier()
+        return counts
+    else:
+        return tl.histogram(bins, BINS, mask=bins < BINS)
