@@ -33,6 +33,7 @@ TARGETS = {
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 STREAMING_KERNELS = {"tile_kernel", "block_kernel", "prune_kernel", "maxima_along_kernel", "radix_count_kernel"}
+STREAMING_KERNELS |= {"mark_kernel", "sample_kernel"}
 STREAMING_KERNELS |= {
     "flat_kernel",
     "tiled_kernel",
@@ -95,6 +96,7 @@ def main(target):
         plan_for((4096, 9001), 8, torch.bfloat16),
         plan_for((1, 65536), 40, torch.float16, largest=False, sorted=False, config=Nested(chunk=32, group=128)),
         plan_for((2, 2**16), 2**15, torch.int8),
+        plan_for((2**17, 32), 2048, dim=0, sorted=False),
         *pointwise_plans(),
         *fused_plans(),
         every_binary_op(),

@@ -29,8 +29,8 @@ ALGORITHMS = {
     "prune-split": Case(Prune(chunk=16, group=32, headroom=1, warps=2, split=True), 1200, 13),
     "nested": Case(Nested(chunk=16, group=32), 1200, 13),
     "sample-fused": Case(Sample(size=256, group=512, warps=1, split=False), 1200, 40),
-    "sample-split": Case(Sample(size=256, group=512, warps=1, split=True), 1200, 40),
-    "radix": Case(Radix(segments=2, warps=1), 1200, 500),
+    "sample-split": Case(Sample(size=256, group=2048, warps=1, split=True), 1200, 40),
+    "radix": Case(Radix(segments=2, warps=4), 2400, 500),
 }
 
 
@@ -51,9 +51,9 @@ def assert_matches_oracle(result, input, k, dim=-1, largest=True, sorted=True):
     assert_same_bits(result[0], as_bits(input).gather(dim, indices).view(input.dtype))
 
 
-def check_forced(config, input, k, dim=-1, largest=True, sorted=True):
+def check_forced(config, input, k, dim=-1, largest=True, sorted=True, **changes):
     """Runs `config` into poisoned outputs and scratch memory, each with a guard band on both sides."""
-    plan = plan_topk(problem_of(input, k, dim, largest, sorted), config)
+    plan = plan_topk(dataclasses.replace(problem_of(input, k, dim, largest, sorted), **changes), config)
     shape = input.narrow(dim, 0, k).shape
     sizes = (shape.numel() * input.element_size(), shape.numel() * 8, plan.scratch_bytes)
     memory = [torch.full((size + 2 * _GUARD,), _POISON, dtype=torch.uint8, device=input.device) for size in sizes]

@@ -76,7 +76,7 @@ def test_lengths_on_every_algorithm(case, dtype, largest, sorted, layout):
 
 def test_lengths_with_more_winners_than_the_network_sorts():
     with pinned("topk", Block(warps=4)):
-        check(torch.randn(2, 1500, device=DEVICE), 1100, by="abs", lengths=torch.tensor([700, 1400], device=DEVICE))
+        check(torch.randn(2, 2500, device=DEVICE), 2100, by="abs", lengths=torch.tensor([700, 2400], device=DEVICE))
 
 
 @pytest.mark.parametrize(

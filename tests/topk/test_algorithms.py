@@ -91,20 +91,45 @@ def test_layouts(case, layout):
         (Block(warps=1), 1, 1),
         (Block(warps=1), 100, 100),
         (Block(warps=4), 1024, 1024),
-        (Block(warps=4), 1500, 1025),
+        (Block(warps=4), 2500, 2049),
         (Prune(chunk=4, group=128, headroom=1, warps=1, split=True), 700, 1),
         (Prune(chunk=4, group=128, headroom=1, warps=1, split=True), 700, 171),
-        (Prune(chunk=4, group=1024, headroom=1, warps=8, split=False), 4500, 1030),
+        (Prune(chunk=4, group=1024, headroom=1, warps=8, split=False), 8500, 2050),
         (Nested(chunk=4, group=128), 700, 1),
         (Nested(chunk=4, group=128), 700, 171),
-        (Radix(segments=3, warps=1), 700, 1),
-        (Radix(segments=3, warps=1), 700, 700),
+        (Radix(segments=3, warps=2), 4500, 1),
+        (Radix(segments=3, warps=2), 4500, 4500),
     ],
     ids=str,
 )
 @pytest.mark.parametrize("sorted", [True, False], ids=["sorted", "unsorted"])
 def test_extremes_of_k(config, n, k, sorted):
     check_forced(config, torch.randn(2, n, device=DEVICE).round(decimals=1), k, sorted=sorted)
+
+
+@both_directions
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64, torch.int64], ids=str)
+@pytest.mark.parametrize("n", [200, 1000])
+def test_block_with_half_the_row_winning(n, dtype, largest):
+    rows = [make_input(kind, (1, n), dtype, -1, DEVICE) for kind in ("randn", "constant", "masked", "nan")]
+    rows.append(drawn_from(special_values(dtype), (1, n)))
+    check_forced(Block(warps=2), torch.cat(rows), n // 2, largest=largest, sorted=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16], ids=str)
+def test_radix_with_ties_across_segments(dtype):
+    rows = torch.randint(-2, 3, (2, 7001), device=DEVICE).to(dtype)
+    check_forced(Radix(segments=4, warps=4), rows, 3500, sorted=False)
+
+
+def test_radix_skips_bytes_in_only_some_segments():
+    row = torch.randint(200, (7000,), device=DEVICE)
+    row[2048:4096] += torch.randint(-(2**20), 2**20, (2048,), device=DEVICE)
+    check_forced(Radix(segments=4, warps=4), row, 3500, sorted=False)
+
+
+def test_winners_sorted_in_torch_are_permuted_a_row_at_a_time():
+    check_forced(Block(warps=4), torch.randint(50, (2, 400), device=DEVICE), 300, multiprocessors=0)
 
 
 @pytest.mark.parametrize("sorted", [True, False], ids=["sorted", "unsorted"])

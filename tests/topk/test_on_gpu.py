@@ -22,6 +22,9 @@ REGIMES = [
     ((5, 70001), 50),
     ((1100, 9000), 50),
     ((1, 2**22), 500),
+    ((140, 40000), 2000),
+    ((3, 200000), 2000),
+    ((1, 2**22), 30000),
     ((2, 40000), 20000),
 ]
 each_regime = pytest.mark.parametrize(("shape", "k"), REGIMES, ids=str)
@@ -49,6 +52,12 @@ def test_shapes_that_borrow_a_shipped_config_on_every_kind_of_data(seed):
     for kind in DATA_KINDS:
         input = make_input(kind, shape, dtype, -1, DEVICE)
         assert is_exact(topk(input, k, largest=largest), input, k, -1, largest, True), kind
+
+
+@pytest.mark.parametrize(("n", "k"), [(3001, 40), (30000, 2000), (30000, 20000)])
+def test_strided_rows_that_are_packed_first(n, k):
+    input = make_input("relu", (3, n, 135), torch.float16, 1, DEVICE)
+    assert is_exact(topk(input, k, dim=1), input, k, 1, True, True)
 
 
 @each_regime

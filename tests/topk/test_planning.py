@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from topk_support import plan_for
 
 from triton_ops.ops.checks import REAL_DTYPES
-from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Tile
+from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Tile
 from triton_ops.runtime.compilation import variant_of
 
 WIDTHS = [torch.int8, torch.bfloat16, torch.float32, torch.int64]
@@ -21,7 +21,9 @@ WIDTHS = [torch.int8, torch.bfloat16, torch.float32, torch.int64]
         ((16384, 128), 8, Tile),
         ((8192, 4096), 64, Block),
         ((4096, 32768), 32, Prune),
-        ((1, 2**26), 2**18, Nested),
+        ((1, 2**26), 100, Nested),
+        ((2048, 2**16), 2048, Sample),
+        ((1, 2**26), 2**18, Sample),
         ((8, 2**17), 2**16, Radix),
     ],
 )

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from triton_ops.ops.fused.route import Tokens
 from triton_ops.ops.fused.streaming import Pass, Stream
 from triton_ops.ops.pointwise import configs as pointwise
 from triton_ops.ops.topk import configs as topk
-from triton_ops.ops.topk.heuristic import balanced_chunk, choose_config, group_of
+from triton_ops.ops.topk.heuristic import balanced_chunk, choose_config, group_of, sampling
 from triton_ops.ops.topk.operands import COPY_WARPS
 from triton_ops.runtime.device import MAX_WARPS, WARP
 from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp
@@ -21,14 +22,24 @@ def topk_candidates(problem: topk.Problem) -> Iterator[topk.Config]:
     yield from _tiles(problem)
     yield from map(topk.Block, _warps(problem, ceil_pow2(problem.n)))
     yield from _prunes(problem)
+    if problem.k >= 256 and 8 * problem.k <= problem.n and problem.n > 8192:
+        yield from _samples(problem)
     # These take many launches, and have a chance only where one program a row has much to do, or cannot do it.
-    default = choose_config(problem)
-    if isinstance(default, topk.Nested | topk.Radix) or (problem.n > 8192 and problem.k >= 256):
+    if isinstance(choose_config(problem), topk.Nested | topk.Sample | topk.Radix):
         for chunk in _chunks(problem):
-            yield from (topk.Nested(chunk, group) for group in _groups(problem, chunk, COPY_WARPS))
-    if isinstance(default, topk.Nested | topk.Radix):
-        for waves, warps in itertools.product((2, 8, 32), (2, 4, 8)):
+            yield topk.Nested(chunk, _groups(problem, chunk, COPY_WARPS)[0])
+    if problem.k > 512:
+        for waves, warps in itertools.product((4, 32), (4, 8)):
             yield topk.Radix(clamp(ceil_div(waves * problem.multiprocessors, problem.rows), 1, 512), warps)
+
+
+def _samples(problem: topk.Problem) -> Iterator[topk.Sample]:
+    if problem.rows < 8 * problem.multiprocessors:
+        for config in (sampling(problem, size, split=True) for size in (4096, 8192)):
+            yield from (replace(config, warps=warps) for warps in (8, 16))
+    if problem.rows >= problem.multiprocessors:
+        for config in (sampling(problem, size, split=False) for size in (2048, 4096)):
+            yield from (config, replace(config, group=config.group // 2), replace(config, warps=config.warps // 2))
 
 
 def _tiles(problem: topk.Problem) -> Iterator[topk.Tile]:

@@ -9,7 +9,7 @@ from triton_ops.configs.notation import contiguous, quoted
 from triton_ops.configs.space import Call
 from triton_ops.ops.topk.tuning import TopkCall
 from triton_ops.ops.tuning import parse_line
-from triton_ops.perf import elementwise_workloads, fused_workloads, topk_workloads
+from triton_ops.perf import elementwise_workloads, fused_workloads, topk_grid, topk_workloads
 
 _KS = (2, 8, 32, 128, 512, 2048)
 _ROWS = (4, 32, 256, 2048, 16384)
@@ -18,18 +18,24 @@ _ROWS = (4, 32, 256, 2048, 16384)
 def suite(name: str) -> list[Call]:
     if name == "common":
         return [*_common(), *_common_fused()]
+    if name == "grid":
+        return [_call_of(each) for each in topk_grid.workloads()]
     by_workload = _workloads()
     if name == "workloads":
         return [call for calls in by_workload.values() for call in calls]
     if name not in by_workload:
-        raise ValueError(f"--suite must be workloads, common or one of {', '.join(by_workload)}, not {quoted(name)}")
+        raise ValueError(
+            f"--suite must be workloads, common, grid or one of {', '.join(by_workload)}, not {quoted(name)}"
+        )
     return by_workload[name]
 
 
+def _call_of(workload: topk_workloads.Workload) -> Call:
+    return TopkCall(contiguous(workload.shape, workload.dtype), *workload.arguments)
+
+
 def _workloads() -> dict[str, list[Call]]:
-    by_name: dict[str, list[Call]] = {
-        each.name: [TopkCall(contiguous(each.shape, each.dtype), *each.arguments)] for each in topk_workloads.WORKLOADS
-    }
+    by_name = {each.name: [_call_of(each)] for each in topk_workloads.WORKLOADS}
     for workload in elementwise_workloads.WORKLOADS:
         with overrides.listening(by_name.setdefault(workload.name, []).append):
             for n, dtype in elementwise_workloads.SIZES:

@@ -17,7 +17,7 @@ from triton_ops.cli.saved_tensor import load_tensor
 from triton_ops.cli.tables import print_run
 from triton_ops.cli.terminal import new_console, say
 from triton_ops.ops.topk.checks import check_types, result_shape
-from triton_ops.perf import elementwise_workloads, fused_workloads, topk_workloads
+from triton_ops.perf import elementwise_workloads, fused_workloads, topk_grid, topk_workloads
 from triton_ops.perf.case import Case, measure
 from triton_ops.perf.data import DATA_KINDS
 from triton_ops.perf.results import Run
@@ -37,6 +37,10 @@ _MAX_INTERPRETED_ELEMENTS = 2**20
 
 def bench(
     quick: Annotated[bool, typer.Option("--quick", help="Run a few workloads. With no GPU, only check.")] = False,
+    suite: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="workloads, or the grid of top-k sizes. [default: workloads]"),
+    ] = None,
     op: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only topk, fused or elementwise.")] = None,
     workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,
     data: Annotated[
@@ -64,10 +68,10 @@ def bench(
     if input is None:
         if k is not None or dim is not None or smallest or unsorted:
             raise typer.BadParameter("--k, --dim, --smallest and --unsorted describe an --input, and none was given")
-        cases = _built_in_cases(quick, op, workload, data)
-    elif op or workload or data:
+        cases = _built_in_cases(quick, suite, op, workload, data)
+    elif suite or op or workload or data:
         raise typer.BadParameter(
-            "it replaces --op, --workload and --data, so give one or the other", param_hint="--input"
+            "it replaces --suite, --op, --workload and --data, so give one or the other", param_hint="--input"
         )
     else:
         cases = [_own_case(input, device, k, -1 if dim is None else dim, not smallest, not unsorted)]
@@ -80,17 +84,25 @@ def bench(
     raise typer.Exit(any(result.status != "exact" for result in run.results))
 
 
-def _built_in_cases(quick: bool, ops: list[str] | None, names: list[str] | None, data: list[str] | None) -> list[Case]:
+def _built_in_cases(
+    quick: bool, suites: list[str] | None, ops: list[str] | None, names: list[str] | None, data: list[str] | None
+) -> list[Case]:
     if INTERPRETED and not quick:
         raise typer.BadParameter("there is no GPU to time on; --quick checks the kernels without one")
     few, timed, kinds = quick and not names, not INTERPRETED, _chosen("--data", data or ["randn"], DATA_KINDS)
     wanted_ops = _chosen("--op", ops or ["all"], list(_TINY_CALLS))
-    cases = [
-        *topk_workloads.cases(few, timed, kinds),
-        *fused_workloads.cases(few, timed),
-        *elementwise_workloads.cases(few, timed),
-    ]
-    cases = [case for case in cases if case.op in wanted_ops]
+    by_suite = {
+        "workloads": [
+            *topk_workloads.cases(few, timed, kinds),
+            *fused_workloads.cases(few, timed),
+            *elementwise_workloads.cases(few, timed),
+        ],
+        "grid": topk_grid.cases(quick, timed, kinds),
+    }
+    wanted_suites = _chosen("--suite", suites or ["workloads"], list(by_suite))
+    cases = [case for name in wanted_suites for case in by_suite[name] if case.op in wanted_ops]
+    if not cases:
+        raise typer.BadParameter("the grid has only topk", param_hint="--op")
     wanted = _chosen("--workload", names or ["all"], list(dict.fromkeys(case.name for case in cases)))
     return [case for case in cases if case.name in wanted]
 

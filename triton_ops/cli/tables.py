@@ -14,6 +14,8 @@ def print_run(run: Run, console: Console) -> None:
         console.print(_table(op, [result for result in run.results if result.op == op]))
         if speedup := run.mean_speedup(op):
             console.print(f"Speed-up over torch, geometric mean: {speedup:.2f}x")
+        if losses := [result for result in run.results if result.op == op and (result.speedup or 1) < 1]:
+            console.print(f"Slower than torch in {len(losses)} of these")
         if wall := run.wall_us.get(op):
             console.print(f"Wall time on a tiny input: {wall[OURS]:.1f} µs, and {wall[TORCH]:.1f} µs for torch")
         console.print()
@@ -34,7 +36,7 @@ def _table(op: str, results: list[Result]) -> Table:
         if result.gpu_us:
             cells = [f"{result.gpu_us[name]:.1f}" for name in timed]
             cells += [f"{result.speedup:.2f}x", f"{result.nbytes / result.gpu_us[OURS] / 1e6:.2f}"]
-            cells += [f"{result.peak_bytes[name] / 1e6:.1f}" for name in measured]
+            cells += [f"{result.peak_bytes[name] / 1e6:.1f}" for name in measured if result.peak_bytes]
         status = Text(result.status, style="" if result.status == "exact" else "bold red")
         rows.append([result.name, result.summary, status, *cells])
     return new_table([op, "input", "result"], figures, rows)

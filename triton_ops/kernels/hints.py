@@ -25,26 +25,11 @@ is_hopper_or_later = _never if INTERPRETED else _compiles_for_hopper
 
 
 @triton.jit
-def await_previous_launch(ORDER: tl.constexpr = None) -> None:
-    """A launch that `overlaps` may start before the last one ends, and must call this before it touches memory."""
-    if is_hopper_or_later():
-        if ORDER is not None and ORDER.lab & 1:
-            gdc_launch_dependents()
-        gdc_wait()
+def await_previous_launch() -> None:
+    """A launch that `overlaps` may start before the previous one ends, and must call this before it touches memory.
 
-
-@triton.jit
-def ready_next_launch() -> None:
-    """Lets the next launch start now, and not when this one's programs end. It saves 0.6 µs if that one is small."""
+    It also lets the next launch start in that way, which hides about 0.6 µs between the two.
+    """
     if is_hopper_or_later():
         gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(origin: tl.tensor, start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr) -> None:
-    """Starts to bring `SIZE` elements from `start` into the L2 cache, but none from `end` on. It holds no registers."""
-    if is_hopper_or_later():
-        LINE: tl.constexpr = 1024 // origin.dtype.element_ty.primitive_bitwidth
-        if start < end:
-            lines = origin + tl.minimum(start + tl.arange(0, max(SIZE // LINE, 1)) * LINE, end - 1)
-            tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+        gdc_wait()

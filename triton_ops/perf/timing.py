@@ -30,13 +30,15 @@ def rotating_copies(inputs: Sequence[Any]) -> list[Sequence[Any]]:
 
 def gpu_microseconds(calls: Sequence[Callable[..., object]], copies: Sequence[Sequence[torch.Tensor]]) -> list[float]:
     """For each call, the median over replays of a CUDA graph that runs it on every copy."""
-    graphs = []
+    graphs, has_released = [], False
     for call in calls:
         call(*copies[0])
-        torch.cuda.empty_cache()  # a graph cannot use memory that is cached outside it
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[0] // 8:
+            torch.cuda.empty_cache()  # a graph cannot use memory that is cached outside it
+            has_released = True
         graphs.append(capture(call, copies))
     torch.cuda.synchronize()
-    time.sleep(_SETTLING_SECONDS)
+    time.sleep(_SETTLING_SECONDS * has_released)
     return [statistics.median(samples) for samples in replay_microseconds(graphs, len(copies), _REPLAYS)]
 
 

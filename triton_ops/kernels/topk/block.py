@@ -9,8 +9,8 @@ from triton_ops.kernels.rows import readable_length, row_offset
 from triton_ops.kernels.topk.collect import copy_winners
 from triton_ops.kernels.topk.finish import finish
 from triton_ops.kernels.topk.loading import load_between, load_padded
-from triton_ops.kernels.topk.order import key_type
-from triton_ops.kernels.topk.search import bounds, just_below, lane_maxima, search
+from triton_ops.kernels.topk.order import key_type, largest, to_key
+from triton_ops.kernels.topk.search import bounds, just_below, lane_maxima, search, search_by_bytes
 from triton_ops.runtime.rows import Rows
 
 
@@ -38,7 +38,7 @@ def block_kernel(
     The bound is only a starting point: `finish` counts every key against it and bisects on until the list fits.
     With no `slots_ptr`, so many win that they are copied straight from the row, `WIDTH` elements at a time.
     """
-    await_previous_launch(ORDER)
+    await_previous_launch()
     row, k = tl.program_id(0), dst.length
     length = readable_length(src, lengths_ptr, lengths, row)
     row_start = input_ptr + row_offset(src, row)
@@ -50,11 +50,12 @@ def block_kernel(
     if partials_ptr is not None:
         store_partial(partials_ptr, row, partial_of(x, sharpness, None), None)
     if slots_ptr is None:
-        _, low, high = lane_maxima(x, k, ORDER, LANES, RUN)
-        low = tl.where(k < length, low, 0)
-        threshold, above = search(
-            x, low, high, tl.where(k < length, just_below(low, high, x.dtype), low), length, k, k, ORDER
-        )
+        if LANES is None:
+            threshold, above = search_by_bytes(to_key(x, ORDER), k, x.dtype.primitive_bitwidth // 8)
+        else:
+            _, low, high = lane_maxima(x, k, ORDER, LANES, RUN)
+            probe = tl.where(k < length, just_below(low, high, x.dtype), low)
+            threshold, above = search(to_key(x, ORDER), low, high, probe, length, k, k, largest())
         copy_winners(
             row_start,
             src,

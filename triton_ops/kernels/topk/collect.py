@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from triton_ops.kernels.layout import spread
 from triton_ops.kernels.rows import at, row_offset
 from triton_ops.kernels.topk.loading import load_padded
 from triton_ops.kernels.topk.order import to_key
@@ -26,13 +27,21 @@ def store_winners(
 
 
 @triton.jit
+def _running_count(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The sum before each element, and the total. In one `tl.cumsum`, each element would add up all warps' sums."""
+    by_warp = tl.reshape(x, (x.numel // 32, 32))
+    sums = spread(tl.sum(by_warp, 1))
+    return tl.reshape(tl.cumsum(by_warp, 1) + (tl.cumsum(sums) - sums)[:, None], x.shape) - x, tl.sum(sums)
+
+
+@triton.jit
 def seat(keys: tl.tensor, threshold: tl.tensor, ties: tl.tensor, exists: tl.tensor) -> tl.tuple:
     """The keys above `threshold` win, and the first `ties` that equal it. Returns which, their places, and both counts.
 
     One scan counts both kinds:  | better keys, 16 bits | ties, 16 bits |
     """
     kinds = tl.where(keys > threshold, 1 << 16, ((keys == threshold) & exists).to(tl.int32))
-    before, total = tl.cumsum(kinds) - kinds, tl.sum(kinds)
+    before, total = _running_count(kinds)
     wins = (keys > threshold) | ((kinds == 1) & ((before & 0xFFFF) < ties))
     return wins, (before >> 16) + tl.minimum(before & 0xFFFF, ties), total >> 16, tl.minimum(total & 0xFFFF, ties)
 
@@ -56,9 +65,10 @@ def copy_winners(
     ORDER: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Copies the winners among `length` elements from `start`, of which the first are `readable`, to place `written` on.
+    """Copies the winners among `length` elements from `start` to the places from `written` on.
 
-    If the source `is_list` of candidates, their columns are at `columns_ptr`. A list may be copied onto itself.
+    The elements after the first `readable` are padding. If the source `is_list` of candidates, their columns are at
+    `columns_ptr`. A list may be copied onto itself.
     """
     origin, done, written = at(row_start, src, start), 0, written + tl.zeros_like(ties)
     while done < length:

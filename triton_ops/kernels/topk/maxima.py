@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels.exponentials import partial_of, store_partial
-from triton_ops.kernels.hints import await_previous_launch, ready_next_launch
+from triton_ops.kernels.hints import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_offset
 from triton_ops.kernels.topk.loading import load_between, load_padded
 from triton_ops.kernels.topk.order import best_key, key_type, to_key
@@ -45,7 +45,7 @@ def group_maxima(
     if HAS_LENGTHS and end <= 0:
         best = tl.zeros((GROUP,), key_type(origin.dtype.element_ty))
     elif (begin == 0) & (end == GROUP * CHUNK):
-        x = tl.load(at(origin, src, columns), eviction_policy="" if ORDER.lab & 4 else "evict_first")
+        x = tl.load(at(origin, src, columns), eviction_policy="evict_first")  # so that stored maxima stay cached
         best = _reduce(x, partials_ptr, sharpness, ORDER)
     else:
         x = load_between(origin, src, columns, True, begin, end.to(tl.int32), HAS_LENGTHS, ORDER)
@@ -68,8 +68,7 @@ def maxima_along_kernel(
     GROUP: tl.constexpr,
 ) -> None:
     """Neighbouring threads read along a row, which is split over as many programs as it has groups."""
-    ready_next_launch()
-    await_previous_launch(ORDER)
+    await_previous_launch()
     row, group = row_and_part(tl.cdiv(chunks, GROUP))
     length = readable_length(src, lengths_ptr, lengths, row)
     origin, skew = aligned_start(input_ptr + row_offset(src, row), src)
@@ -95,8 +94,7 @@ def maxima_across_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     """For a strided `dim`: neighbouring threads read neighbouring rows, and each reduces one chunk."""
-    ready_next_launch()
-    await_previous_launch(ORDER)
+    await_previous_launch()
     band, group = row_and_part(tl.cdiv(chunks, GROUP))
     thread = tl.arange(0, GROUP * ROWS)
     row, chunk = band * ROWS + thread % ROWS, group * GROUP + thread // ROWS

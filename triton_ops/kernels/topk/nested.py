@@ -45,7 +45,7 @@ def gather_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Lays a row's k chosen chunks end to end."""
-    await_previous_launch(ORDER)
+    await_previous_launch()
     row, part = row_and_part(tl.cdiv(candidates, BLOCK))
     row, place = row.to(tl.int64), part.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row_start = input_ptr + row_offset(src, row)

@@ -25,12 +25,9 @@ _REDUCE_AS_FLOATS = tl.constexpr(not INTERPRETED)
 class Order:
     largest: bool = True
     by_abs: bool = False
-    lab: int = 0
 
     def __repr__(self) -> str:
-        return (
-            ("largest" if self.largest else "smallest") + "_abs" * self.by_abs + str(self.lab or "")
-        )  # goes into the names of functions
+        return ("largest" if self.largest else "smallest") + "_abs" * self.by_abs  # goes into the names of functions
 
 
 @triton.constexpr_function

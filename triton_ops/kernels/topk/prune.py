@@ -66,7 +66,7 @@ def prune_kernel(
     Exact on any data: if an element's chunk is not chosen, then k chunks each hold an element that is better, or
     equal and earlier, because ties between maxima go to the lower chunk.
     """
-    await_previous_launch(ORDER)
+    await_previous_launch()
     row, k = tl.program_id(0), dst.length
     length = readable_length(src, lengths_ptr, lengths, row)
     row_start = input_ptr + row_offset(src, row)

@@ -30,7 +30,7 @@ _GRAIN = tl.constexpr(2048)  # segments are multiples of this
 
 @triton.jit
 def _narrow(row_tally_ptr: tl.tensor, k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The bucket in which the k-th key lies. Or the first that exactly k keys are better than: the search is then over."""
+    """The bucket of the k-th key, and whether the search is over: it is if exactly k keys are better than a bucket."""
     above = tl.load(row_tally_ptr + tl.arange(0, BINS))
     counts = tl.sum((above < k).to(tl.int32) + ((above <= k).to(tl.int32) << 16))
     short, within = counts & 0xFFFF, counts >> 16
@@ -49,7 +49,7 @@ def _segment(
     capacity: tl.tensor,
     segments: tl.tensor,
 ) -> tl.tuple:
-    """The row or list, this program's first slot, how many it takes after padding to k, and how many of those to read."""
+    """The row or list, this program's first slot, how many it takes after padding to k, and how many to read."""
     row, segment = row_and_part(segments)
     row_start, length = input_ptr + row_offset(src, row), readable_length(src, lengths_ptr, lengths, row)
     if totals_ptr is not None:
@@ -119,7 +119,7 @@ def radix_count_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Narrows the range by the previous tally, then tallies this `byte` of the keys still inside it."""
-    await_previous_launch(ORDER)
+    await_previous_launch()
     BYTES: tl.constexpr = input_ptr.dtype.element_ty.primitive_bitwidth // 8
     program, row = tl.program_id(0).to(tl.int64), row_and_part(segments)[0]
     row_start, start, length, readable = _segment(
@@ -174,7 +174,7 @@ def radix_collect_kernel(
     STEP: tl.constexpr,
 ) -> None:
     """Copies a segment's winners to their places, in index order. The tallies tell how many come before them."""
-    await_previous_launch(ORDER)
+    await_previous_launch()
     program, k = tl.program_id(0).to(tl.int64), dst.length
     row, segment = row_and_part(segments)
     row_start, start, length, readable = _segment(

@@ -15,7 +15,7 @@ def sort_keys_kernel(
     winners_ptr: tl.tensor, keys_ptr: tl.tensor, total: tl.tensor, ORDER: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """Signed keys that ascend from best to worst. torch cannot sort the values themselves: it misplaces some NaNs."""
-    await_previous_launch(ORDER)
+    await_previous_launch()
     KEY_BITS: tl.constexpr = winners_ptr.dtype.element_ty.primitive_bitwidth
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     keys = to_key(tl.load(winners_ptr + place, place < total), ORDER)
@@ -31,12 +31,18 @@ def permute_kernel(
     indices_ptr: tl.tensor,
     dst: Rows,
     BLOCK: tl.constexpr,
+    WHOLE: tl.constexpr,
 ) -> None:
+    """A block that holds a `WHOLE` row of winners permutes them in shared memory, and reads each sector once."""
     await_previous_launch()
     k = dst.length
     row, part = row_and_part(tl.cdiv(k, BLOCK))
     place = part.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row_start = row.to(tl.int64) * k
-    source = row_start + tl.load(order_ptr + row_start + place, place < k, other=0)
-    values, columns = tl.load(winners_ptr + source), tl.load(columns_ptr + source)
+    source = tl.load(order_ptr + row_start + place, place < k, other=0)
+    if WHOLE:
+        values = tl.gather(tl.load(winners_ptr + row_start + place, place < k), source.to(tl.int32), 0)
+        columns = tl.gather(tl.load(columns_ptr + row_start + place, place < k), source.to(tl.int32), 0)
+    else:
+        values, columns = tl.load(winners_ptr + row_start + source), tl.load(columns_ptr + row_start + source)
     store_winners(values_ptr, indices_ptr, dst, row, place, values, columns, place < k)

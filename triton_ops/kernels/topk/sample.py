@@ -3,16 +3,41 @@
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.hints import await_previous_launch, prefetch
+from triton_ops.kernels.hints import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, readable_length, row_offset
-from triton_ops.kernels.topk.bar import append, fetch, guess_bar, mark
+from triton_ops.kernels.topk.bar import guess_bar, load_group, mark
 from triton_ops.kernels.topk.collect import copy_winners
 from triton_ops.kernels.topk.finish import finish
-from triton_ops.kernels.topk.loading import load_padded
+from triton_ops.kernels.topk.loading import load_between, load_padded
 from triton_ops.kernels.topk.order import key_type, largest, to_key
 from triton_ops.kernels.topk.search import just_above, search
-from triton_ops.kernels.topk.words import count_bits, list_bits
+from triton_ops.kernels.topk.words import count_bits, pop_bit
 from triton_ops.runtime.rows import Rows
+
+
+@triton.jit
+def _append(
+    words: tl.tensor,
+    first_column: tl.tensor,
+    row_start: tl.tensor,
+    candidates_ptr: tl.tensor,
+    columns_ptr: tl.tensor,
+    count: tl.tensor,
+    CAPACITY: tl.constexpr,
+) -> tl.tensor:
+    """Adds the marked elements to a list of `count`, as far as they fit. Returns the count as if all did.
+
+    Their values are read again at once, while the cache still has them.
+    """
+    counts = count_bits(words)
+    place, rounds = count + tl.cumsum(counts) - counts, tl.max(counts)
+    while rounds > 0:
+        slot, rest = pop_bit(words)
+        column, fits = first_column + slot, (words != 0) & (place < CAPACITY)
+        tl.store(columns_ptr + place, column, fits)
+        tl.store(candidates_ptr + place, tl.load(row_start + column, fits), fits)
+        words, place, rounds = rest, place + 1, rounds - 1
+    return count + tl.sum(counts)
 
 
 @triton.jit
@@ -21,7 +46,11 @@ def _listed(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The candidates, and their worst and best keys."""
     slots = tl.arange(0, CAPACITY)
-    x = load_padded(candidates_ptr, listed, slots, slots < count, ORDER)
+    x = (
+        load_between(candidates_ptr, listed, slots, True, 0, count, True, ORDER)
+        if listed.align > 1
+        else load_padded(candidates_ptr, listed, slots, slots < count, ORDER)
+    )
     keys = to_key(x, ORDER)
     best = tl.max(keys)
     return x, tl.min(tl.where(slots < count, keys, best)), best
@@ -69,6 +98,61 @@ def _keep_best(
 
 
 @triton.jit
+def _list_row(
+    row_start: tl.tensor,
+    src: Rows,
+    length: tl.tensor,
+    k: tl.tensor,
+    bar: tl.tensor,
+    cut: tl.tensor,
+    candidates_ptr: tl.tensor,
+    columns_ptr: tl.tensor,
+    listed: Rows,
+    HAS_LENGTHS: tl.constexpr,
+    ORDER: tl.constexpr,
+    GROUP: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """Streams a row, and lists candidates that hold its k best whatever the bar. Returns how many.
+
+    A full list keeps its k best, whose worst becomes the bar, since later ties lose. A row that ends with too few
+    candidates is streamed again with no bar.
+    """
+    origin, skew = aligned_start(row_start, src)
+    count, done, end = 0, skew, length + skew
+    while done < end:
+        start = done // 32 * 32
+        x = load_group(origin, src, start, skew, end, HAS_LENGTHS, ORDER, GROUP)
+        words = mark(x, start, done, end, bar, cut + skew, ORDER)
+        count = _append(words, start - skew, row_start, candidates_ptr, columns_ptr, count, CAPACITY)
+        done = start + GROUP
+        if count > CAPACITY:
+            tl.debug_barrier()
+            done = tl.load(columns_ptr + CAPACITY - 1).to(tl.int32) + 1 + skew
+            bar = _keep_best(
+                candidates_ptr,
+                columns_ptr,
+                listed,
+                CAPACITY,
+                k,
+                candidates_ptr,
+                columns_ptr,
+                listed,
+                tl.zeros_like(k),
+                ORDER,
+                CAPACITY,
+                STEP,
+            )
+            cut, count = 0, k
+        elif (done >= end) & (count < tl.minimum(k, length)):
+            tl.debug_barrier()
+            bar, cut, count, done = tl.zeros_like(bar), length, 0, skew
+    tl.debug_barrier()
+    return count
+
+
+@triton.jit
 def sample_kernel(
     input_ptr: tl.tensor,
     values_ptr: tl.tensor,
@@ -92,62 +176,53 @@ def sample_kernel(
 ) -> None:
     """With `totals_ptr`, earlier launches have listed the candidates; otherwise this program streams the row itself.
 
-    Exact whatever the bar. A full list keeps its k best, whose worst becomes the bar, since later ties lose. A row that
-    ends with too few candidates is streamed again with no bar. With a `WIDTH`, the winners are sorted.
+    It also streams a row that they left with no list. With a `WIDTH`, the winners are sorted.
     """
-    await_previous_launch(ORDER)
+    await_previous_launch()
     row, k = tl.program_id(0), dst.length
     length = readable_length(src, lengths_ptr, lengths, row)
     row_start = input_ptr + row_offset(src, row)
-    origin, skew = aligned_start(row_start, src)
     candidates_ptr += row.to(tl.int64) * CAPACITY
     columns_ptr += row.to(tl.int64) * CAPACITY
-    no_bar, end = tl.zeros((), key_type(input_ptr.dtype.element_ty)), length + skew
-
+    HAS_LENGTHS: tl.constexpr = lengths_ptr is not None
     if totals_ptr is None:
-        if ORDER.lab & 16:
-            prefetch(origin, skew, end, GROUP)
         bar, cut = guess_bar(row_start, length, k, CAPACITY, ORDER, SAMPLE, RUN)
-        count, done = 0, skew
+        count = _list_row(
+            row_start,
+            src,
+            length,
+            k,
+            bar,
+            cut,
+            candidates_ptr,
+            columns_ptr,
+            listed,
+            HAS_LENGTHS,
+            ORDER,
+            GROUP,
+            CAPACITY,
+            STEP,
+        )
     else:
-        bar, cut, count = no_bar, length, tl.load(totals_ptr + row)
-        done = tl.where(count > 0, end, skew)
-
-    while done < end:
-        start = done // 32 * 32
-        if ORDER.lab & 16:
-            prefetch(origin, start + GROUP, end, GROUP)
-        words = mark(origin, src, start, skew, done, end, bar, cut, lengths_ptr is not None, ORDER, GROUP)
-        if ORDER.lab & 256:
-            count = append(words, start - skew, row_start, candidates_ptr, columns_ptr, count, CAPACITY, ORDER)
-        else:
-            list_bits(words, start - skew, columns_ptr + count, CAPACITY - count)
-            grown = count + tl.sum(count_bits(words))
-            fetch(row_start, candidates_ptr, columns_ptr, count, tl.minimum(grown, CAPACITY), STEP // 2)
-            count = grown
-        done = start + GROUP
-        if count > CAPACITY:
-            tl.debug_barrier()
-            done = tl.load(columns_ptr + CAPACITY - 1) + 1 + skew
-            bar = _keep_best(
-                candidates_ptr,
-                columns_ptr,
-                listed,
-                CAPACITY,
+        count = tl.load(totals_ptr + row)
+        if count == 0:
+            no_bar = tl.zeros((), key_type(input_ptr.dtype.element_ty))
+            count = _list_row(
+                row_start,
+                src,
+                length,
                 k,
+                no_bar,
+                length,
                 candidates_ptr,
                 columns_ptr,
                 listed,
-                tl.zeros_like(row),
+                HAS_LENGTHS,
                 ORDER,
+                GROUP,
                 CAPACITY,
                 STEP,
             )
-            cut, count = 0, k
-        elif (done >= end) & (count < tl.minimum(k, length)):
-            tl.debug_barrier()
-            bar, cut, count, done = no_bar, length, 0, skew
-    tl.debug_barrier()
 
     if WIDTH is None:
         _keep_best(
@@ -155,7 +230,7 @@ def sample_kernel(
         )
     else:
         x, low, high = _listed(candidates_ptr, listed, count, ORDER, CAPACITY)
-        low = tl.where(count < k, no_bar, low)
+        low = tl.where(count < k, 0, low)
         slots_ptr += row.to(tl.int64) * WIDTH
         finish(
             x,

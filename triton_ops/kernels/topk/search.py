@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from triton_ops.kernels.histogram import BINS, histogram
 from triton_ops.kernels.topk.order import best_key, count_above, largest
 
 _INTERPOLATED_ROUNDS = tl.constexpr(8)
@@ -37,6 +38,21 @@ def search(
         step = ((high - low).to(tl.float32) * tl.minimum(tl.maximum(share, 0), 0.95)).to(low.dtype)
         probe, rounds = low + step, rounds + 1
     return high, under
+
+
+@triton.jit
+def search_by_bytes(keys: tl.tensor, k: tl.tensor, BYTES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The k-th best key and how many exceed it, by one histogram a byte.
+
+    It is for the middle of a row of floats. Their keys leave a vast gap around zero, where `search` takes 25 rounds.
+    """
+    top, above = tl.full((), 256**BYTES - 1, keys.dtype), 0
+    for byte in tl.static_range(BYTES - 1, -1, -1):
+        # Keys above `top` wrap around to a depth beyond the bins.
+        reached = above + tl.cumsum(histogram(tl.minimum((top - keys) >> (8 * byte), BINS).to(tl.int32)))
+        top -= tl.sum((reached < k).to(tl.int32)).to(top.dtype) << (8 * byte)
+        above = tl.max(tl.where(reached < k, reached, above))
+    return top, above
 
 
 @triton.jit

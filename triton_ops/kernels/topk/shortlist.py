@@ -34,6 +34,6 @@ def shortlist(
         ties = words_reaching(x, low, ORDER) ^ words
         skipped = tl.where(tl.arange(0, ties.numel) == 0, first, 0).to(tl.uint32)
         words |= first_bits(ties >> skipped << skipped, k - above)
-    list_bits(words, 0, slots_ptr, None)
+    list_bits(words, 0, slots_ptr)
     tl.debug_barrier()
     return tl.maximum(above, k), low

@@ -54,11 +54,11 @@ def pop_bit(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def list_bits(words: tl.tensor, first_slot: tl.tensor, slots_ptr: tl.tensor, room: tl.tensor) -> None:
-    """Stores the slot of every set bit in ascending order, as far as there is `room`."""
+def list_bits(words: tl.tensor, first_slot: tl.tensor, slots_ptr: tl.tensor) -> None:
+    """Stores the slot of every set bit, in ascending order."""
     counts = count_bits(words)
     place, rounds = tl.cumsum(counts) - counts, tl.max(counts)
     while rounds > 0:
         slot, rest = pop_bit(words)
-        tl.store(slots_ptr + place, first_slot + slot, words != 0 if room is None else (words != 0) & (place < room))
+        tl.store(slots_ptr + place, first_slot + slot, words != 0)
         words, place, rounds = rest, place + 1, rounds - 1

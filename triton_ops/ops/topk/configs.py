@@ -77,6 +77,11 @@ class Problem:
         return self.network or max(ceil_pow2(self.k + self.k // 3), WARP)
 
     @property
+    def copies_from_row(self) -> bool:
+        """Whether so many win, in index order, that a block gains nothing by listing them first."""
+        return self.network is None and 4 * self.shortlist > ceil_pow2(self.n)
+
+    @property
     def max_skew(self) -> int:
         """The most elements that can lie between a 16-byte boundary and the start of a row."""
         return self.vector - 1 if self.src.is_contiguous and not self.src.is_aligned else 0
@@ -84,6 +89,10 @@ class Problem:
     @property
     def key_dtype(self) -> torch.dtype:
         return {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}[self.dtype.itemsize]
+
+    @property
+    def column_dtype(self) -> torch.dtype:
+        return torch.uint16 if self.n <= 2**16 else torch.int32 if self.n <= 2**31 else torch.int64
 
     def chunks(self, chunk: int) -> int:
         """Maxima stored for each row: room for any skew, and a multiple of 16 so that they load as vectors."""

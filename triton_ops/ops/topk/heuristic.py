@@ -3,19 +3,24 @@
 import math
 from dataclasses import replace
 
-from triton_ops.ops.topk.configs import Block, Config, Nested, Problem, Prune, Radix, Tile
+from triton_ops.ops.topk.configs import Block, Config, Nested, Problem, Prune, Radix, Sample, Tile
 from triton_ops.runtime.device import MAX_WARPS, WARP
 from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp, floor_pow2
 
 _BYTES_PER_THREAD = 128  # in flight while streaming; half as much costs 5 to 20%
+_MOST_TO_PRUNE = 1024  # above this k, chunks get so short that sampling is faster
 
 
 def choose_config(problem: Problem) -> Config:
-    return _in_registers(problem) or _nested(problem) or _radix(problem)
+    if problem.k > _MOST_TO_PRUNE and problem.n > problem.max_block:
+        return _sample(problem) or _radix(problem)
+    return _in_registers(problem) or _nested(problem) or _sample(problem) or _radix(problem)
 
 
 def _in_registers(problem: Problem) -> Config | None:
-    return _tile(problem) or _prune(problem) or _block(problem)
+    # Pruning for so large a k keeps a quarter of the row. That only saves time where it leaves fewer warps to sort.
+    prefers_block = problem.k > 128 and (problem.network is None or problem.is_latency_bound)
+    return _tile(problem) or (prefers_block and _block(problem)) or _prune(problem) or _block(problem)
 
 
 def _warps(problem: Problem, keys: int, per_thread: int) -> int:
@@ -42,7 +47,10 @@ def _tile(problem: Problem) -> Tile | None:
 
 
 def _block(problem: Problem) -> Block | None:
-    config = Block(_warps(problem, ceil_pow2(problem.n), 64))
+    block = ceil_pow2(problem.n)
+    is_packed = problem.dtype.itemsize == 2 and problem.src.is_aligned and not problem.sorted
+    per_thread = 32 if problem.is_latency_bound or problem.copies_from_row else 128 if is_packed else 64
+    config = Block(_warps(problem, block, per_thread))
     return config if config.fits(problem) else None
 
 
@@ -87,12 +95,39 @@ def _nested(problem: Problem) -> Nested | None:
     chunk = balanced_chunk(problem, ceil_pow2(problem.n))
     if 4 * problem.k * chunk > problem.n:
         return None
-    # Two radix selections cost 80 µs in launches alone, which only a large input pays back.
-    parts = (problem.among_maxima(chunk), problem.among_candidates(chunk))
-    pays = problem.rows * problem.n >= 2**23 or all(map(_in_registers, parts))
-    return Nested(chunk, _group(problem, chunk, 4)) if pays else None
+    return Nested(chunk, _group(problem, chunk, 4))
+
+
+def sampling(problem: Problem, size: int, split: bool) -> Sample:
+    """With the warps that its candidates need."""
+    capacity = Sample(size, 1, 1, split).capacity(problem)
+    if capacity > problem.max_block:
+        return Sample(size, group_of(1, 4, _streamed_per_thread(problem) // 2), 8, split)
+    warps = _warps(problem, max(capacity, 0 if split else size), 32)
+    if split:
+        return Sample(size, group_of(1, 4, _streamed_per_thread(problem) // 2), max(warps, 8), split)
+    warps = max(warps, MAX_WARPS if problem.rows < 3 * problem.multiprocessors else 4)
+    return Sample(size, group_of(1, min(warps, 8), _streamed_per_thread(problem)), warps, split)
+
+
+def _streamed_per_thread(problem: Problem) -> int:
+    return 32 if problem.dtype.itemsize == 8 else 64
+
+
+def _sample(problem: Problem) -> Sample | None:
+    if 8 * problem.k > problem.n:
+        return None
+    if problem.rows >= problem.multiprocessors:
+        fused = sampling(problem, 2048 if problem.n <= 48 * problem.k else 4096, split=False)
+        if fused.fits(problem):
+            return fused
+    config = sampling(problem, 8192 if problem.rows < problem.multiprocessors else 4096, split=True)
+    # On a small input radix selection is over sooner, but it leaves any sorting to torch.
+    pays = problem.rows * problem.n > 2**21 or problem.network
+    return config if pays and config.fits(problem) else None
 
 
 def _radix(problem: Problem) -> Radix:
-    segments = clamp(ceil_div(8 * problem.multiprocessors, problem.rows), 1, 512)
-    return Radix(max(segments, ceil_div(problem.n, 2**30)), warps=8 if problem.rows == 1 else 4)
+    is_small = problem.rows * problem.n <= 2**23
+    segments = clamp(ceil_div((4 if is_small else 32) * problem.multiprocessors, problem.rows), 1, 512)
+    return Radix(max(segments, ceil_div(problem.n, 2**30)), warps=8 if is_small or problem.rows < 4 else 4)

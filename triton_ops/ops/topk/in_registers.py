@@ -1,6 +1,7 @@
 """The launches of the algorithms whose rows, or whose rows' maxima, fit in one program."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from triton_ops.ops.topk.operands import COPY_WARPS, Operands, lengths_of, readi
 from triton_ops.runtime.device import MAX_WARPS, WARP
 from triton_ops.runtime.integers import ceil_div, ceil_pow2
 from triton_ops.runtime.plan import Buffer, Scratch, Step, launch
+from triton_ops.runtime.rows import VECTOR_BYTES
 
 _WORD = 32  # slots in a word of the shortlist's bit mask, and so the least that a block may hold
 
@@ -49,10 +51,14 @@ def _shortlist(problem: Problem, keys: int, scratch: Scratch) -> tuple[Buffer, i
 
 def block_steps(problem: Problem, config: Block, operands: Operands, scratch: Scratch) -> list[Step]:
     block = max(ceil_pow2(problem.n), _WORD)
-    if problem.sorted or 4 * problem.shortlist <= block:
-        slots, width = _shortlist(problem, block, scratch)
+    lanes: dict[str, Any] = _lanes(problem, block, config.warps, problem.src.align.value)
+    if problem.copies_from_row:
+        slots, width = None, min(4 * WARP * config.warps, block)
+        fills_vectors = block * problem.dtype.itemsize >= VECTOR_BYTES * WARP * config.warps
+        if problem.dtype.is_floating_point and block >= 1024 and fills_vectors:
+            lanes["LANES"] = None
     else:
-        slots, width = None, min(8 * WARP * config.warps, block)
+        slots, width = _shortlist(problem, block, scratch)
     step = launch(
         block_kernel,
         problem.rows,
@@ -64,8 +70,13 @@ def block_steps(problem: Problem, config: Block, operands: Operands, scratch: Sc
         ORDER=problem.order,
         SORTED=problem.sorted,
         WIDTH=width,
-        **_lanes(problem, block, config.warps, problem.src.align.value),
+        **lanes,
     )
+    per_thread = block // (WARP * config.warps)
+    if problem.dtype.itemsize == 2 and not problem.sorted and config.warps >= 4 and per_thread >= 64:
+        step = replace(
+            step, max_registers=per_thread
+        )  # left alone, ptxas takes half as many again, which costs 10 to 35%
     return [step]
 
 

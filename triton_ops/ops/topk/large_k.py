@@ -1,11 +1,12 @@
 """The launches of the algorithms for a large k."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from triton_ops.kernels.histogram import BINS
-from triton_ops.kernels.topk.bar import MAX_SEGMENTS, bar_kernel, list_kernel, mark_kernel
+from triton_ops.kernels.topk.listing import BAND, bar_kernel, list_kernel, mark_kernel
 from triton_ops.kernels.topk.radix import OWN_KEYS, TALLY_SIZE, clear_kernel, radix_collect_kernel, radix_count_kernel
 from triton_ops.kernels.topk.sample import sample_kernel
 from triton_ops.ops.topk.configs import Problem, Radix, Sample
@@ -30,7 +31,10 @@ _WHOLE_ROWS = _Lists()
 
 def sample_steps(problem: Problem, config: Sample, operands: Operands, scratch: Scratch) -> list[Step]:
     rows, capacity = problem.rows, config.capacity(problem)
-    columns, candidates = (scratch.take(dtype, rows * capacity, vectors=False) for dtype in (torch.int32, problem.dtype))
+    column_dtype = torch.int32 if config.split else problem.column_dtype
+    columns, candidates = (
+        scratch.take(dtype, rows * capacity, vectors=not config.split) for dtype in (column_dtype, problem.dtype)
+    )
     lists = _Lists(columns, candidates, None, capacity)
     steps: list[Step] = []
     if config.split:
@@ -47,47 +51,44 @@ def sample_steps(problem: Problem, config: Sample, operands: Operands, scratch: 
         *operands[:3],
         *(lists.candidates, lists.columns, lists.totals),
         scratch.take(torch.uint16, rows * width) if width else None,
-        *(operands.lengths, problem.src, lengths_of(problem), packed_rows(rows, capacity), problem.dst),
+        *(
+            operands.lengths,
+            problem.src,
+            lengths_of(problem),
+            packed_rows(rows, capacity, 1 if config.split else problem.vector),
+            problem.dst,
+        ),
         ORDER=problem.order,
         SAMPLE=None if config.split else config.size,
         RUN=config.run,
-        GROUP=8 * WARP * config.warps if config.split else config.group,
+        GROUP=16 * WARP * config.warps if config.split else config.group,
         CAPACITY=capacity,
         STEP=min(capacity, (8 if config.split else 4) * WARP * config.warps),
         WIDTH=width,
     )
+    if not config.split and problem.dtype.itemsize <= 4 and config.warps >= 4:
+        selecting = replace(selecting, max_registers=128)  # ptxas may spend 240 on the paths for a bad bar
     return [*steps, selecting]
 
 
 def _listing(problem: Problem, config: Sample, operands: Operands, lists: _Lists, scratch: Scratch) -> list[Step]:
-    rows, extent, limits = problem.rows, problem.n + problem.max_skew, (problem.k, lists.capacity)
-    groups = ceil_div(extent, config.group * MAX_SEGMENTS.value)
-    segments, segment_words = ceil_div(extent, config.group * groups), config.group * groups // 32
-    bars, cuts = scratch.take(problem.key_dtype, rows), scratch.take(torch.int32, rows)
-    words, counts = (
-        scratch.take(torch.uint32, rows * segments * segment_words),
-        scratch.take(torch.int32, rows * segments),
-    )
-    source = (operands.lengths, problem.src, lengths_of(problem))
-    guessing = (operands.input, bars, cuts, *source, *limits)
-    marking = (operands.input, bars, cuts, words, counts, *source, segments, groups)
-    listing = (operands.input, words, counts, lists.candidates, lists.columns, lists.totals, problem.src, *limits)
-    bar_warps = clamp(config.size // ((32 if problem.order.lab & 32 else 16) * WARP), 1, MAX_WARPS)
-    at_once = WARP * COPY_WARPS * (1 if groups == 1 else 4)
+    rows, extent, limits, band = problem.rows, problem.n + problem.max_skew, (problem.k, lists.capacity), BAND.value
+    # Short segments fill the GPU and share out a sorted row's candidates. Long ones add up fewer counts.
+    segment = max(clamp(ceil_pow2(rows * problem.n) // 2048, 4096, 16384), ceil_pow2(extent) // band**2, config.group)
+    segments = ceil_div(extent, segment)
+    bands, words_in_segment = ceil_div(segments, band), segment // 32
+    bars, words = scratch.take(problem.key_dtype, rows), scratch.take(torch.uint32, rows * segments * words_in_segment)
+    cuts, counts, band_counts = (scratch.take(torch.int32, rows * each) for each in (1, segments, bands))
+    source, marks = (operands.lengths, problem.src, lengths_of(problem)), (words, counts, band_counts)
+    guessing = (operands.input, bars, cuts, band_counts, *source, *limits, bands)
+    marking = (operands.input, bars, cuts, *marks, *source, segments, segment // config.group)
+    listing = (operands.input, *marks, lists.candidates, lists.columns, lists.totals, problem.src, *limits, segments)
+    bar_warps = clamp(config.size // (32 * WARP), 1, MAX_WARPS)
+    sizes = {"WORDS": words_in_segment, "STEP": 2 * words_in_segment}
     return [
         launch(bar_kernel, rows, bar_warps, *guessing, ORDER=problem.order, SAMPLE=config.size, RUN=config.run),
         launch(mark_kernel, rows * segments, COPY_WARPS, *marking, ORDER=problem.order, GROUP=config.group),
-        launch(
-            list_kernel,
-            rows * segments,
-            COPY_WARPS,
-            *listing,
-            segments,
-            segment_words,
-            ORDER=problem.order,
-            WORDS=at_once,
-            STEP=8 * WARP * COPY_WARPS,
-        ),
+        launch(list_kernel, rows * bands * min(segments, band), COPY_WARPS, *listing, **sizes),
     ]
 
 

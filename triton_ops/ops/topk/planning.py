@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 
 from triton_ops import reference
+from triton_ops.kernels.topk.listing import bar_kernel
 from triton_ops.kernels.topk.nested import gather_kernel, renumber_kernel
 from triton_ops.kernels.topk.pack import pack_kernel
 from triton_ops.kernels.topk.padding import padding_kernel
@@ -16,7 +17,7 @@ from triton_ops.ops.topk.heuristic import choose_config
 from triton_ops.ops.topk.in_registers import block_steps, maxima_step, prune_steps, take_maxima, tile_steps
 from triton_ops.ops.topk.large_k import radix_steps, sample_steps
 from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS, Operands, lengths_of
-from triton_ops.runtime.integers import ceil_div
+from triton_ops.runtime.integers import ceil_div, ceil_pow2
 from triton_ops.runtime.plan import Buffer, Launch, Plan, Scratch, Step, TorchCall, launch
 from triton_ops.runtime.rows import packed_rows, places_grid
 
@@ -39,17 +40,19 @@ def topk_steps(problem: Problem, config: Config, operands: Operands, scratch: Sc
     steps = _steps(problem, config, operands, scratch)
     if problem.lengths:
         steps.append(_padding(problem, operands))
-    if problem.order.lab & 64:
+    import os
+
+    if os.environ.get("NOPDL"):
         return steps
     return [steps[0], *(_overlapping(step) if isinstance(before, Launch) else step for before, step in pairwise(steps))]
 
 
 def _overlapping(step: Step) -> Step:
-    return replace(step, overlaps=True) if isinstance(step, Launch) else step
+    return replace(step, overlaps=True) if isinstance(step, Launch) and step.kernel is not bar_kernel else step
 
 
 def partials_per_row(problem: Problem, config: Config) -> int | None:
-    """How many partials of a softmax the algorithm can take from each row as it reads it, if any. A `Prune` is split."""
+    """How many partials of a softmax the algorithm takes as it reads a row, if any. A `Prune` must be split."""
     if isinstance(config, Tile | Block):
         return 1
     if isinstance(config, Sample | Radix) or problem.src.lie_across:
@@ -93,7 +96,7 @@ def _steps(problem: Problem, config: Config, operands: Operands, scratch: Scratc
 def _packs(problem: Problem, config: Config) -> bool:
     if isinstance(config, Sample):
         return not problem.src.is_contiguous
-    return isinstance(config, Block | Radix) and problem.src.lie_across and bool(problem.order.lab & 128)
+    return isinstance(config, Block | Radix) and problem.src.lie_across and problem.rows * problem.n >= 2**20
 
 
 def _pack_then_select(problem: Problem, config: Config, operands: Operands, scratch: Scratch) -> list[Step]:
@@ -137,16 +140,25 @@ def _select_then_sort(problem: Problem, config: Config, operands: Operands, scra
         raise RuntimeError(f"topk: k = {k} is too many to sort: the limit is 2**31 - 1, unless sorted=False")
     total, key_type = rows * k, _SIGNED[problem.dtype.itemsize]
     winners, columns, keys, sorted_keys, order = (
-        scratch.take(dtype, total) for dtype in (problem.dtype, torch.int64, key_type, key_type, torch.int64)
+        scratch.take(dtype, total) for dtype in (problem.dtype, problem.column_dtype, key_type, key_type, torch.int64)
     )
     unsorted = replace(problem, dst=packed_rows(rows, k), sorted=False)
     permute = (winners, columns, order, operands.values, operands.indices, problem.dst)
-    constants = {"ORDER": problem.order, "BLOCK": COPY_BLOCK}
+    constants = {"ORDER": problem.order, "BLOCK": 4 * COPY_BLOCK}
+    is_whole = k <= 4096 and not problem.is_latency_bound
+    block = max(ceil_pow2(k), COPY_BLOCK) if is_whole else COPY_BLOCK
     return [
         *_steps(unsorted, config, operands._replace(values=winners, indices=columns), scratch),
-        launch(sort_keys_kernel, ceil_div(total, COPY_BLOCK), COPY_WARPS, winners, keys, total, **constants),
+        launch(sort_keys_kernel, ceil_div(total, 4 * COPY_BLOCK), COPY_WARPS, winners, keys, total, **constants),
         TorchCall(_sort_rows, (keys, sorted_keys, order), (k,)),
-        launch(permute_kernel, rows * ceil_div(k, COPY_BLOCK), COPY_WARPS, *permute, BLOCK=COPY_BLOCK),
+        launch(
+            permute_kernel,
+            rows * ceil_div(k, block),
+            max(block // 256, COPY_WARPS),
+            *permute,
+            BLOCK=block,
+            WHOLE=is_whole,
+        ),
     ]
 
 

@@ -151,7 +151,7 @@ def _may_borrow(config: Config, problem: Problem) -> bool:
 
 
 TOPK = Space(
-    revision=1,
+    revision=2,
     algorithms=(Tile, Block, Prune, Nested, Sample, Radix),
     weights=(0.5, 1, 1),  # rows only decide how full the GPU is
     calls_of=_calls_of,

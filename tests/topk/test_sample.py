@@ -1,0 +1,56 @@
+"""Selection by a sampled bar, on rows built to mislead the sample."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from support import DEVICE
+from topk_support import check_forced, plan_for
+
+from triton_ops.kernels.topk.bar import sampled_columns
+from triton_ops.ops.topk.configs import Sample
+
+CASES = {
+    "fused": (Sample(size=256, group=256, warps=1, split=False), 1501, 70),
+    "split": (Sample(size=256, group=2048, warps=1, split=True), 4501, 400),
+    "radix": (Sample(size=1024, group=4096, warps=8, split=True), 40001, 14000),
+}
+
+
+@triton.jit
+def _store_sampled_columns(columns_ptr, length, SAMPLE: tl.constexpr, RUN: tl.constexpr):
+    tl.store(columns_ptr + tl.arange(0, SAMPLE), sampled_columns(length, SAMPLE, RUN))
+
+
+def columns_of(config, n):
+    columns = torch.empty(config.size, dtype=torch.int64, device=DEVICE)
+    _store_sampled_columns[(1,)](columns, n, config.size, config.run)
+    return columns
+
+
+@pytest.mark.parametrize("n", [16, 257, 65536, 2**30])
+def test_the_sample_spreads_over_the_row_and_stays_in_it(n):
+    columns = columns_of(CASES["fused"][0], n)
+    assert 0 <= columns.min() <= n // 16
+    assert n - 16 - n // 16 <= columns.max() < n
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("sorted", [True, False], ids=["sorted", "unsorted"])
+def test_a_bar_that_is_too_high_or_too_low(name, sorted):
+    """The last row leaves the bar alone, so rows with and without a list share the launches."""
+    config, n, k = CASES[name]
+    rows = torch.randn(4, n, device=DEVICE)
+    rows[1] = rows[1].round()
+    rows[2] = torch.arange(n) // 3
+    columns = columns_of(config, n)
+    rows[0, columns] += 100
+    rows[1:3, columns] = -100
+    check_forced(config, rows, k, sorted=sorted)
+
+
+def test_a_list_too_long_for_one_program_goes_to_radix_selection():
+    config, n, k = CASES["radix"]
+    kernels = [step.kernel.__name__ for step in plan_for((1, n), k, sorted=False, config=config).launches]
+    assert kernels[2:4] == ["list_kernel", "clear_kernel"]
+    assert kernels[-1] == "radix_collect_kernel"
