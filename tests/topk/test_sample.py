@@ -19,7 +19,7 @@ CASES = {
 
 @triton.jit
 def _store_sampled_columns(columns_ptr, length, SAMPLE: tl.constexpr, RUN: tl.constexpr):
-    tl.store(columns_ptr + tl.arange(0, SAMPLE), sampled_columns(length, SAMPLE, RUN))
+    tl.store(columns_ptr + tl.arange(0, SAMPLE), tl.ravel(sampled_columns(length, SAMPLE, RUN)))
 
 
 def columns_of(config, n):

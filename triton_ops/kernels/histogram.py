@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.hints import is_hopper_or_later
+from triton_ops.kernels.target import is_hopper_or_later, threads
 
 _BY_BALLOTS = tl.constexpr(triton.__version__.startswith("3.6."))
 BINS = tl.constexpr(256)
@@ -18,12 +18,12 @@ def _in_shared_memory(INSTRUCTION: tl.constexpr, table: tl.tensor, bins: tl.tens
 
 
 @triton.jit
-def histogram(bins: tl.tensor) -> tl.tensor:
+def histogram(bins: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """How often each number below `BINS` occurs; `BINS` itself is not counted.
 
-    There must be 16 bytes of the loaded data for every thread, or two threads may hold the same element.
+    `DTYPE` is that of the data behind `bins`. With less than a vector of it a thread, two may hold the same element.
     """
-    if _BY_BALLOTS and is_hopper_or_later():
+    if _BY_BALLOTS and is_hopper_or_later() and bins.numel * DTYPE.primitive_bitwidth >= 128 * threads():
         DECLARATION: tl.constexpr = "{ .shared .align 4 .b32 table[257]; mov.u32 $0, table; }"
         table = tl.inline_asm_elementwise(DECLARATION, "=r", [], tl.int32, is_pure=False, pack=1)
         _in_shared_memory("st.shared.u32 [$1], 0;", table, tl.arange(0, BINS))

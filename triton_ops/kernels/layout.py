@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from triton_ops.kernels.target import threads
+
 
 @triton.jit
 def spread(x: tl.tensor) -> tl.tensor:
@@ -17,5 +19,9 @@ def spread(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def partner(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
     """x[i ^ DISTANCE]. The compiler cancels the sum against the difference, which leaves a shuffle or nothing."""
-    pairs = tl.reshape(x, (x.numel // (2 * DISTANCE), 2, DISTANCE))
-    return tl.reshape(tl.sum(pairs, 1, keep_dims=True) - pairs, x.shape)
+    if DISTANCE >= 32 and threads() > DISTANCE:
+        # Between warps, that sum would go through a single bank of the shared memory.
+        return tl.gather(x, tl.arange(0, x.numel) ^ DISTANCE, 0)
+    else:
+        pairs = tl.reshape(x, (x.numel // (2 * DISTANCE), 2, DISTANCE))
+        return tl.reshape(tl.sum(pairs, 1, keep_dims=True) - pairs, x.shape)

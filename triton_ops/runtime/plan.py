@@ -42,7 +42,7 @@ class Scratch:
         self.nbytes = 0
 
     def take(self, dtype: torch.dtype, numel: int, vectors: bool = True) -> Buffer:
-        """With `vectors`, Triton gives each thread neighbouring elements. Scattered stores of those do not coalesce."""
+        """With `vectors`, Triton gives each thread neighbours, which slows scattered stores and the bitonic network."""
         offset = round_up(self.nbytes, _SCRATCH_ALIGNMENT)
         self.nbytes = offset + numel * dtype.itemsize
         return Buffer(dtype, alignment=VECTOR_BYTES if vectors else 0, offset=offset, numel=numel)
@@ -60,7 +60,7 @@ class Launch:
     scalars: tuple[Any, ...]
     constants: tuple[Any, ...]
     max_registers: int | None = None  # a thread's, on NVIDIA GPUs
-    overlaps: bool = False  # whether it may start before the launch before it ends. See `kernels/hints.py`
+    overlaps: bool = False  # whether it may start before the launch before it ends. See `kernels/overlap.py`
 
     def __str__(self) -> str:
         names = self.kernel.arg_names[-len(self.constants) :]

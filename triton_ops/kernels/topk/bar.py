@@ -22,8 +22,11 @@ MARGIN = tl.constexpr(4)
 
 @triton.jit
 def sampled_columns(length: tl.tensor, SAMPLE: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
-    """A run of neighbours from each equal part of the row. A hash places it, so that no period in the data can hide."""
-    part, lane = tl.arange(0, SAMPLE) // RUN, tl.arange(0, SAMPLE) % RUN
+    """A run of neighbours from each equal part of the row. A hash places it, so that no period in the data can hide.
+
+    They have two axes because Triton gives all loads of one shape one layout, which would not suit the network's.
+    """
+    part, lane = tl.arange(0, SAMPLE // RUN)[:, None], tl.arange(0, RUN)[None, :]
     scrambled = part.to(tl.uint32) * 0x9E3779B1
     fraction = ((scrambled ^ (scrambled >> 15)) * 0x85EBCA6B) >> 16
     run = ((part.to(tl.int64) << 16) + fraction) * (length // RUN) // (SAMPLE // RUN << 16)
@@ -47,14 +50,14 @@ def guess_bar(
     rank = (expected + tl.maximum(MARGIN * (tl.sqrt(expected) + 1), RUN + 1)).to(tl.int32)
     if (length > capacity) & (length >= RUN) & (rank < SAMPLE):
         columns = sampled_columns(length, SAMPLE, RUN)
-        x = tl.load(row_start + columns)
+        x = tl.ravel(tl.load(row_start + columns))
         _, low, high = lane_maxima(x, rank, ORDER, SAMPLE // 16, 4)
         low = tl.where(rank <= SAMPLE // 16, low, bar)
         bar, above = search(x, low, high, just_below(low, high, x.dtype), SAMPLE // 2, rank, rank + rank // 16, ORDER)
         cut = 0
         if above < rank:
             ties = tl.cumsum((to_key(x, ORDER) == bar).to(tl.int32))
-            cut = tl.min(tl.where(ties >= rank - above, columns + 1, length))
+            cut = tl.min(tl.where(ties >= rank - above, tl.ravel(columns) + 1, length))
     return bar, cut
 
 

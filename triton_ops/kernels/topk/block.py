@@ -4,13 +4,14 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels.exponentials import partial_of, store_partial
-from triton_ops.kernels.hints import await_previous_launch
+from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import readable_length, row_offset
-from triton_ops.kernels.topk.collect import copy_winners
+from triton_ops.kernels.topk.bitonic import best_first
+from triton_ops.kernels.topk.collect import copy_winners, store_winners
 from triton_ops.kernels.topk.finish import finish
 from triton_ops.kernels.topk.loading import load_between, load_padded
-from triton_ops.kernels.topk.order import key_type, largest, to_key
-from triton_ops.kernels.topk.search import bounds, just_below, lane_maxima, search, search_by_bytes
+from triton_ops.kernels.topk.order import to_key
+from triton_ops.kernels.topk.search import bounds, kth, lane_maxima
 from triton_ops.runtime.rows import Rows
 
 
@@ -35,8 +36,9 @@ def block_kernel(
 ) -> None:
     """Bounds the k-th best key from a few maxima, lists what passes, and sorts only that.
 
-    The bound is only a starting point: `finish` counts every key against it and bisects on until the list fits.
-    With no `slots_ptr`, so many win that they are copied straight from the row, `WIDTH` elements at a time.
+    The bound is only a starting point: `finish` counts every key against it and searches on until the list fits.
+    With no `slots_ptr`, too many win for a list to pay: the network takes the whole row, or the winners are copied
+    straight from it, `WIDTH` elements at a time.
     """
     await_previous_launch()
     row, k = tl.program_id(0), dst.length
@@ -49,13 +51,13 @@ def block_kernel(
         x = load_padded(row_start, src, columns, columns < length, ORDER)
     if partials_ptr is not None:
         store_partial(partials_ptr, row, partial_of(x, sharpness, None), None)
-    if slots_ptr is None:
-        if LANES is None:
-            threshold, above = search_by_bytes(to_key(x, ORDER), k, x.dtype.primitive_bitwidth // 8)
-        else:
-            _, low, high = lane_maxima(x, k, ORDER, LANES, RUN)
-            probe = tl.where(k < length, just_below(low, high, x.dtype), low)
-            threshold, above = search(to_key(x, ORDER), low, high, probe, length, k, k, largest())
+    if slots_ptr is None and SORTED:
+        wins, best = columns < k, best_first(to_key(x, ORDER), columns, x.dtype.primitive_bitwidth)
+        values = load_padded(row_start, src, best, wins & (best < length), ORDER)
+        store_winners(values_ptr, indices_ptr, dst, row, columns, values, best, wins)
+    elif slots_ptr is None:
+        _, low, high = lane_maxima(x, k, ORDER, LANES, RUN)
+        threshold, ties = kth(x, low, high, length, k, ORDER)
         copy_winners(
             row_start,
             src,
@@ -65,7 +67,7 @@ def block_kernel(
             None,
             False,
             threshold,
-            k - above,
+            ties,
             values_ptr,
             indices_ptr,
             dst,
@@ -75,10 +77,7 @@ def block_kernel(
             WIDTH,
         )
     else:
-        if SORTED and WIDTH == BLOCK:  # the network takes the whole row
-            low, high = tl.zeros((), key_type(x.dtype)), tl.zeros((), key_type(x.dtype))
-        else:
-            low, high = bounds(x, k, x.dtype, ORDER, LANES, RUN)
+        low, high = bounds(x, k, x.dtype, ORDER, LANES, RUN)
         slots_ptr += row.to(tl.int64) * WIDTH
         finish(
             x,

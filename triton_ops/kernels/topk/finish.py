@@ -6,8 +6,8 @@ import triton.language as tl
 from triton_ops.kernels.topk.bitonic import LAST_SLOT, best_first
 from triton_ops.kernels.topk.collect import seat, store_winners
 from triton_ops.kernels.topk.loading import load_padded
-from triton_ops.kernels.topk.order import largest, to_key
-from triton_ops.kernels.topk.search import just_above, search
+from triton_ops.kernels.topk.order import to_key
+from triton_ops.kernels.topk.search import kth
 from triton_ops.kernels.topk.shortlist import shortlist
 from triton_ops.runtime.rows import Rows
 
@@ -62,8 +62,8 @@ def finish(
         columns = column_of(best_first(listed, slots, values.dtype.primitive_bitwidth), wins, chunks_ptr, skew, CHUNK)
         values = load_padded(row_start, src, columns, wins & (columns < length), ORDER)
     else:
-        threshold, above = search(listed, low, high, just_above(low, high), count, k, k, largest())
-        wins, place, _, _ = seat(listed, threshold, k - above, True)
+        threshold, ties = kth(values, low, high, count, k, ORDER)
+        wins, place, _, _ = seat(listed, threshold, ties, True)
     if columns_ptr is not None:
         columns = tl.load(columns_ptr + columns, wins & (columns < length))
     store_winners(values_ptr, indices_ptr, dst, row, place, values, columns, wins)

@@ -7,7 +7,7 @@ earlier bands and of the earlier segments in its own, so a program adds up few c
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.hints import await_previous_launch
+from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, readable_length, row_and_part, row_offset
 from triton_ops.kernels.topk.bar import guess_bar, load_group, mark
 from triton_ops.kernels.topk.order import as_key

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels.exponentials import partial_of, store_partial
-from triton_ops.kernels.hints import await_previous_launch
+from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_offset
 from triton_ops.kernels.topk.loading import load_between, load_padded
 from triton_ops.kernels.topk.order import best_key, key_type, to_key

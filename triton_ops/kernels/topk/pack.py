@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.hints import await_previous_launch
+from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import at, readable_length, row_and_part, row_length, row_offset, start_of, widened
 from triton_ops.runtime.rows import Rows
 

@@ -6,7 +6,7 @@ Every algorithm reads such a row as if it went on in padding, which loses every 
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.hints import await_previous_launch
+from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import places_of, readable_length
 from triton_ops.kernels.topk.collect import store_winners
 from triton_ops.kernels.topk.order import unsigned_type

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.hints import await_previous_launch
 from triton_ops.kernels.layout import spread
+from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, readable_length, row_offset
 from triton_ops.kernels.topk.finish import finish
 from triton_ops.kernels.topk.loading import load_between

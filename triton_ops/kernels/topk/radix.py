@@ -15,8 +15,8 @@ With `totals_ptr`, a row that has a list of candidates (see `bar.py`) is read fr
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.hints import await_previous_launch
 from triton_ops.kernels.histogram import BINS, histogram
+from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import at, readable_length, row_and_part, row_offset
 from triton_ops.kernels.topk.collect import copy_winners
 from triton_ops.kernels.topk.loading import load_padded
@@ -82,7 +82,7 @@ def _count(
         # Keys above `top` wrap around to a depth beyond the buckets.
         depth = top - to_key(load_padded(origin, src, columns, columns < readable, ORDER), ORDER)
         buckets = tl.where(columns < length, tl.minimum(depth >> shift, BINS).to(tl.int32), BINS)
-        counts += histogram(buckets)
+        counts += histogram(buckets, origin.dtype.element_ty)
         if ENCLOSES:
             shallowest = tl.minimum(shallowest, tl.min(depth))
             deepest = tl.maximum(deepest, tl.max(tl.where(buckets < BINS, depth, 0)))

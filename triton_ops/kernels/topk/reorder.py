@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.hints import await_previous_launch
+from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import row_and_part
 from triton_ops.kernels.topk.collect import store_winners
 from triton_ops.kernels.topk.order import to_key
@@ -16,10 +16,13 @@ def sort_keys_kernel(
 ) -> None:
     """Signed keys that ascend from best to worst. torch cannot sort the values themselves: it misplaces some NaNs."""
     await_previous_launch()
-    KEY_BITS: tl.constexpr = winners_ptr.dtype.element_ty.primitive_bitwidth
-    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    keys = to_key(tl.load(winners_ptr + place, place < total), ORDER)
-    tl.store(keys_ptr + place, keys ^ ((1 << (KEY_BITS - 1)) - 1), place < total)
+    FLIP: tl.constexpr = (1 << (winners_ptr.dtype.element_ty.primitive_bitwidth - 1)) - 1
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    place = start + tl.arange(0, BLOCK)
+    if start + BLOCK <= total:  # a mask would make the loads one element wide
+        tl.store(keys_ptr + place, to_key(tl.load(winners_ptr + place), ORDER) ^ FLIP)
+    else:
+        tl.store(keys_ptr + place, to_key(tl.load(winners_ptr + place, place < total), ORDER) ^ FLIP, place < total)
 
 
 @triton.jit

@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.hints import await_previous_launch
+from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, readable_length, row_offset
 from triton_ops.kernels.topk.bar import guess_bar, load_group, mark
 from triton_ops.kernels.topk.collect import copy_winners
 from triton_ops.kernels.topk.finish import finish
 from triton_ops.kernels.topk.loading import load_between, load_padded
-from triton_ops.kernels.topk.order import key_type, largest, to_key
-from triton_ops.kernels.topk.search import just_above, search
+from triton_ops.kernels.topk.order import key_type, to_key
+from triton_ops.kernels.topk.search import kth
 from triton_ops.kernels.topk.words import count_bits, pop_bit
 from triton_ops.runtime.rows import Rows
 
@@ -73,9 +73,7 @@ def _keep_best(
 ) -> tl.tensor:
     """Copies the k best candidates in index order, and returns a key that they all reach."""
     x, low, high = _listed(candidates_ptr, listed, count, ORDER, CAPACITY)
-    k = tl.minimum(k, count)
-    threshold, above = search(to_key(x, ORDER), low, high, just_above(low, high), count, k, k, largest())
-    ties = k - above
+    threshold, ties = kth(x, low, high, count, tl.minimum(k, count), ORDER)
     copy_winners(
         candidates_ptr,
         listed,

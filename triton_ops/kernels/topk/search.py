@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels.histogram import BINS, histogram
-from triton_ops.kernels.topk.order import best_key, count_above, largest
+from triton_ops.kernels.topk.order import best_key, count_above, largest, to_key
 
 _INTERPOLATED_ROUNDS = tl.constexpr(8)
+_FEWEST_FOR_HISTOGRAMS = tl.constexpr(512)
 
 
 @triton.jit
@@ -41,21 +42,6 @@ def search(
 
 
 @triton.jit
-def search_by_bytes(keys: tl.tensor, k: tl.tensor, BYTES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The k-th best key and how many exceed it, by one histogram a byte.
-
-    It is for the middle of a row of floats. Their keys leave a vast gap around zero, where `search` takes 25 rounds.
-    """
-    top, above = tl.full((), 256**BYTES - 1, keys.dtype), 0
-    for byte in tl.static_range(BYTES - 1, -1, -1):
-        # Keys above `top` wrap around to a depth beyond the bins.
-        reached = above + tl.cumsum(histogram(tl.minimum((top - keys) >> (8 * byte), BINS).to(tl.int32)))
-        top -= tl.sum((reached < k).to(tl.int32)).to(top.dtype) << (8 * byte)
-        above = tl.max(tl.where(reached < k, reached, above))
-    return top, above
-
-
-@triton.jit
 def just_above(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """The first probe where `low` is a bound, which is seldom far off."""
     return low + ((high - low) >> 4)
@@ -68,6 +54,30 @@ def just_below(low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr) -> tl.tenso
     if DTYPE.is_floating():
         step = tl.minimum(step, tl.full((), 3 << (DTYPE.fp_mantissa_width - 1), step.dtype))
     return high - step
+
+
+@triton.jit
+def kth(x: tl.tensor, low: tl.tensor, high: tl.tensor, count: tl.tensor, k: tl.tensor, ORDER: tl.constexpr) -> tl.tuple:
+    """A key, and how many elements that equal it make up k with the better ones. About `count` reach `low`.
+
+    Among many elements, `search` can take a dozen rounds to land between two neighbours, and twice that to cross the
+    gap that the keys of floats leave around zero. Histograms take one round for each byte of the range.
+    """
+    keys = to_key(x, ORDER)
+    if x.numel < _FEWEST_FOR_HISTOGRAMS:
+        top, above = search(keys, low, high, just_above(low, high), count, k, k, largest())
+    else:
+        exponent = (high - low).to(tl.float32).to(tl.int32, bitcast=True) >> 23
+        top, above, bits = high, 0, tl.minimum(tl.maximum(exponent - 126, 0), x.dtype.primitive_bitwidth)
+        while bits > 0:
+            bits = tl.maximum(bits - 8, 0)
+            # Keys above `top` wrap around to a depth beyond the bins.
+            bins = tl.minimum((top - keys) >> bits.to(top.dtype), BINS).to(tl.int32)
+            reached = above + tl.cumsum(histogram(bins, x.dtype))
+            # One reduction finds the last bin that falls short:  | what it reaches | its number + 1, 9 bits |
+            last = tl.max(tl.where(reached < k, (reached << 9) + tl.arange(0, BINS) + 1, above << 9))
+            top, above = top - ((last & 511).to(top.dtype) << bits.to(top.dtype)), last >> 9
+    return top, k - above
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels.exponentials import partial_of, store_partial
-from triton_ops.kernels.hints import await_previous_launch
+from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import readable_length, start_of, widened
 from triton_ops.kernels.topk.bitonic import log2
 from triton_ops.kernels.topk.collect import store_winners

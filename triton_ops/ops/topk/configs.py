@@ -63,8 +63,8 @@ class Problem:
     @property
     def network(self) -> int | None:
         """The width of the bitonic network that sorts the winners, if they are to be sorted and one can."""
-        # Any wider takes too long to compile, and with many rows `torch.sort` is faster.
-        widest = 256 if self.dtype.itemsize == 8 else 2048 if self.is_latency_bound else 1024
+        # Any wider takes too long to compile.
+        widest = 256 if self.dtype.itemsize == 8 else 4096
         if not self.sorted or self.k > widest:
             return None
         # Slack spares the bisection its last rounds, but a wide network costs more than they do.

@@ -28,7 +28,8 @@ def _warps(problem: Problem, keys: int, per_thread: int) -> int:
     if problem.dtype.itemsize == 8:
         per_thread //= 2
     # The network is unrolled, so its share of each thread sets the time to compile.
-    threads = max(keys // per_thread, (problem.network or 0) // (1 if problem.dtype.itemsize == 8 else 2))
+    places = 1 if problem.is_latency_bound or problem.dtype.itemsize == 8 else 16
+    threads = max(keys // per_thread, (problem.network or 0) // places)
     fewest = clamp(threads // WARP, 1, MAX_WARPS)
     return max(fewest, clamp(keys // (WARP * 16), 1, 8)) if problem.is_latency_bound else fewest
 
@@ -105,7 +106,7 @@ def sampling(problem: Problem, size: int, split: bool) -> Sample:
         return Sample(size, group_of(1, 4, _streamed_per_thread(problem) // 2), 8, split)
     warps = _warps(problem, max(capacity, 0 if split else size), 32)
     if split:
-        return Sample(size, group_of(1, 4, _streamed_per_thread(problem) // 2), max(warps, 8), split)
+        return Sample(size, group_of(1, 4, _streamed_per_thread(problem) // 2), MAX_WARPS if problem.is_latency_bound else max(warps, 4), split)
     warps = max(warps, MAX_WARPS if problem.rows < 3 * problem.multiprocessors else 4)
     return Sample(size, group_of(1, min(warps, 8), _streamed_per_thread(problem)), warps, split)
 
@@ -118,7 +119,7 @@ def _sample(problem: Problem) -> Sample | None:
     if 8 * problem.k > problem.n:
         return None
     if problem.rows >= problem.multiprocessors:
-        fused = sampling(problem, 2048 if problem.n <= 48 * problem.k else 4096, split=False)
+        fused = sampling(problem, 4096, split=False)
         if fused.fits(problem):
             return fused
     config = sampling(problem, 8192 if problem.rows < problem.multiprocessors else 4096, split=True)

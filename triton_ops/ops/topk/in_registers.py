@@ -1,7 +1,6 @@
 """The launches of the algorithms whose rows, or whose rows' maxima, fit in one program."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -14,7 +13,6 @@ from triton_ops.ops.topk.operands import COPY_WARPS, Operands, lengths_of, readi
 from triton_ops.runtime.device import MAX_WARPS, WARP
 from triton_ops.runtime.integers import ceil_div, ceil_pow2
 from triton_ops.runtime.plan import Buffer, Scratch, Step, launch
-from triton_ops.runtime.rows import VECTOR_BYTES
 
 _WORD = 32  # slots in a word of the shortlist's bit mask, and so the least that a block may hold
 
@@ -46,17 +44,16 @@ def _lanes(problem: Problem, block: int, warps: int, vector: int) -> dict[str, i
 def _shortlist(problem: Problem, keys: int, scratch: Scratch) -> tuple[Buffer, int]:
     """The buffer and the `WIDTH` that `finish` needs."""
     width = min(problem.shortlist, keys)
-    return scratch.take(torch.uint16, problem.rows * width, vectors=problem.sorted), width
+    return scratch.take(torch.uint16, problem.rows * width, vectors=False), width
 
 
 def block_steps(problem: Problem, config: Block, operands: Operands, scratch: Scratch) -> list[Step]:
     block = max(ceil_pow2(problem.n), _WORD)
-    lanes: dict[str, Any] = _lanes(problem, block, config.warps, problem.src.align.value)
     if problem.copies_from_row:
         slots, width = None, min(4 * WARP * config.warps, block)
-        fills_vectors = block * problem.dtype.itemsize >= VECTOR_BYTES * WARP * config.warps
-        if problem.dtype.is_floating_point and block >= 1024 and fills_vectors:
-            lanes["LANES"] = None
+    elif problem.shortlist >= block:
+        slots, width = None, block
+        operands = operands._replace(input=replace(operands.input, alignment=0))  # see `Scratch.take`
     else:
         slots, width = _shortlist(problem, block, scratch)
     step = launch(
@@ -70,7 +67,7 @@ def block_steps(problem: Problem, config: Block, operands: Operands, scratch: Sc
         ORDER=problem.order,
         SORTED=problem.sorted,
         WIDTH=width,
-        **lanes,
+        **_lanes(problem, block, config.warps, problem.src.align.value),
     )
     per_thread = block // (WARP * config.warps)
     if problem.dtype.itemsize == 2 and not problem.sorted and config.warps >= 4 and per_thread >= 64:
@@ -111,7 +108,7 @@ def prune_steps(problem: Problem, config: Prune, operands: Operands, scratch: Sc
         config.warps,
         *operands[:3],
         maxima,
-        scratch.take(torch.uint16, problem.rows * chosen),
+        scratch.take(torch.uint16, problem.rows * chosen, vectors=False),
         slots,
         operands.lengths,
         problem.src,

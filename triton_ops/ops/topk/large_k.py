@@ -31,10 +31,10 @@ _WHOLE_ROWS = _Lists()
 
 def sample_steps(problem: Problem, config: Sample, operands: Operands, scratch: Scratch) -> list[Step]:
     rows, capacity = problem.rows, config.capacity(problem)
+    width = problem.network and min(problem.network, capacity)
+    vectors = not config.split and width != capacity
     column_dtype = torch.int32 if config.split else problem.column_dtype
-    columns, candidates = (
-        scratch.take(dtype, rows * capacity, vectors=not config.split) for dtype in (column_dtype, problem.dtype)
-    )
+    columns, candidates = (scratch.take(dtype, rows * capacity, vectors) for dtype in (column_dtype, problem.dtype))
     lists = _Lists(columns, candidates, None, capacity)
     steps: list[Step] = []
     if config.split:
@@ -43,19 +43,18 @@ def sample_steps(problem: Problem, config: Sample, operands: Operands, scratch: 
     if capacity > problem.max_block:
         radix = Radix(clamp(2 * problem.multiprocessors // rows, 1, 256), config.warps)
         return steps + radix_steps(problem, radix, operands, scratch, lists)
-    width = problem.network and min(problem.network, capacity)
     selecting = launch(
         sample_kernel,
         rows,
         config.warps,
         *operands[:3],
         *(lists.candidates, lists.columns, lists.totals),
-        scratch.take(torch.uint16, rows * width) if width else None,
+        scratch.take(torch.uint16, rows * width, vectors=False) if width else None,
         *(
             operands.lengths,
             problem.src,
             lengths_of(problem),
-            packed_rows(rows, capacity, 1 if config.split else problem.vector),
+            packed_rows(rows, capacity, problem.vector if vectors else 1),
             problem.dst,
         ),
         ORDER=problem.order,

@@ -114,7 +114,7 @@ def _objection(config: Config, problem: Problem) -> str | None:
 def _overloads_threads(config: Config, problem: Problem) -> bool:
     """Kernels are unrolled, so past these shares they spill and take several times as long to compile."""
     is_wide = problem.dtype.itemsize == 8
-    most_keys, most_places = (64, 2) if is_wide else (128, 4)
+    most_keys, most_places = (64, 2) if is_wide else (128, 16)
     if isinstance(config, Radix):
         return False
     if isinstance(config, Nested):

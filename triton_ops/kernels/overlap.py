@@ -1,0 +1,18 @@
+"""Launches that start before the previous one ends, which NVIDIA calls programmatic dependent launch."""
+
+import triton
+import triton.language as tl
+
+from triton_ops.kernels.target import is_hopper_or_later
+
+
+@triton.jit
+def await_previous_launch() -> None:
+    """A launch that `overlaps` must call this before it touches what an earlier one writes.
+
+    It also lets the next launch start early, which hides about 0.6 µs between the two. Nothing spins: the hardware
+    starts that launch only when all programs of this one have started.
+    """
+    if is_hopper_or_later():
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
