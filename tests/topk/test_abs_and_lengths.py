@@ -74,7 +74,7 @@ def test_lengths_on_every_algorithm(case, dtype, largest, sorted, layout):
         check(input.T.contiguous().T if layout == "strided" else input, k, largest, sorted, lengths=lengths)
 
 
-def test_lengths_with_more_winners_than_the_network_sorts():
+def test_lengths_with_more_winners_than_the_threads_can_sort():
     with pinned("topk", Block(warps=4)):
         check(torch.randn(2, 2500, device=DEVICE), 2100, by="abs", lengths=torch.tensor([700, 2400], device=DEVICE))
 

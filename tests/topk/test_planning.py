@@ -57,6 +57,33 @@ def test_scratch_stays_under_15_percent(dtype):
         assert plan.scratch_bytes < 0.15 * rows * n * dtype.itemsize, plan
 
 
+@pytest.mark.parametrize("dtype", WIDTHS[1:], ids=str)
+@pytest.mark.parametrize("sorted", [True, False], ids=["sorted", "unsorted"])
+def test_memory_grows_in_proportion(dtype, sorted):
+    """Scratch memory is at most a small multiple of the input and the result together, whatever the algorithm."""
+    for rows, n in itertools.product([1, 100, 10**4], [10**power for power in range(3, 8)]):
+        for k in (1, 100, n // 100, n // 10, n // 2, n):
+            data = rows * (n * dtype.itemsize + k * (dtype.itemsize + 8))
+            assert plan_for((rows, n), k, dtype, sorted=sorted).scratch_bytes < 2 * data
+
+
+def test_only_later_launches_overlap_and_never_the_one_that_guards_the_input():
+    launches = plan_for((2**17, 32), 2048, dim=0, sorted=False).launches
+    assert [(step.kernel.__name__, step.overlaps) for step in launches] == [
+        ("pack_kernel", False),
+        ("bar_kernel", False),
+        ("mark_kernel", True),
+        ("list_kernel", True),
+        ("sample_kernel", True),
+    ]
+    assert not plan_for((1, 2**20), 2**19).launches[-1].overlaps  # it follows torch's sort
+
+
+def test_a_config_with_too_few_warps_for_the_network_leaves_the_sort_to_torch():
+    assert "in torch" in str(plan_for((2, 8192), 3000, config=Block(warps=4)))
+    assert "in torch" not in str(plan_for((2, 8192), 3000, config=Block(warps=8)))
+
+
 def sizes(most_bits):
     return st.integers(0, most_bits).flatmap(lambda bits: st.integers(2**bits // 2 + 1, 2**bits))
 

@@ -56,7 +56,8 @@ def _warps(problem: topk.Problem, keys: int) -> list[int]:
     """Many rows want few warps, because every warp repeats the steps that are not per key."""
     fewest_keys, most_keys = (2, 32) if problem.is_latency_bound else (16, 128)
     most = max(keys // (fewest_keys * WARP), (problem.network or 0) // WARP)
-    return _powers(min(keys // (most_keys * WARP), MAX_WARPS), clamp(most, 1, MAX_WARPS))
+    fewest = max(keys // most_keys, (problem.network or 0) // problem.most_places) // WARP
+    return _powers(min(fewest, MAX_WARPS), clamp(most, 1, MAX_WARPS))
 
 
 def _chunks(problem: topk.Problem) -> list[int]:

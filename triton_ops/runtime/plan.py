@@ -60,7 +60,7 @@ class Launch:
     scalars: tuple[Any, ...]
     constants: tuple[Any, ...]
     max_registers: int | None = None  # a thread's, on NVIDIA GPUs
-    overlaps: bool = False  # whether it may start before the launch before it ends. See `kernels/overlap.py`
+    overlaps: bool = False  # whether it may start before the previous one ends. See `kernels/overlap.py`
 
     def __str__(self) -> str:
         names = self.kernel.arg_names[-len(self.constants) :]

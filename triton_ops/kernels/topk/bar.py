@@ -16,7 +16,7 @@ from triton_ops.kernels.topk.search import just_below, lane_maxima, search
 from triton_ops.kernels.topk.words import low_bits, words_above, words_reaching
 from triton_ops.runtime.rows import Rows
 
-# Standard deviations by which the bar errs on the low side. One row in 50,000 then has fewer than k candidates.
+# Standard deviations by which the bar errs on the low side. About one row in 30,000 then has too few candidates.
 MARGIN = tl.constexpr(4)
 
 

@@ -71,11 +71,11 @@ def prune_kernel(
     length = readable_length(src, lengths_ptr, lengths, row)
     row_start = input_ptr + row_offset(src, row)
     origin, skew = aligned_start(row_start, src)
-    chunks = chunks // 16 * 16  # already so, but now the compiler knows
     chunks_ptr += row.to(tl.int64) * CHOSEN
     slots_ptr += row.to(tl.int64) * WIDTH
 
     if GROUP is None:
+        chunks = chunks // 16 * 16  # already so, but now the compiler knows
         maxima_ptr += row.to(tl.int64) * chunks
         maxima = as_key(tl.load(maxima_ptr + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < chunks, other=0))
     else:

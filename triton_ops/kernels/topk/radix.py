@@ -25,7 +25,7 @@ from triton_ops.runtime.rows import Rows
 
 TALLY_SIZE = tl.constexpr(BINS + 1)  # a segment's own tally goes on past the last bucket
 OWN_KEYS = tl.constexpr(3)
-_GRAIN = tl.constexpr(2048)  # segments are multiples of this
+GRAIN = tl.constexpr(2048)  # segments are multiples of this
 
 
 @triton.jit
@@ -57,7 +57,7 @@ def _segment(
         if total > 0:
             row_start, length = candidates_ptr + row.to(tl.int64) * capacity, total
     padded = length if lengths_ptr is None else tl.maximum(length, k)
-    share = (((padded - 1) // segments // _GRAIN).to(tl.int64) + 1) * _GRAIN
+    share = (((padded - 1) // segments // GRAIN).to(tl.int64) + 1) * GRAIN
     start = segment * share
     taken, readable = tl.minimum(padded - start, share), tl.minimum(length - start, share)
     return row_start, start, tl.maximum(taken, 0).to(tl.int32), tl.maximum(readable, 0).to(tl.int32)

@@ -16,11 +16,9 @@ from triton_ops.ops.fused.mask import TopkMaskCall
 from triton_ops.ops.fused.route import SCORES, RouteCall, Tokens
 from triton_ops.ops.fused.streaming import Pass, Stream
 from triton_ops.ops.topk.configs import Tile
-from triton_ops.ops.topk.tuning import TOPK, selections
-from triton_ops.runtime.device import WARP
+from triton_ops.ops.topk.tuning import TOPK, overload, selections
 from triton_ops.runtime.integers import ceil_pow2
 
-_MOST_PER_THREAD = 128
 _MOST_PER_BLOCK = 16384  # `rivals_kernel` counts a block in 31 bits, with a flag above the lower 16
 
 
@@ -68,7 +66,7 @@ def _stream_objection(config: Stream, whole: Pass) -> str | None:
         return f"block is above {_MOST_PER_BLOCK}"
     if config.block < min(ceil_pow2(whole.rows.length), 16):
         return "block must be at least 16, or hold a whole row"
-    return malformation(config) or _overload(config.rows * config.block, config.warps, whole.dtype)
+    return malformation(config) or overload(config.rows * config.block, config.warps, whole.dtype)
 
 
 def _stream_suits(config: Stream, whole: Pass) -> bool:
@@ -86,13 +84,7 @@ def _tile_objection(config: Tile, tokens: Tokens) -> str | None:
     if config.span > tokens.experts.slots_per_group:
         return f"span is above {tokens.experts.slots_per_group}, the experts in a group rounded up to a power of two"
     # The tile holds logits, scores and keys of up to 64 bits.
-    return malformation(config) or _overload(config.rows * tokens.experts.slots, config.warps, torch.float64)
-
-
-def _overload(elements: int, warps: int, dtype: torch.dtype) -> str | None:
-    if elements > _MOST_PER_THREAD // (2 if dtype.itemsize == 8 else 1) * WARP * warps:
-        return "it gives each thread more than its registers hold; it needs more warps or smaller blocks"
-    return None
+    return malformation(config) or overload(config.rows * tokens.experts.slots, config.warps, torch.float64)
 
 
 class _Rules(NamedTuple):

@@ -14,6 +14,7 @@ from triton_ops.runtime.rows import VECTOR_BYTES, Rows, packed_rows
 
 MAX_TILE_BLOCK = 1024
 MAX_TILE_K = 32
+SCRATCH_LIMIT = 0.15
 
 
 class Lengths(NamedTuple):
@@ -72,6 +73,11 @@ class Problem:
         return clamp(ceil_pow2(self.k + slack), WARP, widest)
 
     @property
+    def most_places(self) -> int:
+        """Of the network, in one thread."""
+        return 2 if self.dtype.itemsize == 8 else 16
+
+    @property
     def shortlist(self) -> int:
         """The most keys that go on to the last step of a selection."""
         return self.network or max(ceil_pow2(self.k + self.k // 3), WARP)
@@ -80,6 +86,11 @@ class Problem:
     def copies_from_row(self) -> bool:
         """Whether so many win, in index order, that a block gains nothing by listing them first."""
         return self.network is None and 4 * self.shortlist > ceil_pow2(self.n)
+
+    @property
+    def has_scratch_limit(self) -> bool:
+        """Whether scratch memory is promised to stay under `SCRATCH_LIMIT` of the input."""
+        return self.n >= 16384 and self.k <= 128
 
     @property
     def max_skew(self) -> int:
@@ -92,6 +103,7 @@ class Problem:
 
     @property
     def column_dtype(self) -> torch.dtype:
+        """The narrowest that holds a column."""
         return torch.uint16 if self.n <= 2**16 else torch.int32 if self.n <= 2**31 else torch.int64
 
     def chunks(self, chunk: int) -> int:
@@ -201,8 +213,11 @@ class Sample:
         most = rank + (MARGIN.value if self.split else 1) * math.sqrt(rank)
         return max(ceil_pow2(math.ceil(most * problem.n / self.size)), 64)
 
+    def ends_in_radix(self, problem: Problem) -> bool:
+        return self.capacity(problem) > problem.max_block
+
     def fits(self, problem: Problem) -> bool:
-        has_room = self.split or self.capacity(problem) <= problem.max_block
+        has_room = self.split or not self.ends_in_radix(problem)
         is_well_formed = self.size >= 64 and self.group >= 32
         return is_well_formed and has_room and self.capacity(problem) < problem.n <= 2**30
 
@@ -219,3 +234,10 @@ class Radix:
 
 
 Config = Tile | Block | Prune | Nested | Sample | Radix
+
+
+def can_sort(config: Block | Prune | Sample | Radix, problem: Problem) -> bool:
+    """Whether its own network can sort the winners. It is unrolled, so a thread takes only so many places."""
+    if isinstance(config, Radix) or (isinstance(config, Sample) and config.ends_in_radix(problem)):
+        return False
+    return problem.network is not None and problem.network <= problem.most_places * WARP * config.warps

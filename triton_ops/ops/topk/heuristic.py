@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from triton_ops.ops.topk.configs import Block, Config, Nested, Problem, Prune, Radix, Sample, Tile
+from triton_ops.ops.topk.operands import COPY_WARPS
 from triton_ops.runtime.device import MAX_WARPS, WARP
 from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp, floor_pow2
 
@@ -18,7 +19,7 @@ def choose_config(problem: Problem) -> Config:
 
 
 def _in_registers(problem: Problem) -> Config | None:
-    # Pruning for so large a k keeps a quarter of the row. That only saves time where it leaves fewer warps to sort.
+    # Pruning for so large a k keeps much of the row, and only pays where many rows are sorted.
     prefers_block = problem.k > 128 and (problem.network is None or problem.is_latency_bound)
     return _tile(problem) or (prefers_block and _block(problem)) or _prune(problem) or _block(problem)
 
@@ -27,8 +28,7 @@ def _warps(problem: Problem, keys: int, per_thread: int) -> int:
     """As few as the registers allow, because every warp repeats the steps that are not per key."""
     if problem.dtype.itemsize == 8:
         per_thread //= 2
-    # The network is unrolled, so its share of each thread sets the time to compile.
-    places = 1 if problem.is_latency_bound or problem.dtype.itemsize == 8 else 16
+    places = 1 if problem.is_latency_bound else problem.most_places
     threads = max(keys // per_thread, (problem.network or 0) // places)
     fewest = clamp(threads // WARP, 1, MAX_WARPS)
     return max(fewest, clamp(keys // (WARP * 16), 1, 8)) if problem.is_latency_bound else fewest
@@ -94,25 +94,18 @@ def _prune(problem: Problem) -> Prune | None:
 
 def _nested(problem: Problem) -> Nested | None:
     chunk = balanced_chunk(problem, ceil_pow2(problem.n))
-    if 4 * problem.k * chunk > problem.n:
-        return None
-    return Nested(chunk, _group(problem, chunk, 4))
+    return Nested(chunk, _group(problem, chunk, 4)) if 4 * problem.k * chunk <= problem.n else None
 
 
 def sampling(problem: Problem, size: int, split: bool) -> Sample:
     """With the warps that its candidates need."""
-    capacity = Sample(size, 1, 1, split).capacity(problem)
-    if capacity > problem.max_block:
-        return Sample(size, group_of(1, 4, _streamed_per_thread(problem) // 2), 8, split)
-    warps = _warps(problem, max(capacity, 0 if split else size), 32)
-    if split:
-        return Sample(size, group_of(1, 4, _streamed_per_thread(problem) // 2), MAX_WARPS if problem.is_latency_bound else max(warps, 4), split)
-    warps = max(warps, MAX_WARPS if problem.rows < 3 * problem.multiprocessors else 4)
-    return Sample(size, group_of(1, min(warps, 8), _streamed_per_thread(problem)), warps, split)
-
-
-def _streamed_per_thread(problem: Problem) -> int:
-    return 32 if problem.dtype.itemsize == 8 else 64
+    per_thread = 32 if problem.dtype.itemsize == 8 else 64
+    config = Sample(size, group=COPY_WARPS * WARP * per_thread // 2, warps=8, split=split)
+    if config.ends_in_radix(problem):
+        return config
+    fewest = MAX_WARPS if problem.rows < 3 * problem.multiprocessors else 4
+    warps = max(_warps(problem, config.capacity(problem), 32), fewest)
+    return replace(config, warps=warps, group=config.group if split else min(warps, 8) * WARP * per_thread)
 
 
 def _sample(problem: Problem) -> Sample | None:

@@ -71,9 +71,8 @@ def block_steps(problem: Problem, config: Block, operands: Operands, scratch: Sc
     )
     per_thread = block // (WARP * config.warps)
     if problem.dtype.itemsize == 2 and not problem.sorted and config.warps >= 4 and per_thread >= 64:
-        step = replace(
-            step, max_registers=per_thread
-        )  # left alone, ptxas takes half as many again, which costs 10 to 35%
+        # Left alone, ptxas takes up to half as many again, which costs 10 to 35%.
+        step = replace(step, max_registers=per_thread)
     return [step]
 
 
@@ -95,12 +94,9 @@ def maxima_step(problem: Problem, config: Prune | Nested, operands: Operands, ma
 
 
 def prune_steps(problem: Problem, config: Prune, operands: Operands, scratch: Scratch) -> list[Step]:
-    chunks = problem.chunks(config.chunk)
     chosen = max(ceil_pow2(problem.k), _WORD // config.chunk)
-    maxima, block = (
-        take_maxima(problem, config.chunk, scratch) if config.split else None,
-        max(config.block(problem), _WORD),
-    )
+    maxima = take_maxima(problem, config.chunk, scratch) if config.split else None
+    block = max(config.block(problem), _WORD)
     slots, width = _shortlist(problem, chosen * config.chunk, scratch)
     step = launch(
         prune_kernel,
@@ -114,7 +110,7 @@ def prune_steps(problem: Problem, config: Prune, operands: Operands, scratch: Sc
         problem.src,
         lengths_of(problem),
         problem.dst,
-        chunks,
+        problem.chunks(config.chunk),
         ORDER=problem.order,
         SORTED=problem.sorted,
         CHUNK=config.chunk,

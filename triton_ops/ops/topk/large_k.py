@@ -7,7 +7,14 @@ import torch
 
 from triton_ops.kernels.histogram import BINS
 from triton_ops.kernels.topk.listing import BAND, bar_kernel, list_kernel, mark_kernel
-from triton_ops.kernels.topk.radix import OWN_KEYS, TALLY_SIZE, clear_kernel, radix_collect_kernel, radix_count_kernel
+from triton_ops.kernels.topk.radix import (
+    GRAIN,
+    OWN_KEYS,
+    TALLY_SIZE,
+    clear_kernel,
+    radix_collect_kernel,
+    radix_count_kernel,
+)
 from triton_ops.kernels.topk.sample import sample_kernel
 from triton_ops.ops.topk.configs import Problem, Radix, Sample
 from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS, Operands, lengths_of
@@ -31,43 +38,36 @@ _WHOLE_ROWS = _Lists()
 
 def sample_steps(problem: Problem, config: Sample, operands: Operands, scratch: Scratch) -> list[Step]:
     rows, capacity = problem.rows, config.capacity(problem)
-    width = problem.network and min(problem.network, capacity)
-    vectors = not config.split and width != capacity
+    vectors = not config.split and (problem.network or 0) < capacity
     column_dtype = torch.int32 if config.split else problem.column_dtype
     columns, candidates = (scratch.take(dtype, rows * capacity, vectors) for dtype in (column_dtype, problem.dtype))
-    lists = _Lists(columns, candidates, None, capacity)
-    steps: list[Step] = []
-    if config.split:
-        lists = lists._replace(totals=scratch.take(torch.int32, rows))
-        steps = _listing(problem, config, operands, lists, scratch)
-    if capacity > problem.max_block:
+    lists = _Lists(columns, candidates, scratch.take(torch.int32, rows) if config.split else None, capacity)
+    listing = _listing(problem, config, operands, lists, scratch) if config.split else []
+    if config.ends_in_radix(problem):
+        # More segments than a list needs, for the rare row that has none.
         radix = Radix(clamp(2 * problem.multiprocessors // rows, 1, 256), config.warps)
-        return steps + radix_steps(problem, radix, operands, scratch, lists)
+        return listing + radix_steps(problem, radix, operands, scratch, lists)
+
+    threads, width = WARP * config.warps, problem.network and min(problem.network, capacity)
+    slots = scratch.take(torch.uint16, rows * width, vectors=False) if width else None
+    listed = packed_rows(rows, capacity, problem.vector if vectors else 1)
     selecting = launch(
         sample_kernel,
         rows,
         config.warps,
-        *operands[:3],
-        *(lists.candidates, lists.columns, lists.totals),
-        scratch.take(torch.uint16, rows * width, vectors=False) if width else None,
-        *(
-            operands.lengths,
-            problem.src,
-            lengths_of(problem),
-            packed_rows(rows, capacity, problem.vector if vectors else 1),
-            problem.dst,
-        ),
+        *(*operands[:3], candidates, columns, lists.totals, slots, operands.lengths),
+        *(problem.src, lengths_of(problem), listed, problem.dst),
         ORDER=problem.order,
         SAMPLE=None if config.split else config.size,
         RUN=config.run,
-        GROUP=16 * WARP * config.warps if config.split else config.group,
+        GROUP=16 * threads if config.split else config.group,
         CAPACITY=capacity,
-        STEP=min(capacity, (8 if config.split else 4) * WARP * config.warps),
+        STEP=min(capacity, (8 if config.split else 4) * threads),
         WIDTH=width,
     )
     if not config.split and problem.dtype.itemsize <= 4 and config.warps >= 4:
         selecting = replace(selecting, max_registers=128)  # ptxas may spend 240 on the paths for a bad bar
-    return [*steps, selecting]
+    return [*listing, selecting]
 
 
 def _listing(problem: Problem, config: Sample, operands: Operands, lists: _Lists, scratch: Scratch) -> list[Step]:
@@ -96,7 +96,7 @@ def radix_steps(
 ) -> list[Step]:
     threads, width = WARP * config.warps, problem.dtype.itemsize
     block = threads * (16 if lists.totals or width == 8 or not problem.src.is_aligned else 32)
-    segments = min(config.segments, ceil_div(problem.n, 2048))
+    segments = min(config.segments, ceil_div(problem.n, 32768 if problem.has_scratch_limit else GRAIN.value))
     programs, counters = problem.rows * segments, problem.rows * width * BINS.value
     own = scratch.take(torch.uint64 if width == 8 else torch.uint32, programs * OWN_KEYS.value)
     tallies = scratch.take(torch.int32, programs * TALLY_SIZE.value)

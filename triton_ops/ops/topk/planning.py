@@ -12,7 +12,7 @@ from triton_ops.kernels.topk.pack import pack_kernel
 from triton_ops.kernels.topk.padding import padding_kernel
 from triton_ops.kernels.topk.reorder import permute_kernel, sort_keys_kernel
 from triton_ops.ops.tensors import buffer_of
-from triton_ops.ops.topk.configs import Block, Config, Nested, Problem, Prune, Radix, Sample, Tile
+from triton_ops.ops.topk.configs import Block, Config, Nested, Problem, Prune, Radix, Sample, Tile, can_sort
 from triton_ops.ops.topk.heuristic import choose_config
 from triton_ops.ops.topk.in_registers import block_steps, maxima_step, prune_steps, take_maxima, tile_steps
 from triton_ops.ops.topk.large_k import radix_steps, sample_steps
@@ -22,6 +22,7 @@ from triton_ops.runtime.plan import Buffer, Launch, Plan, Scratch, Step, TorchCa
 from triton_ops.runtime.rows import packed_rows, places_grid
 
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WIDE_BLOCK = 4 * COPY_BLOCK
 
 
 def plan_topk(problem: Problem, config: Config | None = None) -> Plan:
@@ -40,14 +41,11 @@ def topk_steps(problem: Problem, config: Config, operands: Operands, scratch: Sc
     steps = _steps(problem, config, operands, scratch)
     if problem.lengths:
         steps.append(_padding(problem, operands))
-    import os
-
-    if os.environ.get("NOPDL"):
-        return steps
     return [steps[0], *(_overlapping(step) if isinstance(before, Launch) else step for before, step in pairwise(steps))]
 
 
 def _overlapping(step: Step) -> Step:
+    """`bar_kernel` waits in full, so that the input is complete for `mark_kernel`, which reads it early."""
     return replace(step, overlaps=True) if isinstance(step, Launch) and step.kernel is not bar_kernel else step
 
 
@@ -79,10 +77,7 @@ def _steps(problem: Problem, config: Config, operands: Operands, scratch: Scratc
         return _nested(problem, config, operands, scratch)
     if _packs(problem, config):
         return _pack_then_select(problem, config, operands, scratch)
-    ends_in_radix = isinstance(config, Radix) or (
-        isinstance(config, Sample) and config.capacity(problem) > problem.max_block
-    )
-    if problem.sorted and (ends_in_radix or problem.network is None):
+    if problem.sorted and not can_sort(config, problem):
         return _select_then_sort(problem, config, operands, scratch)
     if isinstance(config, Block):
         return block_steps(problem, config, operands, scratch)
@@ -94,18 +89,18 @@ def _steps(problem: Problem, config: Config, operands: Operands, scratch: Scratc
 
 
 def _packs(problem: Problem, config: Config) -> bool:
+    """Whether strided rows are first copied to contiguous ones. `Sample` reads no others."""
     if isinstance(config, Sample):
         return not problem.src.is_contiguous
-    return isinstance(config, Block | Radix) and problem.src.lie_across and problem.rows * problem.n >= 2**20
+    pays = problem.src.lie_across and problem.rows * problem.n >= 2**20
+    return pays and isinstance(config, Block | Radix) and not problem.has_scratch_limit
 
 
 def _pack_then_select(problem: Problem, config: Config, operands: Operands, scratch: Scratch) -> list[Step]:
-    copy, packed = (
-        scratch.take(problem.dtype, problem.rows * problem.n),
-        packed_rows(problem.rows, problem.n, problem.vector),
-    )
-    rows = 64 if problem.src.lie_across and problem.rows > 16 else 8 if problem.src.lie_across else 1
-    width = 2048 // rows
+    copy = scratch.take(problem.dtype, problem.rows * problem.n)
+    packed = packed_rows(problem.rows, problem.n, problem.vector)
+    rows = 1 if not problem.src.lie_across else 8 if problem.rows <= 16 else 64
+    width = _WIDE_BLOCK // rows
     programs = ceil_div(problem.rows, rows) * ceil_div(problem.n, width)
     packing = (operands.input, copy, operands.lengths, problem.src, lengths_of(problem), packed)
     return [
@@ -144,21 +139,15 @@ def _select_then_sort(problem: Problem, config: Config, operands: Operands, scra
     )
     unsorted = replace(problem, dst=packed_rows(rows, k), sorted=False)
     permute = (winners, columns, order, operands.values, operands.indices, problem.dst)
-    constants = {"ORDER": problem.order, "BLOCK": 4 * COPY_BLOCK}
+    constants = {"ORDER": problem.order, "BLOCK": _WIDE_BLOCK}
     is_whole = k <= 4096 and not problem.is_latency_bound
     block = max(ceil_pow2(k), COPY_BLOCK) if is_whole else COPY_BLOCK
+    warps = max(block // 256, COPY_WARPS)
     return [
         *_steps(unsorted, config, operands._replace(values=winners, indices=columns), scratch),
-        launch(sort_keys_kernel, ceil_div(total, 4 * COPY_BLOCK), COPY_WARPS, winners, keys, total, **constants),
+        launch(sort_keys_kernel, ceil_div(total, _WIDE_BLOCK), COPY_WARPS, winners, keys, total, **constants),
         TorchCall(_sort_rows, (keys, sorted_keys, order), (k,)),
-        launch(
-            permute_kernel,
-            rows * ceil_div(k, block),
-            max(block // 256, COPY_WARPS),
-            *permute,
-            BLOCK=block,
-            WHOLE=is_whole,
-        ),
+        launch(permute_kernel, rows * ceil_div(k, block), warps, *permute, BLOCK=block, WHOLE=is_whole),
     ]
 
 

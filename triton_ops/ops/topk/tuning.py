@@ -1,6 +1,7 @@
 """Top-k for the config store: a call as text, its key, and which configs are legal."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,20 @@ from triton_ops.configs.space import Call, Key, Space, malformation
 from triton_ops.kernels.topk.order import Order
 from triton_ops.ops.tensors import one_for_each_row, rows_of
 from triton_ops.ops.topk.checks import RANKINGS, result_shape
-from triton_ops.ops.topk.configs import MAX_TILE_K, Block, Config, Lengths, Nested, Problem, Prune, Radix, Sample, Tile
+from triton_ops.ops.topk.configs import (
+    MAX_TILE_K,
+    SCRATCH_LIMIT,
+    Block,
+    Config,
+    Lengths,
+    Nested,
+    Problem,
+    Prune,
+    Radix,
+    Sample,
+    Tile,
+    can_sort,
+)
 from triton_ops.ops.topk.operands import COPY_WARPS
 from triton_ops.ops.topk.planning import plan_topk
 from triton_ops.runtime.device import MAX_WARPS, WARP
@@ -99,55 +113,57 @@ def _objection(config: Config, problem: Problem) -> str | None:
         return f"segments is above {_MAX_SEGMENTS}"
     if not config.fits(problem):
         return f"it cannot take k = {problem.k} of n = {problem.n} {notation.dtype_name(problem.dtype)} elements"
-    if _overloads_threads(config, problem):
-        return "it gives each thread more than its registers hold; it needs more warps or smaller blocks"
-    if problem.n >= 16384 and problem.k <= 128:
+    if fault := next(filter(None, (overload(*share, problem.dtype) for share in _shares(config, problem))), None):
+        return fault
+    if problem.has_scratch_limit:
         try:
             scratch = plan_topk(problem, config).scratch_bytes
         except RuntimeError as error:
             return str(error)
-        if scratch >= 0.15 * problem.rows * problem.n * problem.dtype.itemsize:
-            return "its scratch memory would reach 15% of the input"
+        if scratch >= SCRATCH_LIMIT * problem.rows * problem.n * problem.dtype.itemsize:
+            return f"its scratch memory would reach {SCRATCH_LIMIT:.0%} of the input"
     return None
 
 
-def _overloads_threads(config: Config, problem: Problem) -> bool:
-    """Kernels are unrolled, so past these shares they spill and take several times as long to compile."""
-    is_wide = problem.dtype.itemsize == 8
-    most_keys, most_places = (64, 2) if is_wide else (128, 16)
-    if isinstance(config, Radix):
-        return False
-    if isinstance(config, Nested):
-        return config.group * config.chunk > most_keys * WARP * COPY_WARPS
-    threads = WARP * config.warps
+def overload(elements: int, warps: int, dtype: torch.dtype) -> str | None:
+    """Kernels are unrolled, so past this share they spill and take several times as long to compile."""
+    if elements > (64 if dtype.itemsize == 8 else 128) * WARP * warps:
+        return "it gives each thread more than its registers hold; it needs more warps or smaller blocks"
+    return None
+
+
+def _shares(config: Config, problem: Problem) -> Iterator[tuple[int, int]]:
+    """The elements that each stage holds at once, and its warps."""
     if isinstance(config, Tile):
-        return config.rows * ceil_pow2(problem.n) > most_keys * threads
-    if isinstance(config, Sample):
-        if config.group > most_keys * (WARP * COPY_WARPS if config.split else threads):
-            return True
-        if config.size > most_keys * WARP * MAX_WARPS // 2:
-            return True
-        capacity = config.capacity(problem)
-        if capacity > problem.max_block:
-            return False
-        keys = capacity if config.split else max(capacity, config.size)
+        yield config.rows * ceil_pow2(problem.n), config.warps
     elif isinstance(config, Block):
-        keys = ceil_pow2(problem.n)
-    elif config.group * config.chunk > most_keys * (WARP * COPY_WARPS if config.split else threads):
-        return True
-    else:
-        keys = config.keys(problem)
-    return keys > most_keys * threads or (problem.network or 0) > most_places * threads
+        yield ceil_pow2(problem.n), config.warps
+    elif isinstance(config, Nested):
+        yield config.group * config.chunk, COPY_WARPS
+    elif isinstance(config, Prune):
+        yield config.group * config.chunk, COPY_WARPS if config.split else config.warps
+        yield config.keys(problem), config.warps
+    elif isinstance(config, Sample):
+        yield config.size, MAX_WARPS // 2 if config.split else config.warps
+        yield config.group, COPY_WARPS if config.split else config.warps
+        yield 0 if config.ends_in_radix(problem) else config.capacity(problem), config.warps
 
 
 def _may_borrow(config: Config, problem: Problem) -> bool:
     """Not across the cliffs that lie between close shapes."""
+    if isinstance(config, Tile | Nested):
+        return True
+    if problem.network and not can_sort(config, problem):
+        return False
+    if isinstance(config, Block):
+        return not problem.is_latency_bound or problem.n <= 32 * WARP * config.warps
+    if isinstance(config, Radix):
+        return True
+    if not config.split and problem.rows < problem.multiprocessors:
+        return False
     if isinstance(config, Prune):
-        fills_the_gpu = config.split or problem.rows >= problem.multiprocessors
-        return fills_the_gpu and 2 * problem.k * config.chunk <= problem.n
-    if isinstance(config, Block) and problem.is_latency_bound:
-        return problem.n <= 32 * WARP * config.warps
-    return True
+        return 2 * problem.k * config.chunk <= problem.n
+    return 8 * problem.k <= problem.n and min(config.capacity(problem), problem.max_block) <= 32 * WARP * config.warps
 
 
 TOPK = Space(
