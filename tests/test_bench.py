@@ -1,5 +1,6 @@
 """`triton-ops bench`."""
 
+import itertools
 import json
 
 import pytest
@@ -9,7 +10,7 @@ from typer.testing import CliRunner
 
 from triton_ops import topk
 from triton_ops.cli.main import app
-from triton_ops.perf import topk_workloads, verify
+from triton_ops.perf import topk_grid, topk_workloads, verify
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +47,22 @@ def test_times_ours_beside_torch():
     assert min(case["gpu_us"]["triton_ops"], case["gpu_us"]["torch"]) > 0
 
 
+def test_the_grid_suite_runs():
+    result = bench("--suite", " Grid", "--quick")
+    assert result.exit_code == 0, result.output
+    assert {(case["name"], case["status"]) for case in saved_run()["results"]} == {("grid", "exact")}
+
+
+def test_the_grid_spans_the_sizes_in_every_dtype_direction_and_order():
+    grid = topk_grid.workloads()
+    for dtype, largest, sorted in itertools.product({each.dtype for each in grid}, [True, False], [True, False]):
+        cells = [each for each in grid if (each.dtype, each.largest, each.sorted) == (dtype, largest, sorted)]
+        assert {each.shape[0] for each in cells} >= {1, 65536}
+        assert {each.shape[1] for each in cells} >= {8, 8191, 2**22}
+        assert any(each.k == 1 for each in cells)
+        assert any(each.k == each.shape[1] for each in cells)
+
+
 def test_a_users_tensor_keeps_its_name_and_options():
     torch.save(torch.nn.Parameter(torch.randn(4, 30).T), "[red]my logits.PT")
     result = bench("--input", "[red]my logits.PT", "--k", "7", "--dim", "0", "--smallest", "--unsorted")
@@ -74,6 +91,8 @@ def test_the_check_covers_every_part_of_a_large_input(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ("--quick --suite grids", "not one of workloads, grid"),
+        ("--quick --suite grid --op fused", "only topk"),
         ("--input missing.pt", "missing.pt"),
         ("--input saved.pt --k 61", "k = 61"),
         ("--input saved.pt --dim 2", "dim = 2"),

@@ -21,7 +21,7 @@ from triton_ops.autotune.trial import Setting, Trial
 from triton_ops.autotune.worker import Failure, Worker
 from triton_ops.ops.pointwise.configs import Flat, Tiled
 from triton_ops.ops.pointwise.table import OPS
-from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Tile
+from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Tile
 
 
 def candidates_for(line):
@@ -29,9 +29,9 @@ def candidates_for(line):
 
 
 def test_the_search_covers_every_algorithm():
-    lines = ["16384x256 --k 8", "1024x16384 --k 512", "8x131072 --k 32768"]
+    lines = ["16384x256 --k 8", "1024x16384 --k 512", "1x16777216 --k 100", "8x131072 --k 32768"]
     found = [{type(config) for config in candidates_for(f"topk --shape {line}")} for line in lines]
-    assert found == [{Tile, Block}, {Block, Prune, Nested}, {Radix}]
+    assert found == [{Tile, Block}, {Block, Prune, Sample}, {Nested}, {Radix}]
     assert {type(config) for config in candidates_for("add --shape 64x64 --operand b=64x64/1x64")} == {Flat, Tiled}
 
 
@@ -45,7 +45,7 @@ def test_the_default_comes_first_and_all_are_legal_and_distinct():
 
 
 def test_the_config_in_use_is_a_candidate(folder):
-    store(folder, "topk --shape 4x64 --k 4", unusual := Radix(segments=3, warps=1))
+    store(folder, "topk --shape 4x64 --k 4", unusual := Block(warps=16))
     job = job_for(call_of("topk --shape 4x128 --k 4"), GPU)
     assert job.in_use == job.configs[1] == unusual
 

@@ -22,7 +22,7 @@ def topk_candidates(problem: topk.Problem) -> Iterator[topk.Config]:
     yield from _tiles(problem)
     yield from map(topk.Block, _warps(problem, ceil_pow2(problem.n)))
     yield from _prunes(problem)
-    if problem.k >= 256 and 8 * problem.k <= problem.n and problem.n > 8192:
+    if problem.k >= 512 and 8 * problem.k <= problem.n and problem.n > 8192:
         yield from _samples(problem)
     # These take many launches, and have a chance only where one program a row has much to do, or cannot do it.
     if isinstance(choose_config(problem), topk.Nested | topk.Sample | topk.Radix):
@@ -73,14 +73,17 @@ def _groups(problem: topk.Problem, chunk: int, warps: int) -> list[int]:
 
 
 def _prunes(problem: topk.Problem) -> Iterator[topk.Prune]:
-    for chunk in _chunks(problem) if problem.n > 2048 else ():
+    """These are the slowest to compile, so only the warps that sweeps have been seen to choose."""
+    for chunk in _chunks(problem) if problem.n > 4096 else ():
         keys = topk.Prune(chunk, 1, 1, 1, split=True).keys(problem)
-        for warps in _warps(problem, keys):
-            yield from (topk.Prune(chunk, group, 1, warps, True) for group in _groups(problem, chunk, COPY_WARPS))
+        usual = clamp(keys // (32 * WARP), 1, MAX_WARPS)
+        if problem.rows < 8 * problem.multiprocessors or not problem.src.is_contiguous:
+            for warps, group in itertools.product((usual, 2 * usual), _groups(problem, chunk, COPY_WARPS)):
+                yield topk.Prune(chunk, group, 1, warps, True)
         # One program streams a whole row, so there must be rows for every multiprocessor.
         if problem.rows >= problem.multiprocessors and problem.src.is_contiguous:
-            streaming = (8, 16) if problem.rows < 8 * problem.multiprocessors else (2, 4, 8)
-            for warps in streaming if keys < 8192 else (4, 8, 16):
+            fewest = 8 if problem.rows < 8 * problem.multiprocessors else clamp(usual // 2, 2, 8)
+            for warps in (fewest, 2 * fewest):
                 yield topk.Prune(chunk, _groups(problem, chunk, warps)[0], 1, warps, False)
 
 

@@ -47,7 +47,7 @@ def guess_bar(
     bar, cut = tl.zeros((), key_type(row_start.dtype.element_ty)), length
     expected = k.to(tl.float32) * SAMPLE / tl.maximum(length, k)
     # In a sorted row, a whole run passes or fails.
-    rank = (expected + tl.maximum(MARGIN * (tl.sqrt(expected) + 1), RUN + 1)).to(tl.int32)
+    rank = (expected + tl.maximum((tl.sqrt(expected) + 1) * MARGIN, RUN + 1)).to(tl.int32)
     if (length > capacity) & (length >= RUN) & (rank < SAMPLE):
         columns = sampled_columns(length, SAMPLE, RUN)
         x = tl.ravel(tl.load(row_start + columns))

@@ -28,7 +28,7 @@ def _warps(problem: Problem, keys: int, per_thread: int) -> int:
     """As few as the registers allow, because every warp repeats the steps that are not per key."""
     if problem.dtype.itemsize == 8:
         per_thread //= 2
-    places = 1 if problem.is_latency_bound else problem.most_places
+    places = max(problem.most_places // 8, 1) if problem.is_latency_bound else problem.most_places
     threads = max(keys // per_thread, (problem.network or 0) // places)
     fewest = clamp(threads // WARP, 1, MAX_WARPS)
     return max(fewest, clamp(keys // (WARP * 16), 1, 8)) if problem.is_latency_bound else fewest
