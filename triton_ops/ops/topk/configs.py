@@ -68,7 +68,9 @@ class Problem:
         widest = 256 if self.dtype.itemsize == 8 else 4096
         if not self.sorted or self.k > widest:
             return None
-        # Slack spares the bisection its last rounds, but a wide network costs more than they do.
+        if 4 * self.k > ceil_pow2(self.n) and self.n <= widest:  # sorting the whole row beats finding its middle
+            return max(ceil_pow2(self.n), WARP)
+        # Slack spares the search its last rounds, but a wide network costs more than they do.
         slack = self.k // 4 if self.k <= 256 else 0
         return clamp(ceil_pow2(self.k + slack), WARP, widest)
 

@@ -13,8 +13,8 @@ _MOST_TO_PRUNE = 1024  # above this k, chunks get so short that sampling is fast
 
 
 def choose_config(problem: Problem) -> Config:
-    if problem.k > _MOST_TO_PRUNE and problem.n > problem.max_block:
-        return _sample(problem) or _radix(problem)
+    if problem.k > _MOST_TO_PRUNE and problem.n > (problem.max_block if problem.is_latency_bound else 8192):
+        return _sample(problem) or _block(problem) or _radix(problem)
     return _in_registers(problem) or _nested(problem) or _sample(problem) or _radix(problem)
 
 
@@ -44,12 +44,13 @@ def _tile(problem: Problem) -> Tile | None:
     else:
         warps = 4  # more neighbouring rows, which are what shares a cache line
     config = Tile.sharing(block, problem.src, threads, warps)
-    return config if block * problem.k <= 5120 and config.fits(problem) else None
+    has_few_rounds = block * problem.k <= 5120 and (problem.k <= 16 or block <= 32)
+    return config if has_few_rounds and config.fits(problem) else None
 
 
 def _block(problem: Problem) -> Block | None:
     block = ceil_pow2(problem.n)
-    is_packed = problem.dtype.itemsize == 2 and problem.src.is_aligned and not problem.sorted
+    is_packed = problem.dtype.itemsize == 2 and problem.src.is_aligned and not problem.sorted and problem.k <= 512
     per_thread = 32 if problem.is_latency_bound or problem.copies_from_row else 128 if is_packed else 64
     config = Block(_warps(problem, block, per_thread))
     return config if config.fits(problem) else None
@@ -116,8 +117,7 @@ def _sample(problem: Problem) -> Sample | None:
         if fused.fits(problem):
             return fused
     config = sampling(problem, 8192 if problem.rows < problem.multiprocessors else 4096, split=True)
-    # On a small input radix selection is over sooner, but it leaves any sorting to torch.
-    pays = problem.rows * problem.n > 2**21 or problem.network
+    pays = problem.rows * problem.n > 2**21 or not config.ends_in_radix(problem)
     return config if pays and config.fits(problem) else None
 
 
