@@ -182,9 +182,12 @@ def sample_kernel(
     row_start = input_ptr + row_offset(src, row)
     candidates_ptr += row.to(tl.int64) * CAPACITY
     columns_ptr += row.to(tl.int64) * CAPACITY
-    HAS_LENGTHS: tl.constexpr = lengths_ptr is not None
     if totals_ptr is None:
         bar, cut = guess_bar(row_start, length, k, CAPACITY, ORDER, SAMPLE, RUN)
+        count = tl.zeros((), tl.int32)
+    else:
+        bar, cut, count = tl.zeros((), key_type(input_ptr.dtype.element_ty)), length, tl.load(totals_ptr + row)
+    if count == 0:
         count = _list_row(
             row_start,
             src,
@@ -195,32 +198,12 @@ def sample_kernel(
             candidates_ptr,
             columns_ptr,
             listed,
-            HAS_LENGTHS,
+            lengths_ptr is not None,
             ORDER,
             GROUP,
             CAPACITY,
             STEP,
         )
-    else:
-        count = tl.load(totals_ptr + row)
-        if count == 0:
-            no_bar = tl.zeros((), key_type(input_ptr.dtype.element_ty))
-            count = _list_row(
-                row_start,
-                src,
-                length,
-                k,
-                no_bar,
-                length,
-                candidates_ptr,
-                columns_ptr,
-                listed,
-                HAS_LENGTHS,
-                ORDER,
-                GROUP,
-                CAPACITY,
-                STEP,
-            )
 
     if WIDTH is None:
         _keep_best(
