@@ -8,10 +8,10 @@ from triton_ops.ops.fused.route import Tokens
 from triton_ops.ops.fused.streaming import Pass, Stream
 from triton_ops.ops.pointwise import configs as pointwise
 from triton_ops.ops.topk import configs as topk
-from triton_ops.ops.topk.heuristic import balanced_chunk, choose_config, group_of, sampling
+from triton_ops.ops.topk.heuristic import balanced_chunk, choose_config, group_of, radix_segments, sampling
 from triton_ops.ops.topk.operands import COPY_WARPS
 from triton_ops.runtime.device import MAX_WARPS, WARP
-from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp
+from triton_ops.runtime.integers import ceil_pow2, clamp
 
 
 def _powers(low: int, high: int) -> list[int]:
@@ -22,7 +22,7 @@ def topk_candidates(problem: topk.Problem) -> Iterator[topk.Config]:
     yield from _tiles(problem)
     yield from map(topk.Block, _warps(problem, ceil_pow2(problem.n)))
     yield from _prunes(problem)
-    if problem.k >= 512 and 8 * problem.k <= problem.n and problem.n > 8192:
+    if problem.k >= 512 and problem.suits_sampling and problem.n > 8192:
         yield from _samples(problem)
     # These take many launches, and have a chance only where one program a row has much to do, or cannot do it.
     if isinstance(choose_config(problem), topk.Nested | topk.Sample | topk.Radix):
@@ -30,7 +30,7 @@ def topk_candidates(problem: topk.Problem) -> Iterator[topk.Config]:
             yield topk.Nested(chunk, _groups(problem, chunk, COPY_WARPS)[0])
     if problem.k > 512:
         for waves, warps in itertools.product((4, 32), (4, 8)):
-            yield topk.Radix(clamp(ceil_div(waves * problem.multiprocessors, problem.rows), 1, 512), warps)
+            yield topk.Radix(radix_segments(problem, waves), warps)
 
 
 def _samples(problem: topk.Problem) -> Iterator[topk.Sample]:

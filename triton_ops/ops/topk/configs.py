@@ -90,6 +90,11 @@ class Problem:
         return self.network is None and 4 * self.shortlist > ceil_pow2(self.n)
 
     @property
+    def suits_sampling(self) -> bool:
+        """Whether few enough win that a list of candidates is much shorter than the row."""
+        return 8 * self.k <= self.n
+
+    @property
     def has_scratch_limit(self) -> bool:
         """Whether scratch memory is promised to stay under `SCRATCH_LIMIT` of the input."""
         return self.n >= 16384 and self.k <= 128

@@ -110,7 +110,7 @@ def sampling(problem: Problem, size: int, split: bool) -> Sample:
 
 
 def _sample(problem: Problem) -> Sample | None:
-    if 8 * problem.k > problem.n:
+    if not problem.suits_sampling:
         return None
     if problem.rows >= problem.multiprocessors:
         fused = sampling(problem, 4096, split=False)
@@ -121,7 +121,12 @@ def _sample(problem: Problem) -> Sample | None:
     return config if pays and config.fits(problem) else None
 
 
+def radix_segments(problem: Problem, waves: int) -> int:
+    """The segments a row that give each multiprocessor so many programs."""
+    return clamp(ceil_div(waves * problem.multiprocessors, problem.rows), 1, 512)
+
+
 def _radix(problem: Problem) -> Radix:
     is_small = problem.rows * problem.n <= 2**23
-    segments = clamp(ceil_div((4 if is_small else 32) * problem.multiprocessors, problem.rows), 1, 512)
+    segments = radix_segments(problem, 4 if is_small else 32)
     return Radix(max(segments, ceil_div(problem.n, 2**30)), warps=8 if is_small or problem.rows < 4 else 4)

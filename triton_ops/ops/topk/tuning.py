@@ -163,7 +163,7 @@ def _may_borrow(config: Config, problem: Problem) -> bool:
         return False
     if isinstance(config, Prune):
         return 2 * problem.k * config.chunk <= problem.n
-    return 8 * problem.k <= problem.n and min(config.capacity(problem), problem.max_block) <= 32 * WARP * config.warps
+    return problem.suits_sampling and min(config.capacity(problem), problem.max_block) <= 32 * WARP * config.warps
 
 
 TOPK = Space(
