@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 import triton_ops.kernels
 from triton_ops.configs.notation import contiguous
+from triton_ops.ops.chain.program import Instruction, Program, infer_results
 from triton_ops.ops.fused.in_top_k import InTopKCall
 from triton_ops.ops.fused.log_softmax import GatherLogSoftmaxCall, TopkLogSoftmaxCall
 from triton_ops.ops.fused.log_softmax_backward import LogSoftmaxBackwardCall
@@ -20,7 +21,7 @@ from triton_ops.ops.fused.route import RouteBackwardCall, RouteCall
 from triton_ops.ops.pointwise.configs import Flat, problem_of
 from triton_ops.ops.pointwise.inference import Layout, infer
 from triton_ops.ops.pointwise.planning import plan_pointwise
-from triton_ops.ops.pointwise.table import BINARY_NAMES, OPS
+from triton_ops.ops.pointwise.table import BINARY_NAMES, OPS, STEPS
 from triton_ops.ops.topk.configs import Nested
 from triton_ops.ops.topk.planning import plan_topk
 from triton_ops.ops.topk.tuning import TopkCall
@@ -70,6 +71,17 @@ def every_binary_op():
     return plan_pointwise(problem_of(values, [layout, layout, *results]), Flat(block=128, warps=1))
 
 
+def every_step_of_a_chain():
+    layout = Layout((64,), (1,), torch.float32, torch.device("meta"))
+    steps = {name: Instruction(name, ["x"] * len(op.operands)) for name, op in STEPS.items() if name not in OPS}
+    steps |= {
+        "masked_fill": Instruction("masked_fill", ["x", "to_bool", 0]),
+        "full_like": Instruction("full_like", ["x", 2]),
+    }
+    values, results = zip(*infer_results(Program("", ["x"], steps, list(steps), {}), [layout]), strict=True)
+    return plan_pointwise(problem_of(values, [layout, *results]), Flat(block=128, warps=1))
+
+
 def fused_plans():
     """The optional parts are switched on, so that each is compiled once."""
     logits, tokens = contiguous((4, 20001), torch.bfloat16), contiguous((64, 24), torch.float32)
@@ -100,6 +112,7 @@ def main(target):
         *pointwise_plans(),
         *fused_plans(),
         every_binary_op(),
+        every_step_of_a_chain(),
     ]
     strided = plan_for((20000, 64), 4, dim=0).launches[0]
     compiled = set()

@@ -2,6 +2,7 @@
 
 from triton_ops.configs.lookup import ConfigWarning
 from triton_ops.configs.shape_list import record_shapes
+from triton_ops.ops.chain.api import fuse
 from triton_ops.ops.fused.api import Routing, gather_log_softmax, in_top_k, moe_route, topk_log_softmax, topk_mask
 from triton_ops.ops.pointwise.api import (
     add,
@@ -59,6 +60,7 @@ __all__ = [
     "fmax",
     "fmin",
     "fmod",
+    "fuse",
     "gather_log_softmax",
     "ge",
     "gt",

@@ -17,7 +17,7 @@ from triton_ops.cli.saved_tensor import load_tensor
 from triton_ops.cli.tables import print_run
 from triton_ops.cli.terminal import new_console, say
 from triton_ops.ops.topk.checks import check_types, result_shape
-from triton_ops.perf import elementwise_workloads, fused_workloads, topk_grid, topk_workloads
+from triton_ops.perf import chain_workloads, elementwise_workloads, fused_workloads, topk_grid, topk_workloads
 from triton_ops.perf.case import Case, measure
 from triton_ops.perf.data import DATA_KINDS
 from triton_ops.perf.results import Run
@@ -28,6 +28,7 @@ _TINY_CALLS = {
     "topk": topk_workloads.tiny_calls,
     "fused": fused_workloads.tiny_calls,
     "elementwise": elementwise_workloads.tiny_calls,
+    "fuse": chain_workloads.tiny_calls,
 }
 
 # What the interpreter gets through in about a minute.
@@ -41,7 +42,10 @@ def bench(
         list[str] | None,
         typer.Option(metavar="NAME", help="workloads, or the grid of top-k sizes. [default: workloads]"),
     ] = None,
-    op: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only topk, fused or elementwise.")] = None,
+    op: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Run only topk, fused (the training ops), elementwise or fuse."),
+    ] = None,
     workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,
     data: Annotated[
         list[str] | None, typer.Option(metavar="KIND", help=f"For topk: {', '.join(DATA_KINDS)}, or all. Repeatable.")
@@ -96,6 +100,7 @@ def _built_in_cases(
             *topk_workloads.cases(few, timed, kinds),
             *fused_workloads.cases(few, timed),
             *elementwise_workloads.cases(few, timed),
+            *chain_workloads.cases(few, timed),
         ],
         "grid": topk_grid.cases(quick, timed, kinds),
     }

@@ -5,7 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from triton_ops.cli.terminal import new_table
-from triton_ops.perf.case import OURS, TORCH, Result
+from triton_ops.perf.case import OURS, Result
 from triton_ops.perf.results import Run
 
 
@@ -17,7 +17,8 @@ def print_run(run: Run, console: Console) -> None:
         if losses := [result for result in run.results if result.op == op and (result.speedup or 1) < 1]:
             console.print(f"Slower than torch in {len(losses)} of these")
         if wall := run.wall_us.get(op):
-            console.print(f"Wall time on a tiny input: {wall[OURS]:.1f} µs, and {wall[TORCH]:.1f} µs for torch")
+            others = " and ".join(f"{time:.1f} µs for {name}" for name, time in wall.items() if name != OURS)
+            console.print(f"Wall time on a tiny input: {wall[OURS]:.1f} µs, against {others}")
         console.print()
     if run.gpu:
         console.print(f"Times are GPU time per call, on {run.gpu}.")

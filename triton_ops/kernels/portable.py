@@ -52,6 +52,34 @@ def log(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return _in_numpy("tanh", x) if _INTERPRETED else libdevice.tanh(x)
+
+
+@triton.jit
+def rsqrt(x: tl.tensor) -> tl.tensor:
+    """`tl.rsqrt` takes a denormal for zero."""
+    return 1 / tl.sqrt(x) if _INTERPRETED else libdevice.rsqrt(x)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor, NAN: tl.constexpr) -> tl.tensor:
+    """`NAN` says whether one wins. A GPU ranks -0.0 below 0.0, which a later step of a chain can bring to light."""
+    if _INTERPRETED:
+        return tl.where((a < b) | ((a != a) if NAN else (b != b)), a, b)
+    else:
+        return tl.minimum(a, b, tl.PropagateNan.ALL if NAN else tl.PropagateNan.NONE)
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor, NAN: tl.constexpr) -> tl.tensor:
+    if _INTERPRETED:
+        return tl.where((a > b) | ((a != a) if NAN else (b != b)), a, b)
+    else:
+        return tl.maximum(a, b, tl.PropagateNan.ALL if NAN else tl.PropagateNan.NONE)
+
+
+@triton.jit
 def half_to_float32(x: tl.tensor) -> tl.tensor:
     if _INTERPRETED and x.dtype == tl.bfloat16:
         return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)

@@ -1,5 +1,6 @@
 """Checks that every op makes. Each names the function and the argument, and raises the kind that torch would."""
 
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,9 @@ from triton_ops.configs.notation import dtype_name
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 REAL_DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES)
+ELEMENTWISE_DTYPES = (torch.bool, *REAL_DTYPES)
+NUMBER_TYPES = frozenset((float, int, bool))
+SYMBOLIC_TYPES = {torch.SymFloat: float, torch.SymInt: int, torch.SymBool: bool}
 
 
 def as_int(function: str, name: str, value: Any) -> Any:
@@ -20,6 +24,25 @@ def as_int(function: str, name: str, value: Any) -> Any:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{function}: {name} must be an int, not {type(value).__name__}")
     return operator.index(value)
+
+
+def as_number(function: str, name: str, value: Any, wanted: str = "a Python number") -> Any:
+    """From NumPy's scalars and subclasses of Python's too. A tensor is refused: reading it would synchronise."""
+    if type(value) in NUMBER_TYPES or type(value) in SYMBOLIC_TYPES:
+        return value
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{function}: {name} must be {wanted}, not {type(value).__name__}")
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def as_operand(function: str, name: str, value: Any) -> Any:
+    """Of an elementwise op."""
+    if isinstance(value, torch.Tensor):
+        check_dense(function, name, value)
+        return value
+    if isinstance(value, complex):
+        raise NotImplementedError(f"{function}: {name} is complex, and only real numbers are supported")
+    return as_number(function, name, value, wanted="a Tensor or a number")
 
 
 def check_bool(function: str, name: str, value: object) -> None:
@@ -34,6 +57,10 @@ def check_choice(function: str, name: str, value: object, choices: Sequence[str]
 
 def check_tensor(function: str, name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
+        if isinstance(value, torch.fx.Proxy):
+            raise NotImplementedError(
+                f"fuse does not support {function}, nor does torch.fx. Do it outside the function"
+            )
         raise TypeError(f"{function}: {name} must be a Tensor, not {type(value).__name__}")
     check_dense(function, name, value)
 

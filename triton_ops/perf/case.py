@@ -41,6 +41,13 @@ class Result:
         return self.gpu_us[TORCH] / self.gpu_us[OURS] if self.gpu_us else None
 
 
+def with_gradients(function: Callable[..., Sequence[torch.Tensor]], count: int, *inputs: Any) -> Sequence[torch.Tensor]:
+    """The results, and the gradients of the first `count` inputs. The last input is the first result's gradient."""
+    leaves = [each.detach().requires_grad_() for each in inputs[:count]]
+    results = function(*leaves, *inputs[count:-1])
+    return *(each.detach() for each in results), *torch.autograd.grad(results[0], leaves, inputs[-1])
+
+
 def measure(case: Case, device: torch.device, timed: bool) -> Result:
     """Checks the result first: a wrong one is not timed."""
     about = (case.op, case.name, case.parameters, case.summary)

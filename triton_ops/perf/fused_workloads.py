@@ -12,7 +12,7 @@ import triton_ops
 from triton_ops import reference
 from triton_ops.configs.notation import dtype_name
 from triton_ops.perf import data, verify
-from triton_ops.perf.case import COMPILED, OURS, TORCH, Case
+from triton_ops.perf.case import COMPILED, OURS, TORCH, Case, with_gradients
 
 Results = Sequence[Tensor]  # the first is the one that has a gradient
 _DEEPSEEK: dict[str, Any] = {"groups": 8, "top_groups": 4, "scale": 2.5}
@@ -51,7 +51,7 @@ class Workload:
             return *inputs, data.make_input("randn", first.shape, first.dtype, -1, device, seed=2)
 
         def as_call(function: Callable[..., Results]) -> Callable[..., Results]:
-            return partial(_with_gradient, partial(function, self.k)) if backward else partial(function, self.k)
+            return partial(with_gradients, partial(function, self.k), 1) if backward else partial(function, self.k)
 
         def compiled(*arguments: Any) -> Results:
             return torch.compile(self.eager, dynamic=False, fullgraph=True)(*arguments)
@@ -79,13 +79,6 @@ class Workload:
             is_exact=is_right,
             measures_memory=True,
         )
-
-
-def _with_gradient(function: Callable[..., Results], x: Tensor, *rest: Tensor) -> Results:
-    """The results, and the input's gradient. The last argument is the gradient of the first result."""
-    x = x.detach().requires_grad_()
-    results = function(x, *rest[:-1])
-    return *(each.detach() for each in results), *torch.autograd.grad(results[0], x, rest[-1])
 
 
 def _grouped_router(k: int, logits: Tensor, bias: Tensor) -> Results:

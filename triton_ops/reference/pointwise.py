@@ -59,6 +59,16 @@ def _where(condition: torch.Tensor, input: Any, other: Any) -> torch.Tensor:
     return torch.where(condition.bool(), input, other)
 
 
+def _clamp(input: torch.Tensor, min: Any, max: Any) -> torch.Tensor:
+    if isinstance(min, torch.Tensor) != isinstance(max, torch.Tensor):
+        return input.clamp(min=min).clamp(max=max)
+    return input.clamp(min, max)
+
+
+def _fma(a: torch.Tensor, b: torch.Tensor, c: Any) -> torch.Tensor:
+    return (a.double() * b + c).to(torch.result_type(a, b))
+
+
 _SPECIAL: dict[str, Callable[..., torch.Tensor]] = {
     "add": torch.add,
     "sub": torch.sub,
@@ -75,6 +85,13 @@ _SPECIAL: dict[str, Callable[..., torch.Tensor]] = {
     "log": lambda a, like: a.to(torch.result_type(a, like)).log(),
     "squared_difference": _squared_difference,
     "where": _where,
+    "clamp": _clamp,
+    "clamp_min": torch.clamp_min,
+    "clamp_max": torch.clamp_max,
+    "full_like": torch.full_like,
+    "silu": torch.nn.functional.silu,
+    "detach": torch.clone,
+    "fma": _fma,
 }
 
 
@@ -82,4 +99,8 @@ def pointwise(name: str, *operands: Any) -> torch.Tensor:
     """The op called `name`, for operands that have been checked."""
     if name.startswith("select_"):
         return _where(pointwise(name.removeprefix("select_"), *operands[:2]), *operands[2:])
-    return (_SPECIAL.get(name) or _with_tensors(getattr(torch, name)))(*operands)
+    if name.startswith("to_"):
+        return operands[0].to(getattr(torch, name.removeprefix("to_")), copy=True)
+    if name in _SPECIAL:
+        return _SPECIAL[name](*operands)
+    return (_with_tensors(getattr(torch, name)) if len(operands) == 2 else getattr(torch, name))(*operands)

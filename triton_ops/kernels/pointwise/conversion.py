@@ -22,6 +22,8 @@ def convert(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         return float32_to_half(x.to(tl.float32), DTYPE)
     elif DTYPE == tl.int1:
         return x != 0
+    elif DTYPE == tl.uint8 and x.dtype.is_floating():
+        return x.to(tl.int64).to(DTYPE)  # so that a negative number wraps
     else:
         return x.to(DTYPE)
 
@@ -30,6 +32,12 @@ def convert(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def round_as(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """`x` after a stay in a variable of `DTYPE`."""
     return convert(convert(x, DTYPE), x.dtype)
+
+
+@triton.jit
+def literal(ENCODED: tl.constexpr) -> tl.tensor:
+    """A number that is compiled in, as the int64 that would have been passed for it."""
+    return tl.full((), ENCODED, tl.int64)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.portable import fma
+from triton_ops.kernels import portable
 
 
 @triton.jit
@@ -15,7 +15,7 @@ def where(condition: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def add_scaled(a: tl.tensor, b: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     """Rounded once, as in torch."""
     if a.dtype.is_floating():
-        return fma(alpha, b, a)
+        return portable.fma(alpha, b, a)
     else:
         return a + alpha * b
 
@@ -37,22 +37,22 @@ def mul(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where((a < b) | (a != a), a, b)
+    return portable.minimum(a, b, NAN=True)
 
 
 @triton.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where((a > b) | (a != a), a, b)
+    return portable.maximum(a, b, NAN=True)
 
 
 @triton.jit
 def fmin(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where((a < b) | (b != b), a, b)
+    return portable.minimum(a, b, NAN=False)
 
 
 @triton.jit
 def fmax(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.where((a > b) | (b != b), a, b)
+    return portable.maximum(a, b, NAN=False)
 
 
 @triton.jit

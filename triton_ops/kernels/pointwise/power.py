@@ -7,6 +7,7 @@ from triton_ops.kernels import portable
 from triton_ops.kernels.pointwise.conversion import round_as
 from triton_ops.kernels.pointwise.division import reciprocal
 from triton_ops.kernels.pointwise.float_power import float32_power
+from triton_ops.kernels.pointwise.unary import square_root
 
 
 @triton.jit
@@ -32,12 +33,6 @@ def power(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _square_root(x: tl.tensor) -> tl.tensor:
-    """`tl.sqrt` is approximate on float32."""
-    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
-
-
-@triton.jit
 def power_by_number(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The short cuts that torch takes for a Python exponent. They are faster, and differ from `pow` at -0.0 and -inf.
 
@@ -50,9 +45,9 @@ def power_by_number(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tenso
     elif b == 3:
         result = round_as(a * a, DTYPE) * a
     elif b == 0.5:
-        result = _square_root(a)
+        result = square_root(a)
     elif b == -0.5:
-        result = reciprocal(_square_root(a))
+        result = reciprocal(square_root(a))
     elif b == -1:
         result = reciprocal(a)
     elif b == -2:

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_ops.ops.checks import as_int, check_beside, check_bool, check_choice, check_tensor
+from triton_ops.ops.checks import as_int, as_number, check_beside, check_bool, check_choice, check_tensor
 from triton_ops.ops.fused import library
-from triton_ops.ops.fused.checks import as_number
 from triton_ops.ops.fused.in_top_k import TIES
 from triton_ops.ops.fused.route import SCORES
 from triton_ops.ops.topk.checks import RANKINGS

@@ -1,22 +1,11 @@
 """Checks that the training ops share."""
 
-import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from triton_ops.configs.notation import TensorSpec
 from triton_ops.ops.checks import check_dtype
-
-
-def as_number(function: str, name: str, value: Any) -> Any:
-    """A Python number, from NumPy's too. A tensor is refused, because reading it would synchronise."""
-    if isinstance(value, int | float | torch.SymInt | torch.SymFloat):
-        return value
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{function}: {name} must be a Python number, not {type(value).__name__}")
-    return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
 def check_has_rows(function: str, name: str, tensor: TensorSpec, dtypes: Sequence[torch.dtype]) -> None:

@@ -77,7 +77,7 @@ def _autocast_dtypes(a: Operand, b: Operand, out: Tensor | None) -> list[torch.d
     """The dtypes of the operands that autocast has a say in."""
     if out is not None or not torch.is_autocast_enabled("cuda"):
         return []
-    return [x.dtype for x in (a, b) if isinstance(x, Tensor) and x.is_cuda]
+    return [x.dtype for x in (a, b) if isinstance(x, Tensor | torch.fx.Proxy) and x.is_cuda]
 
 
 class BinaryFunction(Protocol):

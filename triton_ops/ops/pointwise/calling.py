@@ -1,7 +1,6 @@
 """Runs an op by the cheapest way that is right, and registers `torch.ops.triton_ops.pointwise` for the other ways."""
 
 import functools
-import numbers
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -9,17 +8,16 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from triton_ops.ops.checks import check_dense
+from triton_ops.ops.checks import NUMBER_TYPES, as_operand, check_dense
 from triton_ops.ops.dispatch import PLAIN_TYPES, is_observed, is_plain, is_transforming, make_entries, needs_autograd
 from triton_ops.ops.out import refuse_autograd
 from triton_ops.ops.pointwise.derivatives import DERIVATIVES, needs
-from triton_ops.ops.pointwise.eager import NUMBER_TYPES, prepare, prepare_out, run_eager, run_eager_into
-from triton_ops.ops.pointwise.inference import Layout, Signature, infer
-from triton_ops.ops.pointwise.table import OPS, Op
+from triton_ops.ops.pointwise.eager import prepare, prepare_out, run_eager, run_eager_into
+from triton_ops.ops.pointwise.inference import infer, signature_of
+from triton_ops.ops.pointwise.table import STEPS, Op
 
 _NAME = "triton_ops::pointwise"
 _SLOTS = 4
-_SYMBOLIC_TYPES = {torch.SymFloat: float, torch.SymInt: int, torch.SymBool: bool}
 
 
 def call(op: Op, operands: Sequence[Any], out: torch.Tensor | None = None) -> torch.Tensor:
@@ -39,27 +37,14 @@ def call(op: Op, operands: Sequence[Any], out: torch.Tensor | None = None) -> to
                     break
         else:
             return prepare(*keys)(operands)
+    for x in operands:
+        if isinstance(x, torch.fx.Proxy):  # `fuse` is tracing
+            return x.tracer.create_proxy("call_function", call, (op, operands, out), {})  # type: ignore[return-value]
     return _call_with_care(op, _checked(op, operands), out)
 
 
 def _checked(op: Op, operands: Sequence[Any]) -> list[Any]:
-    checked = []
-    for name, x in zip(op.operands, operands, strict=True):
-        if isinstance(x, torch.Tensor):
-            check_dense(op.function, name, x)
-        elif type(x) not in NUMBER_TYPES and type(x) not in _SYMBOLIC_TYPES:
-            x = _as_number(op, name, x)
-        checked.append(x)
-    return checked
-
-
-def _as_number(op: Op, name: str, value: Any) -> int | float:
-    """NumPy's scalars, and subclasses of Python's."""
-    if isinstance(value, numbers.Real):
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if isinstance(value, complex):
-        raise NotImplementedError(f"{op.function}: {name} is complex, and only real numbers are supported")
-    raise TypeError(f"{op.function}: {name} must be a Tensor or a number, not {type(value).__name__}")
+    return [as_operand(op.function, name, x) for name, x in zip(op.operands, operands, strict=True)]
 
 
 def _call_with_care(op: Op, operands: Sequence[Any], out: torch.Tensor | None) -> torch.Tensor:
@@ -106,21 +91,15 @@ def _from_slots(slots: Sequence[Any]) -> list[Any]:
 
 
 def _run(name: str, *slots: Any) -> torch.Tensor:
-    return run_eager(OPS[name], _from_slots(slots))
+    return run_eager(STEPS[name], _from_slots(slots))
 
 
 def _fake(name: str, *slots: Any) -> torch.Tensor:
-    def signature(x: Any) -> Signature:
-        if isinstance(x, torch.Tensor):
-            return Layout(x.shape, x.stride(), x.dtype, x.device)
-        return _SYMBOLIC_TYPES.get(type(x), type(x))
-
-    result = infer(OPS[name], [signature(x) for x in _from_slots(slots)]).result
-    return torch.empty_strided(result.shape, result.strides, dtype=result.dtype, device=result.device)
+    return infer(STEPS[name], [signature_of(x) for x in _from_slots(slots)]).result.empty()
 
 
 def _remember(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
-    op, known = OPS[inputs[0]], [*_from_slots(inputs[1:]), output]
+    op, known = STEPS[inputs[0]], [*_from_slots(inputs[1:]), output]
     # Forward mode and `torch.func` do not say which operands they differentiate.
     unknown = is_transforming()
     kinds = [(unknown or x.requires_grad) if isinstance(x, torch.Tensor) else None for x in known]
@@ -154,7 +133,7 @@ def _apply_formulas(ctx: Any, factors: Sequence[torch.Tensor | None]) -> list[to
     return [
         None
         if factor is None or formula is None
-        else formula(_ALL_OPS, factor, *(kept[name] for name in needs(formula)))
+        else formula(EACH_OP, factor, *(kept[name] for name in needs(formula)))
         for formula, factor in zip(formulas, factors, strict=False)
     ]
 
@@ -173,10 +152,11 @@ def _jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> torch.Tensor | No
     terms = [term for term in _apply_formulas(ctx, tangents[::2]) if term is not None]
     if not terms:
         return None
-    return functools.reduce(_ALL_OPS.add, terms).expand(ctx.result_shape).to(ctx.result_dtype, copy=True)
+    return functools.reduce(EACH_OP.add, terms).expand(ctx.result_shape).to(ctx.result_dtype, copy=True)
 
 
-_ALL_OPS = SimpleNamespace(**{name: lambda *operands, op=op: call(op, operands) for name, op in OPS.items()})
+# The `f` of the derivatives' formulas.
+EACH_OP = SimpleNamespace(**{name: lambda *operands, op=op: call(op, operands) for name, op in STEPS.items()})
 
 _parameters = ", ".join(f"Tensor? tensor{slot}, Scalar? number{slot}" for slot in range(_SLOTS))
 torch.library.define(

@@ -81,8 +81,8 @@ def problem_of(values: Sequence[Value], layouts: Sequence[Any]) -> Problem:
     """`layouts` describes the call's operands, and then a result for each value. These share one non-empty shape."""
     inputs, expression = linearise(values)
     results, result = range(len(layouts) - len(values), len(layouts)), layouts[-1]
-    sources = [*(each if isinstance(each, Number) else each.position for each in inputs), *results]
-    tensors: dict[int | Number, Layout] = {at: layouts[at] for at in sources if isinstance(at, int)}
+    sources: list[Any] = [*(each if isinstance(each, Number) else each.source for each in inputs), *results]
+    tensors: dict[Any, Layout] = {at: layouts[at] for at in sources if isinstance(at, int)}
     strides_of = [broadcast_strides(*tensors[at][:2] if at in tensors else ((), ()), result.shape) for at in sources]
     order = sorted(range(len(result.shape)), key=lambda axis: result.strides[axis])
     sizes, strides = collapse(result.shape, strides_of, order)

@@ -2,6 +2,9 @@
 
 A formula takes `f`, whose attributes are the ops of `table`; `grad`; and whichever operands it names, or `result`.
 Only what the formulas in use name is kept for the backward pass. Being made of ops, they can be differentiated again.
+
+A single op runs its formulas on tensors, and `fuse` traces them. A formula that ends in a select of a plain 0 tells
+`fuse` that the operand was not chosen there.
 """
 
 import math
@@ -10,10 +13,19 @@ from typing import Any
 
 import torch
 
+from triton_ops.configs.notation import dtype_name
+from triton_ops.ops.checks import FLOAT_DTYPES
 from triton_ops.ops.pointwise.lowering import HALF_DTYPES
 from triton_ops.ops.pointwise.table import BINARY_NAMES
 
 Formula = Callable[..., Any]
+
+_SHARES_TIES = torch.__version__ >= "2.14"  # which changed the gradients of fmin, fmax and clamp
+
+
+def is_tensor(value: Any) -> bool:
+    """Or the symbol of one."""
+    return hasattr(value, "dtype")
 
 
 def _same(f: Any, grad: Any) -> Any:
@@ -33,7 +45,7 @@ def _undefined(f: Any, grad: Any) -> Any:
 
 
 def _pow_by_base(f: Any, grad: Any, a: Any, b: Any) -> Any:
-    if isinstance(b, torch.Tensor):
+    if is_tensor(b):
         lowered = f.sub(b.to(torch.uint8) if b.dtype == torch.bool else b, 1)
         return f.select_eq(b, 0, 0, f.mul(grad, f.mul(b, f.pow(a, lowered))))
     return _zero(f, grad) if b == 0 else f.mul(grad, f.mul(f.pow(a, b - 1), b))
@@ -41,7 +53,7 @@ def _pow_by_base(f: Any, grad: Any, a: Any, b: Any) -> Any:
 
 def _pow_by_exponent(f: Any, grad: Any, a: Any, b: Any, result: Any) -> Any:
     """At a base of 0 the power is constant for b > 0, and torch takes b = 0 to be so too."""
-    if isinstance(a, torch.Tensor):
+    if is_tensor(a):
         flat = f.logical_and(f.eq(a, 0), f.ge(b, 0))
         return f.mul(grad, f.where(flat, 0, f.mul(result, f.log(a, b))))
     if a == 0:
@@ -54,21 +66,21 @@ def _atan2(f: Any, numerator: Any, a: Any, b: Any) -> Any:
     return f.mul(numerator, f.select_eq(squares, 0, 0, f.div(1, squares)))
 
 
-def _extreme(loses: str, wins: str) -> dict[str, Formula]:
+def _share(f: Any, grad: Any, a: Any, b: Any, loses: str) -> Any:
     """Tied operands share the gradient. With a NaN, both get all of it."""
+    return getattr(f, f"select_{loses}")(a, b, 0, f.select_eq(a, b, f.div(grad, 2), grad))
 
-    def share(f: Any, grad: Any, a: Any, b: Any, comparison: str) -> Any:
-        return getattr(f, f"select_{comparison}")(a, b, 0, f.select_eq(a, b, f.div(grad, 2), grad))
 
+def _extreme(loses: str, wins: str) -> dict[str, Formula]:
     return {
-        "a": lambda f, grad, a, b: share(f, grad, a, b, loses),
-        "b": lambda f, grad, a, b: share(f, grad, a, b, wins),
+        "a": lambda f, grad, a, b: _share(f, grad, a, b, loses),
+        "b": lambda f, grad, a, b: _share(f, grad, a, b, wins),
     }
 
 
 def _extreme_without_nan(loses: str, wins: str, keeps: str) -> dict[str, Formula]:
     """Up to torch 2.13, the operand that was returned gets all of the gradient, and `a` wins a tie."""
-    if torch.__version__ >= "2.14":
+    if _SHARES_TIES:
         return _extreme(loses, wins)
 
     def takes_a(f: Any, a: Any, b: Any) -> Any:
@@ -87,12 +99,82 @@ def _select(name: str) -> dict[str, Formula]:
     }
 
 
-def _float32(value: Any) -> Any:
-    return value.float() if isinstance(value, torch.Tensor) and value.dtype in HALF_DTYPES else value
+def widened(value: Any) -> Any:
+    return value.float() if is_tensor(value) and value.dtype in HALF_DTYPES else value
 
 
 def _squared_difference(f: Any, grad: Any, a: Any, b: Any) -> Any:
     return f.mul(f.mul(grad, f.sub(a, b)), 2)
+
+
+def _sigmoid(f: Any, grad: Any, result: Any) -> Any:
+    """torch rounds each step to 16 bits, except bfloat16 on the CPU."""
+    if result.is_cpu and result.dtype == torch.bfloat16:
+        grad, result = widened(grad), widened(result)
+    return f.mul(f.mul(grad, f.sub(1, result)), result)
+
+
+def _tanh(f: Any, grad: Any, result: Any) -> Any:
+    """Only a GPU rounds each step to 16 bits."""
+    if result.is_cpu:
+        grad, result = widened(grad), widened(result)
+    return f.mul(
+        grad, f.sub(1, f.mul(result, result)) if result.dtype in HALF_DTYPES else f.fma(f.neg(result), result, 1)
+    )
+
+
+def _silu(f: Any, grad: Any, a: Any) -> Any:
+    gate = f.sigmoid(widened(a))
+    return f.mul(f.mul(widened(grad), gate), f.fma(widened(a), f.sub(1, gate), 1))
+
+
+def _sign(f: Any, a: Any) -> Any:
+    return f.sub(f.gt(a, 0).to(a.dtype), f.lt(a, 0).to(a.dtype))
+
+
+def _one_bound(inside: str, outside: str) -> dict[str, Formula]:
+    """Up to torch 2.13 the input gets the gradient at the bound. Later, a tensor shares it, and a number stops it."""
+
+    def by_input(f: Any, grad: Any, input: Any, bound: Any) -> Any:
+        if not _SHARES_TIES:
+            return f.where(getattr(f, inside)(input, bound), grad, 0)
+        if is_tensor(bound):
+            return _share(f, grad, input, bound, outside)
+        return f.where(getattr(f, outside)(bound, input), grad, 0)
+
+    def by_bound(f: Any, grad: Any, input: Any, bound: Any) -> Any:
+        if _SHARES_TIES:
+            return _share(f, grad, bound, input, outside)
+        return f.where(getattr(f, outside)(input, bound), grad, 0)
+
+    return {"input": by_input, "bound": by_bound}
+
+
+def _clamp_by_input(f: Any, grad: Any, input: Any, min: Any, max: Any) -> Any:
+    if not _SHARES_TIES:
+        return f.select_logical_and(f.ge(input, min), f.le(input, max), grad, 0)
+    if not is_tensor(min) and not is_tensor(max):
+        return f.select_logical_and(f.gt(input, min), f.lt(input, max), grad, 0)
+    tied = f.logical_or(f.eq(input, min), f.eq(input, max))
+    shared = f.select_logical_and(tied, f.lt(min, max), f.div(grad, 2), grad)
+    return f.select_logical_or(f.lt(input, min), f.gt(input, max), 0, shared)
+
+
+def _clamp_by_bound(f: Any, grad: Any, taken: Any, input: Any, bound: Any, ordered: Any) -> Any:
+    if not _SHARES_TIES:
+        return f.where(taken, grad, 0)
+    tied = f.logical_and(f.eq(input, bound), ordered)
+    return f.select_logical_or(taken, tied, f.where(tied, f.div(grad, 2), grad), 0)
+
+
+def _clamp_by_min(f: Any, grad: Any, input: Any, min: Any, max: Any) -> Any:
+    taken = f.logical_and(f.lt(input, min), (f.le if _SHARES_TIES else f.lt)(min, max))
+    return _clamp_by_bound(f, grad, taken, input, min, f.lt(min, max))
+
+
+def _clamp_by_max(f: Any, grad: Any, input: Any, min: Any, max: Any) -> Any:
+    above = f.logical_and(f.gt(input, max), f.le(min, max)) if _SHARES_TIES else f.gt(input, max)
+    return _clamp_by_bound(f, grad, f.logical_or(above, f.lt(max, min)), input, max, f.lt(min, max))
 
 
 # For each op, the formula for each operand that has a gradient.
@@ -113,8 +195,8 @@ DERIVATIVES: dict[str, dict[str, Formula]] = {
     "fmod": {"a": _same, "b": lambda f, grad, a, b: f.mul(_negated(f, grad), f.div_trunc(a, b))},
     "pow": {"a": _pow_by_base, "b": _pow_by_exponent},
     "pow_float32": {
-        "a": lambda f, grad, a, b: _pow_by_base(f, grad, _float32(a), _float32(b)),
-        "b": lambda f, grad, a, b, result: _pow_by_exponent(f, grad, _float32(a), _float32(b), result),
+        "a": lambda f, grad, a, b: _pow_by_base(f, grad, widened(a), widened(b)),
+        "b": lambda f, grad, a, b, result: _pow_by_exponent(f, grad, widened(a), widened(b), result),
     },
     "log": {"a": lambda f, grad, a: f.div(grad, a)},
     "minimum": _extreme(loses="gt", wins="lt"),
@@ -126,8 +208,8 @@ DERIVATIVES: dict[str, dict[str, Formula]] = {
         "b": lambda f, grad, a, b: _atan2(f, f.mul(_negated(f, grad), a), a, b),
     },
     "atan2_float32": {
-        "a": lambda f, grad, a, b: DERIVATIVES["atan2"]["a"](f, grad, _float32(a), _float32(b)),
-        "b": lambda f, grad, a, b: DERIVATIVES["atan2"]["b"](f, grad, _float32(a), _float32(b)),
+        "a": lambda f, grad, a, b: DERIVATIVES["atan2"]["a"](f, grad, widened(a), widened(b)),
+        "b": lambda f, grad, a, b: DERIVATIVES["atan2"]["b"](f, grad, widened(a), widened(b)),
     },
     "squared_difference": {
         "a": _squared_difference,
@@ -138,6 +220,25 @@ DERIVATIVES: dict[str, dict[str, Formula]] = {
         "other": lambda f, grad, condition: f.where(condition, 0, grad),
     },
     **{f"select_{name}": _select(f"select_{name}") for name in BINARY_NAMES},
+    "neg": {"a": lambda f, grad: f.neg(grad)},
+    "abs": {"a": lambda f, grad, a: f.mul(grad, _sign(f, a))},
+    "relu": {"a": lambda f, grad, result: f.select_le(result, 0, 0, grad)},
+    "exp": {"a": lambda f, grad, result: f.mul(grad, result)},
+    "sqrt": {"a": lambda f, grad, result: f.div(grad, f.mul(result, 2))},
+    "rsqrt": {"a": lambda f, grad, result: f.mul(f.mul(grad, -0.5), f.pow(result, 3))},
+    "reciprocal": {"a": lambda f, grad, result: f.mul(f.neg(grad), f.mul(result, result))},
+    "sigmoid": {"a": _sigmoid},
+    "tanh": {"a": _tanh},
+    "silu": {"a": _silu},
+    **{f"to_{dtype_name(dtype)}": {"a": _same} for dtype in FLOAT_DTYPES},
+    "clamp": {"input": _clamp_by_input, "min": _clamp_by_min, "max": _clamp_by_max},
+    "clamp_min": _one_bound(inside="ge", outside="lt"),
+    "clamp_max": _one_bound(inside="le", outside="gt"),
+    "masked_fill": {
+        "input": lambda f, grad, mask: f.where(mask, 0, grad),
+        "value": lambda f, grad, mask: f.where(mask, grad, 0),
+    },
+    "fma": {"a": lambda f, grad, b: f.mul(grad, b), "b": lambda f, grad, a: f.mul(grad, a), "c": _same},
 }
 
 

@@ -10,19 +10,17 @@ import torch
 from triton_ops import reference
 from triton_ops.configs import overrides
 from triton_ops.configs.lookup import choose
-from triton_ops.ops.checks import check_dtype
+from triton_ops.ops.checks import ELEMENTWISE_DTYPES, NUMBER_TYPES, check_dtype
 from triton_ops.ops.out import check_writable, resize_out
 from triton_ops.ops.pointwise.configs import problem_of
-from triton_ops.ops.pointwise.inference import DTYPES, Inferred, Layout, Signature, infer
-from triton_ops.ops.pointwise.table import Op
+from triton_ops.ops.pointwise.inference import Inferred, Layout, Signature, infer
+from triton_ops.ops.pointwise.table import OPS, Op
 from triton_ops.ops.pointwise.tuning import POINTWISE, call_of
 from triton_ops.ops.pointwise.values import Value, cast, linearise
 from triton_ops.runtime.device import gpu_of, runs_kernels
 from triton_ops.runtime.execution import bind, bind_single
 from triton_ops.runtime.plan import Number, Plan
 from triton_ops.runtime.strides import is_dense
-
-NUMBER_TYPES = frozenset((float, int, bool))
 
 
 def run_eager(op: Op, operands: Sequence[Any]) -> torch.Tensor:
@@ -38,7 +36,7 @@ def run_eager_into(op: Op, operands: Sequence[Any], out: torch.Tensor) -> None:
 
 def prepare_out(op: Op, operands: Sequence[Any], out: torch.Tensor, result: Any) -> None:
     """Checks that `out` can take `result`, which is a tensor or its `Layout`, and resizes it."""
-    check_dtype(op.function, "out", out.dtype, DTYPES)
+    check_dtype(op.function, "out", out.dtype, ELEMENTWISE_DTYPES)
     check_writable(op.function, "out", out, result.device)
     casts = op.function not in ("where", "select")
     if out.dtype != result.dtype and not (casts and torch.can_cast(result.dtype, out.dtype)):
@@ -73,19 +71,18 @@ def _infer(op: Op, default_dtype: torch.dtype, *keys: Any) -> Inferred:
 def prepare(op: Op, default_dtype: torch.dtype, *keys: Any) -> Callable[[Sequence[Any]], torch.Tensor]:
     """The function that runs `op` on operands with these keys. The default dtype is that of a Python float."""
     value, result = _infer(op, default_dtype, *keys)
-    allocate = functools.partial(torch.empty_strided, result.shape, result.strides, dtype=result.dtype)
     _announce(op, signatures_of(keys), result, is_given=False)
     if 0 in result.shape or result.device.type == "meta":
-        return lambda operands: allocate(device=result.device)
+        return lambda operands: result.empty()
     if not runs_kernels(result.device):
         compute = _by_reference(op, value)
-        return lambda operands: _with_strides(compute(*operands), result.strides)
-    layouts, like = [*signatures_of(keys), result], allocate(device="meta")
+        return lambda operands: with_strides(compute(*operands), result.strides)
+    layouts, like = [*signatures_of(keys), result], result.empty("meta")
     return _bind_chosen(op, value, layouts, result.device, lambda plan: bind_single(plan, result.device, like))
 
 
 def _announce(op: Op, signatures: Sequence[Signature], result: Layout, is_given: bool) -> None:
-    for listener in overrides.listeners if 0 not in result.shape else ():
+    for listener in overrides.listeners if op.name in OPS and 0 not in result.shape else ():
         listener(call_of(op, signatures, result, is_given))
 
 
@@ -96,17 +93,22 @@ def _bind_chosen(
 
 
 def _by_reference(op: Op, value: Value) -> Callable[..., torch.Tensor]:
-    numbers = [each for each in linearise([value])[0] if isinstance(each, Number)]
+    check_numbers = number_check([value])
 
     def compute(*operands: Any) -> torch.Tensor:
-        for number in numbers:
-            number.encode(operands[number.operand])  # for its errors, which name the argument
+        check_numbers(operands)
         return reference.pointwise(op.name, *operands)
 
     return compute
 
 
-def _with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+def number_check(results: Sequence[Value]) -> Callable[[Sequence[Any]], object]:
+    """Raises what a launch would for a call's numbers. Unlike the reference's errors, those name the argument."""
+    numbers = [each for each in linearise(results)[0] if isinstance(each, Number)]
+    return lambda operands: [number.encode(operands[number.operand]) for number in numbers]
+
+
+def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """A compiler has been promised these strides, and the reference's several steps can end in others."""
     return (
         tensor if tensor.stride() == tuple(strides) else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

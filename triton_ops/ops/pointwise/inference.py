@@ -5,13 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triton_ops.ops.checks import REAL_DTYPES, check_device, check_dtype
+from triton_ops.ops.checks import ELEMENTWISE_DTYPES, SYMBOLIC_TYPES, check_device, check_dtype
 from triton_ops.ops.pointwise.lowering import Context
 from triton_ops.ops.pointwise.table import Op
-from triton_ops.ops.pointwise.values import Operand, Tier, Value
+from triton_ops.ops.pointwise.values import Literal, Operand, Tier, Value
 from triton_ops.runtime.strides import axis_order, broadcast_strides, dense_strides, is_dense
-
-DTYPES = (torch.bool, *REAL_DTYPES)
 
 
 class Layout(NamedTuple):
@@ -23,6 +21,9 @@ class Layout(NamedTuple):
     device: torch.device
     misalignment: int = 0  # bytes past a 16-byte boundary
 
+    def empty(self, device: str | None = None) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device or self.device)
+
 
 Signature = Layout | type
 
@@ -32,33 +33,49 @@ class Inferred(NamedTuple):
     result: Layout
 
 
-def infer(op: Op, signatures: Sequence[Signature]) -> Inferred:
+Source = int | Literal | Value  # the position of one of the call's operands, a fixed number, or an earlier step
+
+
+def infer(op: Op, signatures: Sequence[Signature], sources: Sequence[Source] = ()) -> Inferred:
+    """`sources` is for a step of a chain. A single op's operands are the call's own."""
     tensors = {name: each for name, each in zip(op.operands, signatures, strict=True) if isinstance(each, Layout)}
     for name, tensor in tensors.items():
-        check_dtype(op.function, name, tensor.dtype, DTYPES)
-    device, shape = _device(op, tensors), _shape(op, tensors)
-    operands = [_operand(op, position, signature, device) for position, signature in enumerate(signatures)]
+        check_dtype(op.function, name, tensor.dtype, ELEMENTWISE_DTYPES)
+    device, shape = common_device(op.function, tensors), _shape(op, tensors)
+    operands = [
+        source if isinstance(source, Value) else _operand(f"{op.function}: {name}", source, signature, device)
+        for name, signature, source in zip(op.operands, signatures, sources or range(len(signatures)), strict=True)
+    ]
     value = op.lower(Context(op.function, on_gpu=device.type != "cpu"), *operands)
     return Inferred(value, Layout(shape, _strides(op, shape, signatures), value.dtype, device))
 
 
-def _operand(op: Op, position: int, signature: Signature, device: torch.device) -> Operand:
-    label = f"{op.function}: {op.operands[position]}"
+def signature_of(operand: Any) -> Signature:
+    """Of a tensor that may be fake, or a number that may be symbolic."""
+    if isinstance(operand, torch.Tensor):
+        return Layout(operand.shape, operand.stride(), operand.dtype, operand.device)
+    return SYMBOLIC_TYPES.get(type(operand), type(operand))
+
+
+def tier_of(tensor: Layout) -> Tier:
+    return Tier.TENSOR if len(tensor.shape) else Tier.ZERO_DIM
+
+
+def _operand(label: str, source: int | Literal, signature: Signature, device: torch.device) -> Operand:
     if isinstance(signature, Layout):
-        tier = Tier.TENSOR if len(signature.shape) else Tier.ZERO_DIM
-        return Operand(signature.dtype, tier, position, label, on_host=signature.device != device)
+        return Operand(signature.dtype, tier_of(signature), source, label, on_host=signature.device != device)
     dtypes: dict[Any, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
-    return Operand(dtypes[signature], Tier.PYTHON_NUMBER, position, label, on_host=True)
+    return Operand(dtypes[signature], Tier.PYTHON_NUMBER, source, label, on_host=True)
 
 
-def _device(op: Op, tensors: dict[str, Layout]) -> torch.device:
+def common_device(function: str, tensors: dict[str, Layout]) -> torch.device:
     """A 0-d CPU tensor may join tensors on any device."""
     placed = {name: each.device for name, each in tensors.items() if len(each.shape) or each.device.type != "cpu"}
     if len(set(placed.values())) > 1:
         places = ", ".join(f"{name} is on {device}" for name, device in placed.items())
-        raise RuntimeError(f"{op.function}: expected all tensors to be on the same device, but {places}")
+        raise RuntimeError(f"{function}: expected all tensors to be on the same device, but {places}")
     for name, device in placed.items():
-        check_device(op.function, name, device)
+        check_device(function, name, device)
     return next(iter(placed.values()), torch.device("cpu"))
 
 
@@ -78,7 +95,7 @@ def _shape(op: Op, tensors: dict[str, Layout]) -> tuple[int, ...]:
 def _strides(op: Op, shape: tuple[int, ...], signatures: Sequence[Signature]) -> Sequence[int]:
     """The result has no gaps, and its axes are in the order of the operands' own."""
     row_major, channels_last = range(len(shape))[::-1], (1, 3, 2, 0)
-    if 0 in shape or (op.function == "pow" and not isinstance(signatures[0], Layout)):
+    if 0 in shape or op.name == "masked_fill" or (op.function == "pow" and not isinstance(signatures[0], Layout)):
         return dense_strides([size or 1 for size in shape], row_major)
     tensors = [each for each in signatures if isinstance(each, Layout)]
     # torch looks for these layouts first, which shows only in the strides of axes of size 1.

@@ -24,23 +24,30 @@ class Context:
 
 
 Lowering = Callable[..., Value]  # takes a Context and the operands
-Typing = Callable[[Context, Value, Value], torch.dtype]  # the dtype in which two operands meet, if the op takes them
+Typing = Callable[..., torch.dtype]  # the dtype in which the operands meet, if the op takes them
 
 
-def any_dtype(context: Context, a: Value, b: Value) -> torch.dtype:
-    return common_dtype(a, b)
+def any_dtype(context: Context, *operands: Value) -> torch.dtype:
+    return common_dtype(*operands)
 
 
-def as_float(context: Context, a: Value, b: Value) -> torch.dtype:
-    dtype = common_dtype(a, b)
+def as_float(context: Context, *operands: Value) -> torch.dtype:
+    dtype = common_dtype(*operands)
     return dtype if dtype.is_floating_point else torch.get_default_dtype()
 
 
-def not_bool(context: Context, a: Value, b: Value) -> torch.dtype:
-    if (dtype := common_dtype(a, b)) == torch.bool:
+def only_float(context: Context, a: Value) -> torch.dtype:
+    if not a.dtype.is_floating_point:
         raise NotImplementedError(
-            f"{context.function}: both operands are bool; cast one first, as in x.to(torch.int32)"
+            f"{context.function}: the operand has dtype {a.dtype}; cast it first, as in x.float()"
         )
+    return a.dtype
+
+
+def not_bool(context: Context, *operands: Value) -> torch.dtype:
+    if (dtype := common_dtype(*operands)) == torch.bool:
+        culprits = "both operands are" if len(operands) == 2 else "the operand is"
+        raise NotImplementedError(f"{context.function}: {culprits} bool; cast first, as in x.to(torch.int32)")
     return dtype
 
 
@@ -78,9 +85,9 @@ def _kept_on_cpu(context: Context, b: Value) -> bool:
 
 
 def plain(function: Any, typing: Typing = any_dtype) -> Lowering:
-    def lower(context: Context, a: Value, b: Value) -> Value:
-        dtype = typing(context, a, b)
-        return cast(apply(function, _rounded(a, dtype), _rounded(b, dtype)), dtype)
+    def lower(context: Context, *operands: Value) -> Value:
+        dtype = typing(context, *operands)
+        return cast(apply(function, *(_rounded(each, dtype) for each in operands)), dtype)
 
     return lower
 
@@ -99,6 +106,8 @@ def summed(subtract: bool) -> Lowering:
         terms = [_unrounded_if(context.on_gpu and term.on_host, term, dtype) for term in (a, b)]
         if alpha is None:
             return cast(apply(functions.sub if subtract else functions.add, *terms), dtype)
+        if alpha.tier != Tier.PYTHON_NUMBER:
+            raise TypeError(f"{context.function}: alpha must be a number")
         if alpha.dtype == torch.bool and dtype != torch.bool:
             raise RuntimeError(f"{context.function}: alpha is a bool, which needs a bool result, not {dtype}")
         if alpha.dtype.is_floating_point and not dtype.is_floating_point:
@@ -172,6 +181,45 @@ def where(context: Context, condition: Value, input: Value, other: Value) -> Val
     fits = dtype if context.on_gpu or dtype not in HALF_DTYPES else None
     branches = [cast(value, dtype, fits=fits if value.tier == Tier.PYTHON_NUMBER else None) for value in (input, other)]
     return apply(functions.where, cast(condition, torch.bool), *branches)
+
+
+def masked_fill(context: Context, input: Value, mask: Value, value: Value) -> Value:
+    if mask.dtype != torch.bool or mask.tier == Tier.PYTHON_NUMBER:
+        raise RuntimeError(f"{context.function}: mask must be a bool tensor")
+    if value.tier == Tier.TENSOR:
+        raise RuntimeError(f"{context.function}: value must be a number or a 0-d tensor; for any other, use where")
+    fill = cast(value, input.dtype, fits=input.dtype)
+    return apply(functions.where, cast(mask, torch.bool), fill, cast(input, input.dtype))
+
+
+def clamp(*limiters: Any) -> Lowering:
+    """Each of `limiters` applies one bound."""
+
+    def lower(context: Context, input: Value, *bounds: Value) -> Value:
+        dtype = common_dtype(input, *bounds)
+        fits = torch.float32 if context.on_gpu and dtype in HALF_DTYPES else dtype
+        value = _rounded(input, dtype)
+        for limiter, bound in zip(limiters, bounds, strict=True):
+            value = apply(
+                limiter, _rounded(bound, dtype, fits=fits if bound.tier == Tier.PYTHON_NUMBER else None), value
+            )
+        return cast(value, dtype)
+
+    return lower
+
+
+def to(dtype: torch.dtype) -> Lowering:
+    return lambda context, a: cast(a, dtype)
+
+
+def unchanged(context: Context, a: Value) -> Value:
+    return cast(a, a.dtype)
+
+
+def full_like(context: Context, input: Value, fill_value: Value) -> Value:
+    if fill_value.tier != Tier.PYTHON_NUMBER:
+        raise TypeError(f"{context.function}: fill_value must be a Python number")
+    return cast(fill_value, input.dtype, fits=input.dtype)
 
 
 def select(name: str, comparison: Lowering) -> Lowering:

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ class Encoder:
     It runs on every call, because a plan serves all values.
     """
 
-    label: str  # such as "add: alpha"
+    label: str = field(compare=False)  # such as "add: alpha"
     dtype: torch.dtype  # what the kernel converts it to
     fits: torch.dtype | None = None  # where torch refuses a number that would overflow
     exponent: bool = False  # of an integer power
@@ -35,6 +35,8 @@ class Encoder:
             raise RuntimeError(f"{self.label} = {value}, but integers to negative integer powers are not allowed")
         if self.fits and _overflows(value, self.fits):
             raise RuntimeError(f"{self.label} = {value} cannot be converted to {self.fits} without overflow")
+        if self.dtype == torch.bool:
+            return int(value != 0)
         if not self.dtype.is_floating_point:
             return value - 2**64 if value >= 2**63 else int(value)
         if self.invert:

@@ -2,10 +2,21 @@
 
 from dataclasses import dataclass
 
+from triton_ops.configs.notation import dtype_name
 from triton_ops.kernels import portable
-from triton_ops.kernels.pointwise import division, functions
+from triton_ops.kernels.pointwise import division, functions, unary
+from triton_ops.ops.checks import ELEMENTWISE_DTYPES
 from triton_ops.ops.pointwise import lowering
-from triton_ops.ops.pointwise.lowering import Lowering, as_float, integers, not_bool, not_float, plain, predicate
+from triton_ops.ops.pointwise.lowering import (
+    Lowering,
+    as_float,
+    integers,
+    not_bool,
+    not_float,
+    only_float,
+    plain,
+    predicate,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,3 +83,30 @@ _ALL = [
     Op("log", "pow", lowering.log),
 ]
 OPS = {op.name: op for op in _ALL}
+
+_UNARY = {
+    "neg": plain(unary.negative, not_bool),
+    "abs": plain(unary.absolute, not_bool),
+    "relu": plain(unary.relu, not_bool),
+    "exp": plain(portable.exp, as_float),
+    "sqrt": plain(unary.square_root, as_float),
+    "rsqrt": plain(portable.rsqrt, as_float),
+    "reciprocal": plain(division.reciprocal, as_float),
+    "sigmoid": plain(unary.sigmoid, as_float),
+    "tanh": plain(portable.tanh, as_float),
+    "silu": plain(unary.silu, only_float),
+    "detach": lowering.unchanged,
+    **{f"to_{dtype_name(dtype)}": lowering.to(dtype) for dtype in ELEMENTWISE_DTYPES},
+}
+_ONLY_IN_CHAINS = [
+    *(Op(name, name, lower, ("a",)) for name, lower in _UNARY.items()),
+    Op("clamp", "clamp", lowering.clamp(functions.maximum, functions.minimum), ("input", "min", "max")),
+    Op("clamp_min", "clamp", lowering.clamp(functions.maximum), ("input", "bound")),
+    Op("clamp_max", "clamp", lowering.clamp(functions.minimum), ("input", "bound")),
+    Op("masked_fill", "masked_fill", lowering.masked_fill, ("input", "mask", "value")),
+    Op("full_like", "full_like", lowering.full_like, ("input", "fill_value")),
+    # For the derivatives of `tanh` and `silu`: a * b + c, rounded once.
+    Op("fma", "fma", plain(portable.fma), ("a", "b", "c")),
+]
+# What `fuse` builds from. Only `OPS` have public functions and stored configs.
+STEPS = OPS | {op.name: op for op in _ONLY_IN_CHAINS}

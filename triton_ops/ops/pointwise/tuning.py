@@ -9,9 +9,9 @@ import torch
 from triton_ops.configs import notation
 from triton_ops.configs.notation import Flags, TensorSpec
 from triton_ops.configs.space import Call, Key, Space, malformation
-from triton_ops.ops.checks import check_dtype
+from triton_ops.ops.checks import ELEMENTWISE_DTYPES, check_dtype
 from triton_ops.ops.pointwise.configs import Config, Flat, Problem, Tiled, problem_of
-from triton_ops.ops.pointwise.inference import DTYPES, Inferred, Layout, Signature, infer
+from triton_ops.ops.pointwise.inference import Inferred, Layout, Signature, infer
 from triton_ops.ops.pointwise.planning import plan_pointwise
 from triton_ops.ops.pointwise.table import OPS, Op
 from triton_ops.ops.pointwise.values import cast
@@ -137,7 +137,7 @@ def _checked_call(op: Op, usual: TensorSpec, described: dict[str, str]) -> Point
     call = PointwiseCall(op.name, operands, out if isinstance(out, TensorSpec) else None)
     try:
         result = call._infer().result
-        check_dtype(op.function, "out", call.result.dtype, DTYPES)
+        check_dtype(op.function, "out", call.result.dtype, ELEMENTWISE_DTYPES)
     except (RuntimeError, TypeError) as error:
         raise ValueError(str(error)) from None
     for shape in (result.shape, call.result.shape):

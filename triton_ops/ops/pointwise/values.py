@@ -1,13 +1,14 @@
-"""Expressions as trees of typed values, and torch's rules of type promotion."""
+"""Expressions as graphs of typed values, and torch's rules of type promotion."""
 
 import enum
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from triton_ops.kernels.pointwise.conversion import convert, float_from_bits
+from triton_ops.kernels.pointwise.conversion import convert, float_from_bits, literal
 from triton_ops.kernels.pointwise.expression import Expression, Step
 from triton_ops.ops.pointwise.scalars import Encoder
 from triton_ops.runtime.compilation import TRITON_DTYPES
@@ -23,17 +24,24 @@ class Tier(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Operand:
-    """One of the call's operands, by position."""
+class Literal:
+    """A number that is the same in every call."""
 
-    dtype: torch.dtype
-    tier: Tier
-    position: int
-    label: str
-    on_host: bool  # a Python number, or a 0-d CPU tensor among GPU tensors
+    number: float
 
 
 @dataclass(frozen=True)
+class Operand:
+    """One of the call's operands, by position, or a `Literal`."""
+
+    dtype: torch.dtype
+    tier: Tier
+    source: int | Literal
+    label: str = field(compare=False)
+    on_host: bool  # a Python number, or a 0-d CPU tensor among GPU tensors
+
+
+@dataclass(frozen=True, eq=False)  # a comparison would walk every path through the graph
 class Call:
     dtype: torch.dtype
     tier: Tier
@@ -58,21 +66,30 @@ def apply(
 def cast(value: Value, dtype: torch.dtype, **encoding: Any) -> Value:
     """`value` as `dtype`. For an operand on the host, `encoding` holds the options of its `Encoder`."""
     if isinstance(value, Operand) and value.on_host:
-        passed: Call | Number = Number(value.position, Encoder(value.label, dtype, **encoding))
+        encode = Encoder(value.label, dtype, **encoding)
+        passed: Call | Number
+        if isinstance(value.source, Literal):
+            passed = Call(torch.int64, value.tier, literal, (), encode(value.source.number), takes_scalars=True)
+        else:
+            passed = Number(value.source, encode)
         if dtype.is_floating_point:
             passed = Call(torch.float64, value.tier, float_from_bits, (passed,))
         return Call(dtype, value.tier, convert, (passed,), TRITON_DTYPES[dtype])
     return value if value.dtype == dtype else apply(convert, value, dtype=dtype, constant=dtype)
 
 
-def common_dtype(a: Value, b: Value) -> torch.dtype:
+def common_dtype(*values: Value) -> torch.dtype:
     def kind(dtype: torch.dtype) -> int:
         return dtype.is_floating_point + (dtype != torch.bool)
 
-    lower, higher = sorted((a, b), key=lambda value: value.tier)
-    if a.tier == b.tier or kind(lower.dtype) > kind(higher.dtype):
-        return torch.promote_types(a.dtype, b.dtype)
-    return higher.dtype
+    highest, *others = (
+        functools.reduce(torch.promote_types, [value.dtype for value in values if value.tier == tier])
+        for tier in sorted({value.tier for value in values}, reverse=True)
+    )
+    for lower in others:
+        if kind(lower) > kind(highest):
+            highest = torch.promote_types(highest, lower)
+    return highest
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -82,21 +99,27 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def linearise(results: Sequence[Value]) -> tuple[list[Operand | Number], Expression]:
     """The kernel's inputs, and the steps from them to `results`. What occurs twice is loaded or computed once."""
-    seen: dict[Value | Number, None] = {}
+    values = _arguments_first(results)
+    inputs = [value for value in values if not isinstance(value, Call)]
+    number: dict[Value | Number, int] = {value: position for position, value in enumerate(inputs)}
+    steps: dict[Step, int] = {}
+    for call in values:
+        if isinstance(call, Call):
+            step = Step(
+                call.function, tuple(number[item] for item in call.arguments), call.constant, call.takes_scalars
+            )
+            number[call] = steps.setdefault(step, len(inputs) + len(steps))
+    return inputs, Expression(len(inputs), tuple(steps), tuple(number[result] for result in results))
 
-    def visit(value: Value | Number) -> None:
-        if value not in seen:
-            for argument in value.arguments if isinstance(value, Call) else ():
-                visit(argument)
-            seen[value] = None
 
-    for result in results:
-        visit(result)
-    inputs = [value for value in seen if not isinstance(value, Call)]
-    calls = [value for value in seen if isinstance(value, Call)]
-    number = {value: position for position, value in enumerate([*inputs, *calls])}
-    steps = tuple(
-        Step(call.function, tuple(number[item] for item in call.arguments), call.constant, call.takes_scalars)
-        for call in calls
-    )
-    return inputs, Expression(len(inputs), steps, tuple(number[result] for result in results))
+def _arguments_first(results: Sequence[Value]) -> list[Value | Number]:
+    """Depth first, with a stack of its own, because a long chain is deeper than Python's."""
+    ordered: dict[Value | Number, None] = {}
+    stack: list[Value | Number] = list(reversed(results))
+    while stack:
+        value = stack[-1]
+        if isinstance(value, Call) and (waiting := [each for each in value.arguments if each not in ordered]):
+            stack.append(waiting[0])
+        else:
+            ordered.setdefault(stack.pop())
+    return list(ordered)

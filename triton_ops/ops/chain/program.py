@@ -1,0 +1,89 @@
+"""A chain of elementwise ops as a value, and as the text that stands for it in a compiled or exported graph."""
+
+import functools
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from triton_ops.configs.notation import dtype_name
+from triton_ops.ops.pointwise.inference import Inferred, Layout, Signature, Source, infer, tier_of
+from triton_ops.ops.pointwise.table import STEPS
+from triton_ops.ops.pointwise.values import Literal
+
+
+class Instruction(NamedTuple):
+    op: str  # in `STEPS`
+    arguments: Sequence[str | float]  # the name of an operand or of an earlier step, or a number
+
+    @property
+    def names(self) -> list[str]:
+        return [each for each in self.arguments if isinstance(each, str)]
+
+    def arguments_from(self, values: Mapping[str, Any]) -> list[Any]:
+        return [values[each] if isinstance(each, str) else each for each in self.arguments]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """It holds for one dtype of each operand, and for any shapes, strides and numbers."""
+
+    function: str  # for messages
+    operands: Sequence[str]  # tensors, then numbers
+    steps: Mapping[str, Instruction]
+    results: Sequence[str]  # distinct steps
+    dtypes: Mapping[str, torch.dtype]  # of the tensors and the steps
+
+    @functools.cached_property
+    def text(self) -> str:
+        dtypes = {name: dtype_name(dtype) for name, dtype in self.dtypes.items()}
+        return json.dumps([self.function, self.operands, self.steps, self.results, dtypes])
+
+    @functools.cached_property
+    def tensor_count(self) -> int:
+        return len(self.dtypes) - len(self.steps)
+
+
+@functools.lru_cache(maxsize=4096)
+def parse(text: str) -> Program:
+    function, operands, steps, results, dtypes = json.loads(text)
+    instructions = {name: Instruction(*step) for name, step in steps.items()}
+    return Program(function, operands, instructions, results, {name: getattr(torch, dtypes[name]) for name in dtypes})
+
+
+def needed_for(names: Iterable[str], steps: Mapping[str, Instruction]) -> set[str]:
+    """These values, and all that they are computed from."""
+    needed = set(names)
+    for name in reversed(list(steps)):
+        if name in needed:
+            needed.update(steps[name].names)
+    return needed
+
+
+def infer_results(program: Program, operands: Sequence[Signature]) -> list[Inferred]:
+    """Each step is checked, typed and laid out as it would be by itself, so it also rounds the same."""
+    signatures = dict(zip(program.operands, operands, strict=True))
+    sources: dict[str, Source] = {name: position for position, name in enumerate(program.operands)}
+    inferred: dict[str, Inferred] = {}
+    for name, step in program.steps.items():
+        try:
+            value, layout = infer(
+                STEPS[step.op],
+                [signatures[each] if isinstance(each, str) else type(each) for each in step.arguments],
+                [sources[each] if isinstance(each, str) else Literal(each) for each in step.arguments],
+            )
+        except RuntimeError as error:
+            raise type(error)(f"{program.function}: {error}. {_origins(program, name, signatures)}") from None
+        signatures[name], sources[name] = layout, replace(value, tier=tier_of(layout))
+        inferred[name] = Inferred(value, layout)
+    return [inferred[name] for name in program.results]
+
+
+def _origins(program: Program, step: str, signatures: Mapping[str, Signature]) -> str:
+    needed = needed_for([step], program.steps)
+    tensors = {
+        name: each for name in program.operands if name in needed and isinstance(each := signatures[name], Layout)
+    }
+    return "They come from " + ", ".join(f"{name} of shape {list(each.shape)}" for name, each in tensors.items())

@@ -1,0 +1,179 @@
+"""Python's operators, and torch's functions and methods, as elementwise ops. Parameters have torch's names."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from triton_ops.configs.notation import dtype_name
+from triton_ops.ops.checks import ELEMENTWISE_DTYPES, check_dtype
+from triton_ops.ops.pointwise import api
+from triton_ops.ops.pointwise.calling import EACH_OP
+from triton_ops.ops.pointwise.derivatives import is_tensor, widened
+from triton_ops.ops.pointwise.table import BINARY_NAMES
+
+_OUTSIDE = "Do it outside the function: before the call, and pass the result in, or on what the function returns"
+
+OPERATORS: dict[Callable[..., Any], str] = {
+    **{getattr(operator, name): name for name in ("add", "sub", "mul", "pow", "neg", "abs")},
+    **{getattr(operator, name): name for name in ("eq", "ne", "gt", "ge", "lt", "le")},
+    operator.truediv: "div",
+    operator.floordiv: "floor_divide",
+    operator.mod: "remainder",
+    operator.and_: "bitwise_and",
+    operator.or_: "bitwise_or",
+    operator.xor: "bitwise_xor",
+    operator.lshift: "bitwise_left_shift",
+    operator.rshift: "bitwise_right_shift",
+    operator.invert: "bitwise_not",
+    operator.pos: "positive",
+}
+
+
+def refuse(what: str, advice: str = _OUTSIDE) -> NoReturn:
+    raise NotImplementedError(f"fuse does not support {what}. {advice}")
+
+
+def is_spelling(name: str) -> bool:
+    return name.removesuffix("_") in _SPELLINGS
+
+
+def apply_spelling(target: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """`target` is an operator, a torch function or the name of a method."""
+    name = target if isinstance(target, str) else OPERATORS.get(target, target.__name__)
+    if target is operator.getitem:
+        refuse("indexing")
+    if getattr(target, "__module__", None) == "math":
+        refuse(f"math.{name} of a tensor", "Use torch's function")
+    if not is_spelling(name):
+        refuse(name)
+    if target in OPERATORS and not is_tensor(arguments[0]):
+        return _reflected(name, *arguments)
+    if target == "where":
+        return _checked(name, lambda self, condition, other: api.where(condition, self, other), arguments, keywords)
+    keywords = dict(keywords)
+    in_place = keywords.pop("inplace", False) or name.endswith("_")
+    result = _checked(name, _SPELLINGS[name.removesuffix("_")], arguments, keywords)
+    return arguments[0].overwrite(result) if in_place else result
+
+
+def _checked(name: str, spelling: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    try:
+        inspect.signature(spelling).bind(*arguments, **keywords)
+    except TypeError as error:
+        refuse(f"{name} with these arguments ({error})")
+    return spelling(*arguments, **keywords)
+
+
+def _reflected(name: str, number: Any, tensor: Any) -> Any:
+    """What a tensor does when a number stands to the left of an operator. It shows in the rounding."""
+    if name == "div":
+        return tensor.reciprocal() * number
+    return api.binary(name, tensor, number) if name in ("add", "mul") else api.binary(name, number, tensor)
+
+
+def _binary(name: str) -> Callable[..., Any]:
+    return lambda input, other: api.binary(name, input, other)
+
+
+def _unary(name: str) -> Callable[..., Any]:
+    return lambda input: getattr(EACH_OP, name)(input)
+
+
+def _autocast(spelling: Callable[..., Any]) -> Callable[..., Any]:
+    """For the ops that autocast runs in float32."""
+    return lambda input: spelling(widened(input) if input.is_cuda and torch.is_autocast_enabled("cuda") else input)
+
+
+def _extreme(name: str) -> Callable[..., Any]:
+    def spelling(input: Any, other: Any = None, *rest: Any, **more: Any) -> Any:
+        if not is_tensor(other) or rest or more:
+            refuse(f"{name} as a reduction")
+        return api.binary(name + "imum", input, other)
+
+    return spelling
+
+
+def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
+    if min is None and max is None:
+        raise RuntimeError("clamp: at least one of min and max must not be None")
+    if min is None or max is None:
+        return EACH_OP.clamp_max(input, max) if min is None else EACH_OP.clamp_min(input, min)
+    return EACH_OP.clamp(input, min, max)
+
+
+def _bitwise_not(input: Any) -> Any:
+    if input.dtype.is_floating_point:
+        raise TypeError("~: the operand is a float; compare it or cast it first, as in x.to(torch.int32)")
+    return api.bitwise_xor(input, True if input.dtype == torch.bool else -1)
+
+
+def _detach(input: Any) -> Any:
+    result = EACH_OP.detach(input)
+    input.is_shared = result.is_shared = True
+    return result
+
+
+def _to(input: Any, dtype: Any) -> Any:
+    dtype = dtype.dtype if is_tensor(dtype) else dtype
+    if not isinstance(dtype, torch.dtype):
+        refuse(f"a cast to {dtype!r}, which is no dtype")
+    check_dtype("to", "the result", dtype, ELEMENTWISE_DTYPES)
+    return input if dtype == input.dtype else getattr(EACH_OP, f"to_{dtype_name(dtype)}")(input)
+
+
+def _full_like(input: Any, fill_value: Any, *, dtype: torch.dtype | None = None) -> Any:
+    return EACH_OP.full_like(_to(input, dtype or input.dtype), fill_value)
+
+
+_CASTS = ("bool", "half", "bfloat16", "float", "double", "short", "int", "long")  # each also the name of its dtype
+_SPELLINGS: dict[str, Callable[..., Any]] = {
+    **{name: _binary(name) for name in BINARY_NAMES},
+    "add": lambda input, other, *, alpha=1: api.add(input, other, alpha=alpha),
+    "sub": lambda input, other, *, alpha=1: api.sub(input, other, alpha=alpha),
+    "div": lambda input, other, *, rounding_mode=None: api.div(input, other, rounding_mode=rounding_mode),
+    "pow": lambda input, exponent: api.pow(input, exponent),
+    "square": lambda input: api.pow(input, 2),
+    "min": _extreme("min"),
+    "max": _extreme("max"),
+    "where": lambda condition, input, other: api.where(condition, input, other),
+    "masked_fill": lambda input, mask, value: EACH_OP.masked_fill(input, mask, value),
+    "clamp": _clamp,
+    "clamp_min": lambda input, min: _clamp(input, min=min),
+    "clamp_max": lambda input, max: _clamp(input, max=max),
+    **{name: _unary(name) for name in ("neg", "abs", "relu", "sqrt", "sigmoid", "tanh", "silu")},
+    **{name: _autocast(_unary(name)) for name in ("exp", "rsqrt", "reciprocal")},
+    "log": _autocast(lambda input: EACH_OP.log(input, input)),
+    "positive": lambda input: input,
+    "bitwise_not": _bitwise_not,
+    "logical_not": lambda input: api.logical_xor(input, True),
+    "detach": _detach,
+    "full_like": _full_like,
+    "zeros_like": functools.partial(_full_like, fill_value=0),
+    "ones_like": functools.partial(_full_like, fill_value=1),
+    "to": _to,
+    **{name: functools.partial(_to, dtype=getattr(torch, name)) for name in _CASTS},
+    "byte": functools.partial(_to, dtype=torch.uint8),
+    "char": functools.partial(_to, dtype=torch.int8),
+}
+_ALIASES = {
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "true_divide": "div",
+    "arctan2": "atan2",
+    "not_equal": "ne",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "less": "lt",
+    "less_equal": "le",
+    "negative": "neg",
+    "absolute": "abs",
+    "clip": "clamp",
+    "type": "to",
+    "type_as": "to",
+}
+_SPELLINGS |= {alias: _SPELLINGS[name] for alias, name in _ALIASES.items()}
