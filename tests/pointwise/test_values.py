@@ -19,9 +19,9 @@ from support import DEVICE, assert_same_bits, random_bits, run_python
 
 import triton_ops
 from triton_ops import Opcode, reference
-from triton_ops.ops.pointwise.inference import DTYPES
+from triton_ops.ops.checks import ELEMENTWISE_DTYPES
 
-each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+each_dtype = pytest.mark.parametrize("dtype", ELEMENTWISE_DTYPES, ids=str)
 HUGE_ODD = 2**40 + 2**16 + 1
 NUMBERS = [True, 0, 2, -1, 3, 300, HUGE_ODD, 2**63 + 1, 0.0, -0.0, 0.5, -0.5, -2.0, 0.1, 1e-9, 1e10, 1e300]
 NUMBERS += [float("-inf"), float("nan")]
@@ -103,13 +103,15 @@ def test_numbers_work_where_torch_wants_a_tensor(name):
 @each_dtype
 def test_promotion(name, dtype):
     a = edge_values(dtype)[:, None]
-    for other in DTYPES:
+    for other in ELEMENTWISE_DTYPES:
         check_op(name, a, edge_values(other))
 
 
 def test_result_dtypes_of_every_mix_of_operands():
     def kinds(device):
-        return [torch.ones(shape, dtype=dtype, device=device) for dtype in DTYPES for shape in ((1,), ())] + [
+        return [
+            torch.ones(shape, dtype=dtype, device=device) for dtype in ELEMENTWISE_DTYPES for shape in ((1,), ())
+        ] + [
             True,
             1,
             1.0,

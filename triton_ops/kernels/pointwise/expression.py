@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Step:
     """Calls a device function with earlier values, and then with `constant` if there is one.
 
@@ -24,6 +24,12 @@ class Step:
     constant: Any = None
     takes_scalars: bool = False
 
+    def __repr__(self) -> str:
+        """It goes into the names of functions, and the cache key."""
+        return "_".join(
+            str(word) for word in (self.function.__name__, *self.arguments, self.constant) if word is not None
+        )
+
 
 @dataclass(frozen=True, repr=False)
 class Expression:
@@ -32,17 +38,13 @@ class Expression:
     results: tuple[int, ...]
 
     def __repr__(self) -> str:
-        calls = [(step.function.__name__, *step.arguments, step.constant) for step in self.steps]
-        words = [self.inputs, *(word for call in calls for word in call if word is not None), "gives", *self.results]
-        return "_".join(map(str, words))  # goes into the names of functions, and the cache key
+        return "_".join(map(str, [self.inputs, *self.steps, "gives", *self.results]))
 
 
-@triton.jit
-def _pick(values: tl.tuple, POSITIONS: tl.constexpr) -> tl.tuple:
-    picked: tl.tuple = ()
-    for at in tl.static_range(len(POSITIONS)):
-        picked += (values[POSITIONS[at]],)
-    return picked
+@triton.constexpr_function
+def _step_at(expression: Expression, position: int) -> Step:
+    """Triton 3.6 does not take the result of a plain subscript for a constant."""
+    return expression.steps[position]
 
 
 @triton.jit
@@ -57,13 +59,12 @@ def _broadcast(values: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _apply(values: tl.tuple, EXPRESSION: tl.constexpr, AT: tl.constexpr) -> tl.tensor:
-    STEP: tl.constexpr = EXPRESSION.steps[AT]
+def _apply(arguments: tl.tuple, STEP: tl.constexpr) -> tl.tensor:
     FUNCTION: tl.constexpr = STEP.function
-    POSITIONS: tl.constexpr = STEP.arguments
     CONSTANT: tl.constexpr = STEP.constant
     TAKES_SCALARS: tl.constexpr = STEP.takes_scalars
-    arguments = _pick(values, POSITIONS) if TAKES_SCALARS else _broadcast(_pick(values, POSITIONS))
+    if not TAKES_SCALARS:
+        arguments = _broadcast(arguments)
     if CONSTANT is None:
         return FUNCTION(*arguments)
     else:
@@ -72,8 +73,16 @@ def _apply(values: tl.tuple, EXPRESSION: tl.constexpr, AT: tl.constexpr) -> tl.t
 
 @triton.jit
 def evaluate(values: tl.tuple, EXPRESSION: tl.constexpr) -> tl.tuple:
-    """The results for the inputs `values`, which may be blocks or scalars."""
-    RESULTS: tl.constexpr = EXPRESSION.results
-    for at in tl.static_range(len(EXPRESSION.steps)):
-        values += (_apply(values, EXPRESSION, at),)
-    return _pick(values, RESULTS)
+    """The results for the inputs `values`, which may be blocks or scalars.
+
+    No function is given all the values. That would make the time to compile grow with the cube of the steps.
+    """
+    for step in tl.static_range(len(EXPRESSION.steps)):
+        arguments: tl.tuple = ()
+        for at in tl.static_range(len(EXPRESSION.steps[step].arguments)):
+            arguments += (values[EXPRESSION.steps[step].arguments[at]],)
+        values += (_apply(arguments, _step_at(EXPRESSION, step)),)
+    results: tl.tuple = ()
+    for at in tl.static_range(len(EXPRESSION.results)):
+        results += (values[EXPRESSION.results[at]],)
+    return results
