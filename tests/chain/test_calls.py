@@ -78,6 +78,17 @@ def test_python_computes_with_the_numbers_and_may_branch_on_them():
         assert_like_torch(result, function(x, *call))
 
 
+def test_the_function_can_ask_what_its_arguments_are():
+    def function(x, weight):
+        if isinstance(weight, int):
+            return x + weight
+        return x * weight if torch.is_tensor(weight) and isinstance(x, torch.Tensor) else x - weight
+
+    for weight in (2, 2.0, noise(5)):
+        check_fused(function, noise(5), weight)
+    assert "isinstance" not in globals()
+
+
 def test_a_number_whose_type_depends_on_its_value():
     fused, x = fuse(lambda x, n: x * 2**n), noise(5, dtype=torch.int32)
     for n in (1, -1, 2):
@@ -134,6 +145,15 @@ def test_views_meta_tensors_and_inference_mode():
     assert fuse(function)(base.to("meta"), base[0].to("meta")).shape == (40, 41)
     with torch.inference_mode():
         check_fused(function, base * 2, base)
+
+
+def test_a_tile_with_results_that_are_computed_from_each_other():
+    def function(a, b):
+        wide = (a + 1).float()
+        difference = wide - b
+        return difference - wide, difference, difference / wide
+
+    check_fused(function, noise(70, 72, dtype=torch.bfloat16), noise(72, 70, dtype=torch.bfloat16).detach().T)
 
 
 def test_a_0d_cpu_tensor_is_computed_with_on_the_cpu_as_in_eager_torch():

@@ -65,6 +65,13 @@ def test_compiled_code_that_changes_a_captured_number_leaves_the_graph():
         assert_like_torch(compiled(x), x * step)
 
 
+def test_compiled_code_may_start_the_backward_of_an_eager_call():
+    fused, arguments = fuse(clipped_loss), loss_arguments(3, 9)
+    compiled = torch.compile(lambda result: result.sum().backward(), backend="eager")
+    compiled(fused(*arguments))
+    assert_like_torch(arguments[0].grad, *torch.autograd.grad(fused(*arguments).sum(), arguments[0]))
+
+
 def test_export_sees_one_op_which_passes_opcheck(tmp_path):
     class Model(torch.nn.Module):
         def forward(self, *tensors):

@@ -95,6 +95,13 @@ def test_casts(dtype):
     check_fused(lambda x: [getattr(x, method)() for method in methods], x)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_a_large_integer_goes_to_bfloat16_by_way_of_float32(dtype):
+    x = torch.tensor([2**24 + 2**16 + 1], dtype=dtype, device=DEVICE)
+    check_fused(lambda x: x.bfloat16(), x)
+    assert x.bfloat16().item() == 2**24
+
+
 @pytest.mark.parametrize("dtype", [*FLOAT_DTYPES, torch.uint8, torch.int8, torch.int64], ids=str)
 def test_exact_unary_ops_at_the_edges(dtype):
     functions = [operator.neg, abs, torch.relu, torch.reciprocal, *[operator.invert] * (not dtype.is_floating_point)]

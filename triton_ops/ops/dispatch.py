@@ -15,6 +15,9 @@ from torch.compiler import is_dynamo_compiling
 
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
+# For what compiled code may reach after a graph break. Unlike `torch.compiler.disable`, it imports Dynamo late.
+untraced = torch._disable_dynamo
+
 
 def is_observed() -> bool:
     """Whether something must see the call as one op: a compiler, a tracer, a mode or a transform."""

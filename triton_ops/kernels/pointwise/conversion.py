@@ -13,11 +13,13 @@ def _is_half(dtype: tl.dtype) -> bool:
 
 @triton.jit
 def convert(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """To and from a 16-bit float by way of float32, so a float64 is rounded twice."""
+    """To and from a 16-bit float by way of float32, so a float64 or a large integer is rounded twice."""
     if x.dtype == DTYPE:
         return x
     elif _is_half(x.dtype):
         return convert(half_to_float32(x), DTYPE)
+    elif _is_half(DTYPE) and x.dtype.is_int():
+        return float32_to_half(x.to(tl.float32) + 0.0, DTYPE)  # the sum keeps Triton from making one rounding of two
     elif _is_half(DTYPE):
         return float32_to_half(x.to(tl.float32), DTYPE)
     elif DTYPE == tl.int1:

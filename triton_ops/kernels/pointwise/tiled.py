@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels.pointwise.access import NUMBER, REPEATED, SINGLE, STEPPED, UNIT
-from triton_ops.kernels.pointwise.expression import evaluate
+from triton_ops.kernels.pointwise.expression import Expression, evaluate
 
 
 class Planes(NamedTuple):
@@ -41,6 +41,16 @@ def _offsets(
     return offsets + _along(coordinates[0], strides[0], ACROSS, ALIGN)
 
 
+@triton.constexpr_function
+def _latest_first(expression: Expression) -> tuple[int, ...]:
+    """The results' places among the arguments, in the order of their stores.
+
+    Triton 3.6 can fail to compile a tile that stores a value before it stores another that was computed from it.
+    """
+    places = dict(enumerate(expression.results, expression.inputs))
+    return tuple(sorted(places, key=places.__getitem__, reverse=True))
+
+
 @triton.jit
 def _tile(
     arguments: tl.tuple,
@@ -63,9 +73,10 @@ def _tile(
             offsets = _offsets(coordinates, planes.strides[at], ACROSS[at], DOWN[at], RUN)
             values += (tl.load(arguments[at] + offsets, mask),)
     results = evaluate(values, EXPRESSION)
-    for at in tl.static_range(INPUTS, len(arguments)):
-        offsets = _offsets(coordinates, planes.strides[at], ACROSS[at], DOWN[at], RUN)
-        tl.store(arguments[at] + offsets, results[at - INPUTS], mask)
+    ORDER: tl.constexpr = _latest_first(EXPRESSION)
+    for turn in tl.static_range(len(ORDER)):
+        offsets = _offsets(coordinates, planes.strides[ORDER[turn]], ACROSS[ORDER[turn]], DOWN[ORDER[turn]], RUN)
+        tl.store(arguments[ORDER[turn]] + offsets, results[ORDER[turn] - INPUTS], mask)
 
 
 @triton.jit

@@ -9,8 +9,9 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from triton_ops.ops.chain.calling import Chain
 from triton_ops.ops.chain.captured import Path, read_numbers
+from triton_ops.ops.chain.chain import Chain
+from triton_ops.ops.chain.library import bind
 
 MAX_OPERATIONS = 256
 
@@ -31,7 +32,7 @@ def fuse(fn: Callable[_Parameters, _Returned]) -> Callable[_Parameters, _Returne
     if not callable(fn):
         raise TypeError(f"fuse: fn must be a function, not {type(fn).__name__}")
     name, handle = getattr(fn, "__name__", type(fn).__name__), str(next(_serial_numbers))
-    chain = _chains[handle] = Chain(fn, name, MAX_OPERATIONS)
+    chain = _chains[handle] = Chain(fn, name, bind, MAX_OPERATIONS)
     _introduce_to_dynamo()
 
     def fused(*args: Any, **kwargs: Any) -> Any:

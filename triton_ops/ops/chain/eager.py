@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from triton_ops import reference
+from triton_ops.ops.chain.planning import plan_chain
 from triton_ops.ops.chain.program import Program, infer_results
 from triton_ops.ops.pointwise.configs import problem_of
 from triton_ops.ops.pointwise.eager import keys_of, number_check, signatures_of, with_strides
 from triton_ops.ops.pointwise.inference import Inferred, Signature
-from triton_ops.ops.pointwise.planning import plan_pointwise
 from triton_ops.runtime.device import runs_kernels
 from triton_ops.runtime.execution import bind, bind_single
 
@@ -51,7 +51,7 @@ def _bind(results: Sequence[Inferred], signatures: Sequence[Signature]) -> Run:
     likes = [each.empty("meta") for each in layouts]
     if 0 in layouts[0].shape or device.type == "meta":
         return lambda operands: tuple(each.empty() for each in layouts)
-    plan = plan_pointwise(problem_of(values, [*signatures, *layouts]))
+    plan = plan_chain(problem_of(values, [*signatures, *layouts]))
     if len(likes) == 1:
         run_single = bind_single(plan, device, likes[0])
         return lambda operands: (run_single(operands),)

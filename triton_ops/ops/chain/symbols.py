@@ -1,14 +1,21 @@
 """What a function gets in place of its arguments while it is traced, and what it may not do with them."""
 
+import contextlib
+import math
 import operator
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import fx
+from torch.fx._symbolic_trace import _autowrap_check, _Patcher
 
 from triton_ops.ops.chain.spellings import OPERATORS, is_spelling, refuse
-from triton_ops.ops.pointwise.inference import Layout
+from triton_ops.ops.pointwise.inference import Layout, signature_of
+
+_MATH_FUNCTIONS = {id(each) for each in vars(math).values() if callable(each)}
+_patching = threading.RLock()
 
 
 class Symbol(fx.Proxy):
@@ -20,6 +27,7 @@ class NumberSymbol(Symbol):
     """Python computes with it on every call. Where its value steers the trace, every call checks the outcome."""
 
     is_cuda = False
+    example = property(lambda self: self.node.meta["example"])  # its value in the call that is traced
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"{self.node.name} is a Python number, of which fuse offers no attribute {name!r}")
@@ -71,6 +79,28 @@ class TensorSymbol(Symbol):
             raise RuntimeError(f"a result of dtype {result.dtype} can't be cast to {self.dtype}, to be stored in place")
         self.node = result.to(self.dtype).node
         return self
+
+
+@contextlib.contextmanager
+def symbols_accepted(function: Callable[..., Any]) -> Iterator[None]:
+    """Has `math` take symbols, and `isinstance` in the function's module see through them. Other values go as ever.
+
+    fx's own `Tracer.trace` would also patch `nn.Module`, and set a flag that stops compiled code in other threads.
+    """
+    its_globals = getattr(function, "__globals__", {})
+    with _patching, _Patcher() as patcher:
+        for namespace in (vars(math), its_globals):
+            _autowrap_check(patcher, namespace, _MATH_FUNCTIONS)
+        patcher.patch(its_globals, "isinstance", _isinstance)
+        patcher.patch(vars(torch), "is_tensor", lambda value: _isinstance(value, torch.Tensor))
+        yield
+
+
+def _isinstance(value: Any, kind: Any) -> bool:
+    if isinstance(value, Symbol):
+        stands_for: Any = torch.Tensor if isinstance(value, TensorSymbol) else signature_of(value.example)
+        return isinstance(value, kind) or issubclass(stands_for, kind)
+    return isinstance(value, kind)
 
 
 def _refusing(what: str) -> Callable[..., NoReturn]:

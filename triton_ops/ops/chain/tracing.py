@@ -7,24 +7,18 @@
 
 import functools
 import inspect
-import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch.fx._symbolic_trace import _autowrap_check, _Patcher
 
 from triton_ops.ops.chain.spellings import apply_spelling, refuse
-from triton_ops.ops.chain.symbols import NumberSymbol, Symbol, TensorSymbol
+from triton_ops.ops.chain.symbols import NumberSymbol, Symbol, TensorSymbol, symbols_accepted
 from triton_ops.ops.checks import ELEMENTWISE_DTYPES, as_operand, check_dtype
 from triton_ops.ops.pointwise.calling import call
 from triton_ops.ops.pointwise.inference import Layout, Signature, common_device, infer, signature_of
 from triton_ops.ops.pointwise.table import STEPS, Op
-
-_MATH_FUNCTIONS = {id(each) for each in vars(math).values() if callable(each)}
-_patching_math = threading.RLock()
 
 
 class Tracer(fx.proxy.GraphAppendingTracer):
@@ -41,10 +35,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         passed = dict(zip(keywords, symbols[count:], strict=True))
         for name, default in _unused_defaults(function, count, keywords).items():
             passed[name] = self._on_host(type(default), [default])  # so that passing another value compiles nothing
-        # `Tracer.trace` would do this too, but it also patches `nn.Module` and sets a flag for all threads.
-        with _patching_math, _Patcher() as patcher:
-            for namespace in (vars(math), getattr(function, "__globals__", {})):
-                _autowrap_check(patcher, namespace, _MATH_FUNCTIONS)
+        with symbols_accepted(function):
             return function(*symbols[:count], **passed)
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Any:
@@ -92,8 +83,9 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         return self.graph.create_node(kind, target, arguments, name=name)
 
     def _on_host(self, function: Callable[..., Any], arguments: Sequence[Any]) -> NumberSymbol:
+        example = function(*(each.example if isinstance(each, NumberSymbol) else each for each in arguments))
         node = self._node("call_function", function, arguments, "number")
-        node.meta["example"] = function(*fx.map_arg(node.args, lambda each: each.meta["example"]))
+        node.meta["example"] = example
         return NumberSymbol(node, self)
 
     def _step(self, op: Op, operands: Sequence[Any], out: Any = None) -> TensorSymbol:
@@ -118,8 +110,9 @@ class Tracer(fx.proxy.GraphAppendingTracer):
 def _signature(op: Op, name: str, operand: Any) -> Signature:
     if isinstance(operand, TensorSymbol):
         return operand.layout
-    number = operand.node.meta["example"] if isinstance(operand, NumberSymbol) else operand
-    return signature_of(as_operand(op.function, name, number))
+    return signature_of(
+        as_operand(op.function, name, operand.example if isinstance(operand, NumberSymbol) else operand)
+    )
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

@@ -19,12 +19,12 @@ _BRANCHING = {
 
 def plan_pointwise(problem: Problem, config: Config | None = None) -> Plan:
     """The plan by `config`, or else by the heuristic."""
-    config = config or _choose_config(problem)
+    config = config or default_config(problem)
     step = _flat(problem, config) if isinstance(config, Flat) else _tiled(problem, config)
     return Plan(config, (step,), scratch_bytes=0)
 
 
-def _choose_config(problem: Problem) -> Config:
+def default_config(problem: Problem) -> Config:
     crossing = problem.crossing_axis()
     # Along a very short axis a tile is mostly empty, and a flat block covers whole cache lines anyway.
     if crossing is None or (min(problem.sizes[0], problem.sizes[crossing]) < 16 and problem.numel >= 2**16):

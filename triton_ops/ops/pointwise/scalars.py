@@ -1,5 +1,6 @@
 """Python numbers on their way into a kernel."""
 
+import functools
 import math
 import struct
 from dataclasses import dataclass, field
@@ -24,7 +25,16 @@ class Encoder:
     negate: bool = False
     invert: bool = False
 
+    @functools.cached_property
+    def _plain_up_to(self) -> float:
+        """The size up to which a float needs nothing but packing."""
+        if self.exponent or self.negate or self.invert or not self.dtype.is_floating_point:
+            return -1
+        return torch.finfo(self.fits or torch.float64).max
+
     def __call__(self, value: Any) -> int:
+        if type(value) is float and abs(value) <= self._plain_up_to:
+            return _unpack_int(_pack_float(value))[0]
         if isinstance(value, torch.Tensor):
             value = value.item()  # on the CPU, so nothing synchronises
         if type(value) is int and not -(2**63) <= value < 2**64:

@@ -1,117 +1,24 @@
-"""Calls a function as a fused chain, by the cheapest way that is right, and differentiates it by further chains."""
+"""Gives a program its autograd, by further chains, and registers `torch.ops.triton_ops.fuse` for compilers."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from triton_ops.ops.chain.captured import Path, paths_to_numbers, read_numbers
+from triton_ops.ops.chain.chain import Chain
 from triton_ops.ops.chain.eager import Run, prepare
 from triton_ops.ops.chain.gradients import Derivatives
 from triton_ops.ops.chain.program import Program, infer_results, parse
-from triton_ops.ops.chain.trace import Trace
-from triton_ops.ops.chain.tracing import Tracer, parameters_of
-from triton_ops.ops.checks import NUMBER_TYPES, as_operand
-from triton_ops.ops.dispatch import PLAIN_TYPES, is_observed, is_plain, is_transforming
+from triton_ops.ops.dispatch import is_observed, is_plain, is_transforming, untraced
 from triton_ops.ops.pointwise.calling import EACH_OP
 from triton_ops.ops.pointwise.inference import signature_of
 
 _NAME = "triton_ops::fuse"
-_CONSTANT_TYPES = frozenset((type(None), str, torch.dtype))  # each value has a trace of its own
 
 
-class Chain:
-    """A function, with its traces by the kinds of its arguments, and their launches by the arguments' layouts."""
-
-    def __init__(self, function: Callable[..., Any], name: str, max_nodes: float = math.inf) -> None:
-        self._function, self._name, self._max_nodes = function, name, max_nodes
-        self._traces: Callable[..., list[Trace]] = functools.lru_cache(maxsize=256)(lambda *kinds: [])
-        self._launches: Callable[..., list[tuple[Trace, Run]]] = functools.lru_cache(maxsize=4096)(lambda *keys: [])
-
-    @functools.cached_property
-    def captured_paths(self) -> tuple[Path, ...]:
-        """Found on the first call, when the function's globals exist."""
-        return paths_to_numbers(self._function)
-
-    def captured(self) -> list[Any]:
-        return read_numbers(self._function, self.captured_paths)
-
-    def call(self, arguments: Sequence[Any], keywords: tuple[str, ...] = ()) -> Any:
-        """The last arguments are passed by `keywords`."""
-        captured = self.captured_paths and repr(self.captured())  # as text, which tells 1 from 1.0
-        state = (keywords, captured, torch.get_default_dtype(), torch.is_autocast_enabled(), torch.is_grad_enabled())
-        keys = None if is_observed() or forward_ad._current_level >= 0 else _plain_keys(arguments)
-        if keys is None:
-            return self._call_with_care(arguments, state)
-        launches = self._launches(state, *keys)
-        for trace, run in launches:
-            if (values := trace.host_values(arguments)) is not None:
-                return trace.returned(values, run(trace.pick_operands(values)))
-        trace, values = self._trace_for(arguments, state)
-        operands = trace.pick_operands(values)
-        run = _bind(trace.program, operands)
-        launches.append((trace, run))
-        return trace.returned(values, run(operands))
-
-    def _call_with_care(self, arguments: Sequence[Any], state: tuple[Any, ...]) -> Any:
-        keywords = state[0]
-        if any(isinstance(each, torch.fx.Proxy) for each in arguments):  # it is part of another chain
-            count = len(arguments) - len(keywords)
-            return self._function(*arguments[:count], **dict(zip(keywords, arguments[count:], strict=True)))
-        arguments = [
-            each if type(each) in _CONSTANT_TYPES else as_operand(self._name, name, each)
-            for name, each in self._named(arguments, keywords)
-        ]
-        trace, values = self._trace_for(arguments, state)
-        operands = trace.pick_operands(values)
-        return trace.returned(values, _bind(trace.program, operands)(operands))
-
-    def _trace_for(self, arguments: Sequence[Any], state: tuple[Any, ...]) -> tuple[Trace, list[Any]]:
-        traces = self._traces(state, *map(_kind, arguments))
-        for trace in traces:
-            if (values := trace.host_values(arguments)) is not None:
-                return trace, values
-        tracer = Tracer(self._max_nodes)
-        traces.append(Trace(self._name, tracer, tracer.run(self._function, self._named(arguments, state[0]), state[0])))
-        return self._trace_for(arguments, state)
-
-    def _named(self, arguments: Sequence[Any], keywords: Sequence[str]) -> list[tuple[str, Any]]:
-        declared = [name for name, each in parameters_of(self._function).items() if each.kind < each.VAR_POSITIONAL]
-        count = len(arguments) - len(keywords)
-        names = [*declared, *(f"argument_{position}" for position in range(len(declared), count))][:count]
-        return list(zip([*names, *keywords], arguments, strict=True))
-
-
-def _plain_keys(arguments: Sequence[Any]) -> list[Any] | None:
-    """All that a launch depends on, or None if an argument needs a closer look."""
-    keys: list[Any] = []
-    for x in arguments:
-        kind = type(x)
-        if kind in PLAIN_TYPES and not x.is_neg():
-            try:
-                keys.append((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.requires_grad))
-            except RuntimeError:  # a sparse or nested tensor
-                return None
-        elif kind in NUMBER_TYPES:
-            keys.append(kind)
-        elif kind in _CONSTANT_TYPES:
-            keys.append(x)
-        else:
-            return None
-    return keys
-
-
-def _kind(x: Any) -> Any:
-    """All that a trace depends on."""
-    if isinstance(x, torch.Tensor):
-        return x.dtype, x.device, x.ndim == 0
-    return x if type(x) in _CONSTANT_TYPES else type(x)
-
-
-def _bind(program: Program, operands: Sequence[Any]) -> Run:
+def bind(program: Program, operands: Sequence[Any]) -> Run:
+    """What runs `program` on operands like these, as long as torch's modes and transforms stay as they are."""
     if not program.results:
         return lambda _: ()
     count = program.tensor_count
@@ -135,13 +42,13 @@ _derivatives = functools.lru_cache(maxsize=4096)(Derivatives)
 @functools.lru_cache(maxsize=4096)
 def _backward_chain(derivatives: Derivatives, broadcast: tuple[str, ...]) -> Chain:
     return Chain(
-        lambda *arguments: derivatives.backward(broadcast, *arguments), f"{derivatives.program.function} backward"
+        lambda *arguments: derivatives.backward(broadcast, *arguments), f"{derivatives.program.function} backward", bind
     )
 
 
 @functools.lru_cache(maxsize=4096)
 def _jvp_chain(derivatives: Derivatives) -> Chain:
-    return Chain(derivatives.jvp, f"{derivatives.program.function} jvp")
+    return Chain(derivatives.jvp, f"{derivatives.program.function} jvp", bind)
 
 
 class _Tape:
@@ -169,6 +76,7 @@ class _Tape:
         if self._inert:
             ctx.mark_non_differentiable(*[results[at] for at in self._inert])
 
+    @untraced
     def backward(self, ctx: Any, grads: Sequence[torch.Tensor | None]) -> Sequence[Any]:
         """One launch for each shape of result. Autograd sums a gradient that is too large, and gives it its dtype."""
         known, totals = (*ctx.saved_tensors, *ctx.numbers), [None] * len(self.derivatives.program.operands)
@@ -217,6 +125,7 @@ class _Transformable(_Differentiable):
         ctx.all_numbers = operands[count:]
 
     @staticmethod
+    @untraced
     def jvp(ctx: Any, *tangents: torch.Tensor | None) -> Any:
         return _jvp_chain(ctx.tape.derivatives).call((*ctx.saved_tensors, *ctx.all_numbers, *tangents[2:]))
 
