@@ -10,13 +10,14 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 # For what compiled code may reach after a graph break. Unlike `torch.compiler.disable`, it imports Dynamo late.
-untraced = torch._disable_dynamo
+untraced = _disable_dynamo
 
 
 def is_observed() -> bool:

@@ -1,6 +1,6 @@
 """The block sizes for a chain."""
 
-from triton_ops.ops.pointwise.configs import Config, Flat, Problem
+from triton_ops.ops.pointwise.configs import Config, Flat, Problem, Tiled
 from triton_ops.ops.pointwise.planning import default_config, plan_pointwise
 from triton_ops.runtime.device import WARP
 from triton_ops.runtime.plan import Buffer, Plan
@@ -17,8 +17,8 @@ def _choose_config(problem: Problem) -> Config:
     16 bytes of loads a thread do that. Narrow dtypes have more arithmetic for each byte, and need more to hide it.
     """
     config, vector = default_config(problem), problem.vector
-    if not isinstance(config, Flat):
-        return config
+    if isinstance(config, Tiled):
+        return Tiled(width=32, height=64, warps=8)
     inputs = zip(problem.arguments[: problem.expression.inputs], problem.strides, strict=False)
     streamed = sum(each.dtype.itemsize for each, strides in inputs if isinstance(each, Buffer) and all(strides))
     for elements, warps in ((vector // 2, 8), (vector, 4)):
