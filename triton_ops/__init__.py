@@ -2,6 +2,7 @@
 
 from triton_ops.configs.lookup import ConfigWarning
 from triton_ops.configs.shape_list import record_shapes
+from triton_ops.integrations.override import disable, enable
 from triton_ops.ops.chain.api import fuse
 from triton_ops.ops.fused.api import Routing, gather_log_softmax, in_top_k, moe_route, topk_log_softmax, topk_mask
 from triton_ops.ops.pointwise.api import (
@@ -54,7 +55,9 @@ __all__ = [
     "bitwise_or",
     "bitwise_right_shift",
     "bitwise_xor",
+    "disable",
     "div",
+    "enable",
     "eq",
     "floor_divide",
     "fmax",

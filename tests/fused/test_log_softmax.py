@@ -8,9 +8,15 @@ from topk_support import ALGORITHMS
 
 from triton_ops import gather_log_softmax, reference, topk_log_softmax
 from triton_ops.ops.checks import FLOAT_DTYPES, INTEGER_DTYPES
+from triton_ops.ops.fused import library
 from triton_ops.ops.fused.streaming import Stream
 
 SPLIT = Stream(rows=2, block=256, blocks=2, warps=1)
+
+
+def reference_gradient(grad, logits, indices, temperature):
+    _, normalisers = reference.gather_log_softmax(logits, indices, temperature)
+    return reference.log_softmax_backward(grad, logits, indices, normalisers, temperature, is_part=False)
 
 
 def check_against_torch(log_probs, gradient, logits, indices, grad, temperature):
@@ -23,7 +29,7 @@ def check_against_torch(log_probs, gradient, logits, indices, grad, temperature)
     assert_close(gradient, expected_gradient)
     assert_softmax_term_close(gradient, expected_gradient, logits, indices, temperature)
     assert_close(reference.gather_log_softmax(logits, indices, temperature)[0], expected)
-    assert_close(reference.log_softmax_backward(grad, logits, indices, temperature), expected_gradient)
+    assert_close(reference_gradient(grad, logits, indices, temperature), expected_gradient)
 
 
 def check_teacher(logits, k, temperature=1.0):
@@ -116,7 +122,7 @@ def test_an_index_out_of_range_is_impossible_and_has_no_gradient(count):
     assert torch.equal(log_probs.isneginf(), indices != 4)
     check_against_torch(log_probs[1:2], gradient, logits, indices[1:2], grad[1:2], 1)
     assert_close(reference.gather_log_softmax(logits, indices, 1)[0], log_probs)
-    assert_close(reference.log_softmax_backward(grad, logits, indices, 1), gradient)
+    assert_close(reference_gradient(grad, logits, indices, 1), gradient)
 
 
 @pytest.mark.parametrize(
@@ -133,3 +139,16 @@ def test_the_gradient_of_a_sum_is_expanded():
     log_probs, indices = topk_log_softmax(logits, 4)
     log_probs.sum().backward()
     check_against_torch(log_probs, logits.grad, logits, indices, torch.ones_like(log_probs), 1)
+
+
+def test_the_gradient_of_part_of_a_row_from_the_whole_rows_normalisers():
+    logits, indices = torch.randn(3, 50, device=DEVICE), torch.randint(50, (3, 9), device=DEVICE)
+    grad, (_, normalisers) = torch.randn(3, 9, device=DEVICE), library.gather_log_softmax(logits, indices, 2.0)
+    part = library.log_softmax_backward(grad, logits[:, 20:40], indices - 20, normalisers, 2.0, False, True)
+    assert_close(part, reference_gradient(grad, logits, indices, 2.0)[:, 20:40])
+
+
+def test_a_row_of_minus_infinity_adds_nothing_to_a_longer_rows_normaliser():
+    logits = torch.tensor([[-torch.inf] * 2, [-torch.inf, torch.nan]], device=DEVICE)
+    _, normalisers = library.gather_log_softmax(logits, torch.zeros(2, 1, dtype=torch.int64, device=DEVICE), 1.0)
+    assert (normalisers[0].tolist(), normalisers[1].isnan().all()) == ([-torch.inf, 0], True)

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 
 import typer
 
@@ -9,11 +10,13 @@ from triton_ops.cli.bench import bench
 from triton_ops.cli.configs import configs
 from triton_ops.cli.env import env
 from triton_ops.cli.explain import explain
+from triton_ops.cli.run import SETTINGS, run
 from triton_ops.cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (bench, tune, explain, env):
     app.command()(command)
+app.command(context_settings=SETTINGS)(run)
 app.add_typer(configs, name="configs")
 
 
@@ -23,6 +26,16 @@ def _describe() -> None:
 
 
 def main() -> None:
+    """A user's script runs afterwards, out of reach of our settings and of click's handling of its exceptions."""
+    afterwards: list[Callable[[], None]] = []
+    on_errors, format_warning = sys.stdout.errors, warnings.formatwarning
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # not every terminal has a µ
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
-    app(prog_name="triton-ops")
+    try:
+        app(prog_name="triton-ops", obj=afterwards)
+    except SystemExit:
+        if not afterwards:
+            raise
+    sys.stdout.reconfigure(errors=on_errors)  # type: ignore[union-attr]
+    warnings.formatwarning = format_warning
+    afterwards[0]()

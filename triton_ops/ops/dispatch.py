@@ -1,6 +1,6 @@
 """The ways into an op. torch's dispatcher costs more than a small launch, so a call takes it only when it must."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,17 @@ PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 # For what compiled code may reach after a graph break. Unlike `torch.compiler.disable`, it imports Dynamo late.
 untraced = _disable_dynamo
+
+
+# Takes a registered op's name and its arguments. `triton_ops.integrations` sets it, as imports point the other way.
+on_dtensors: Callable[..., Any]
+
+
+def has_dtensor(operands: Iterable[Any]) -> bool:
+    """Without importing the class."""
+    return any(
+        isinstance(x, torch.Tensor) and type(x) not in PLAIN_TYPES and hasattr(x, "placements") for x in operands
+    )
 
 
 def is_observed() -> bool:
@@ -43,11 +54,6 @@ def needs_autograd(tensor: torch.Tensor) -> bool:
 def is_transforming() -> bool:
     """Whether `torch.func` or forward-mode autograd is at work. A registered op's own autograd supports neither."""
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def batch_first(tensor: torch.Tensor, batch_dim: int | None, batch_size: int) -> torch.Tensor:
-    """For a vmap rule: an operand with the batch as its first dimension, whether or not it had one."""
-    return tensor.expand(batch_size, *tensor.shape) if batch_dim is None else tensor.movedim(batch_dim, 0)
 
 
 class Entries(NamedTuple):

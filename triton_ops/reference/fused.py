@@ -41,22 +41,29 @@ def keep(source: Tensor, kept: Tensor, ranked: Tensor | None, dim: int, by: str,
 
 
 def gather_log_softmax(logits: Tensor, indices: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """The log-probabilities, and for each row its largest logit and the softmax's denominator, or two NaNs."""
+    """The log-probabilities, and for each row its largest logit and the softmax's denominator.
+
+    Those are -inf and 0 for a row that is all -inf, and NaN for one that holds NaN or +inf.
+    """
     logits, indices = logits.float(), indices.long()
     peak = logits.detach().amax(-1, keepdim=True)
     below = (logits - peak) / temperature
     total = below.exp().sum(-1, keepdim=True)
     is_class = (indices >= 0) & (indices < logits.shape[-1])
     log_probs = (below.gather(-1, indices * is_class) - total.log()).masked_fill(~is_class, -torch.inf)
-    return log_probs.contiguous(), torch.cat([peak.where(total > 0, torch.nan), total.detach()], -1).contiguous()
+    total = total.detach().masked_fill(peak == -torch.inf, 0)
+    return log_probs.contiguous(), torch.cat([peak.where(total >= 0, torch.nan), total], -1).contiguous()
 
 
-def log_softmax_backward(grad: Tensor, logits: Tensor, indices: Tensor, temperature: float) -> Tensor:
+def log_softmax_backward(
+    grad: Tensor, logits: Tensor, indices: Tensor, normalisers: Tensor, temperature: float, is_part: bool
+) -> Tensor:
     is_class = (indices.long() >= 0) & (indices.long() < logits.shape[-1])
-    grad = grad.masked_fill(~is_class, 0)
-    below = logits.float() - logits.float().amax(-1, keepdim=True)
-    softmax_term = (below / temperature).softmax(-1) * -grad.sum(-1, keepdim=True)
-    return (softmax_term.scatter_add_(-1, indices.long() * is_class, grad) / temperature).to(logits.dtype).contiguous()
+    own_grad, (peak, total) = grad.masked_fill(~is_class, 0), normalisers.split(1, -1)
+    softmax = ((logits.float() - peak) / temperature).exp() / total
+    softmax_term = softmax * -(grad if is_part else own_grad).sum(-1, keepdim=True)
+    gradient = softmax_term.scatter_add_(-1, indices.long() * is_class, own_grad) / temperature
+    return gradient.to(logits.dtype).contiguous()
 
 
 def scores_of(logits: Tensor, score: str) -> Tensor:

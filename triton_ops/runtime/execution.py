@@ -5,6 +5,7 @@ On a small input this file is most of a call's time, so it takes the short ways 
 """
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from triton_ops.runtime.plan import Launch, Number, Operand, Plan, Step, TorchCa
 
 # Takes the call's operands, with the scratch memory last, and the stream.
 _BoundStep = Callable[[Sequence[Any], int], object]
+
+_interpreting = threading.Lock()  # the interpreter keeps the running program in globals
 
 
 def bind(plan: Plan, device: torch.device, results: Sequence[torch.Tensor] = ()) -> Callable[..., Any]:
@@ -83,7 +86,10 @@ def _bind_step(step: Step, device: torch.device) -> _BoundStep:
 def _bind_interpreted(launch: Launch) -> _BoundStep:
     def step(given: Sequence[Any], stream: int) -> None:
         operands = _in_python(launch.operands, given)
-        with np.errstate(all="ignore"):  # NumPy warns of the overflows and NaNs that a GPU takes in silence
+        with (
+            _interpreting,
+            np.errstate(all="ignore"),
+        ):  # NumPy warns of the overflows and NaNs that a GPU takes in silence
             start = launch.kernel[(launch.programs,)]
             start(*((operands,) if launch.grouped else operands), *launch.scalars, *launch.constants)
 

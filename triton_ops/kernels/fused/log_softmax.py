@@ -45,7 +45,7 @@ def partials_kernel(
 def _whole_row(
     partials_ptr: tl.tensor, row: tl.tensor, parts: tl.tensor, sharpness: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The partial of all of each row, or two NaNs if it has no softmax."""
+    """The partial of all of each row, or two NaNs if it holds NaN or +inf."""
     peaks, totals = tl.full((row.numel, WIDTH), float("-inf"), tl.float32), tl.zeros((row.numel, WIDTH), tl.float32)
     done = 0
     while done < parts:
@@ -56,7 +56,7 @@ def _whole_row(
         done += WIDTH
     peak = tl.max(peaks, 1, keep_dims=True)
     total = tl.sum(totals * exponential(peaks, peak, sharpness), 1, keep_dims=True)
-    return tl.where(total > 0, peak, float("nan")), tl.where(total > 0, total, float("nan"))
+    return tl.where(total >= 0, peak, float("nan")), tl.where(total >= 0, total, float("nan"))
 
 
 @triton.jit

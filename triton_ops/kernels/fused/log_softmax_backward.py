@@ -27,15 +27,22 @@ def factors_kernel(
     chosen: Rows,
     normalisers: Rows,
     classes: tl.tensor,
+    IS_PART: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """For each row, the factor that turns its exponentials into the second term."""
+    """For each row, the factor that turns its exponentials into the second term.
+
+    If it `IS_PART` of a longer row, an index out of its range names a class elsewhere, whose gradient counts too.
+    """
     row = widened(tl.program_id(0), chosen.total) * ROWS + tl.arange(0, ROWS)[:, None]
     sums, done = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((), tl.int64)
     while done < chosen.length:
         place = done + tl.arange(0, WIDTH)[None, :]
-        _, is_class = load_indices(indices_ptr, chosen, row, place, classes)
+        if IS_PART:
+            is_class = (row < chosen.total) & (place < chosen.length)
+        else:
+            _, is_class = load_indices(indices_ptr, chosen, row, place, classes)
         sums += tl.load(at(start_of(grad_ptr, grads, row), grads, place), is_class, other=0)
         done += WIDTH
     total = tl.load(start_of(normalisers_ptr, normalisers, row) + normalisers.step)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triton_ops.ops.chain.program import Program, needed_for
+from triton_ops.ops.chain.program import Program
 from triton_ops.ops.chain.symbols import TensorSymbol
 from triton_ops.ops.pointwise.calling import EACH_OP
 from triton_ops.ops.pointwise.derivatives import DERIVATIVES, Formula, needs
@@ -45,10 +45,8 @@ class Derivatives:
 
     def __init__(self, program: Program, wanted: Collection[str]) -> None:
         self.program, self._edges = program, _edges(program, wanted)
-        self._needed = needed_for(
-            (each for edges in self._edges.values() for edge in edges for each in edge.known if isinstance(each, str)),
-            program.steps,
-        )
+        known = [each for edges in self._edges.values() for edge in edges for each in edge.known]
+        self._needed = program.needed_for(each for each in known if isinstance(each, str))
         self.needed_operands = [name for name in program.operands if name in self._needed]
         self.has_gradient = [name in self._edges for name in program.results]
 
@@ -59,7 +57,7 @@ class Derivatives:
         """
         program, count = self.program, len(self.needed_operands)
         values = self._recompute(zip(self.needed_operands, arguments[:count], strict=True), self._needed)
-        full_size = _depending_on(set(program.operands[: program.tensor_count]) - set(broadcast), program)
+        full_size = program.depending_on(set(program.operands[: program.tensor_count]) - set(broadcast))
         given = zip(program.results, arguments[count:], strict=True)
         gradients = {name: _Gradient(grad) for name, grad in given if grad is not None}
         for name in reversed(self._edges):
@@ -109,14 +107,6 @@ def _edges(program: Program, wanted: Collection[str]) -> dict[str, list[_Edge]]:
     for name in reversed(edges):
         reached.update(edge.argument for edge in edges[name] if name in reached)
     return {name: found for name, found in edges.items() if name in reached}
-
-
-def _depending_on(operands: set[str], program: Program) -> set[str]:
-    names = set(operands)
-    for name, step in program.steps.items():
-        if names.intersection(step.names):
-            names.add(name)
-    return names
 
 
 def _apply(edge: _Edge, factor: Any, values: Mapping[str, Any]) -> Any:

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from triton_ops.ops import dispatch
+from triton_ops.ops.batching import Batched, aligned, keeps_meaning, one_by_one, sample_of
 from triton_ops.ops.chain.chain import Chain
 from triton_ops.ops.chain.eager import Run, prepare
 from triton_ops.ops.chain.gradients import Derivatives
 from triton_ops.ops.chain.program import Program, infer_results, parse
-from triton_ops.ops.dispatch import is_observed, is_plain, is_transforming, untraced
+from triton_ops.ops.dispatch import has_dtensor, is_observed, is_plain, is_transforming, untraced
 from triton_ops.ops.pointwise.calling import EACH_OP
 from triton_ops.ops.pointwise.inference import signature_of
 
@@ -21,6 +23,8 @@ def bind(program: Program, operands: Sequence[Any]) -> Run:
     """What runs `program` on operands like these, as long as torch's modes and transforms stay as they are."""
     if not program.results:
         return lambda _: ()
+    if has_dtensor(operands):
+        return lambda operands: dispatch.on_dtensors("fuse", program, *operands)
     count = program.tensor_count
 
     def through_op(operands: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -139,6 +143,28 @@ def _fake(text: str, tensors: list[torch.Tensor], numbers: list[Any]) -> list[to
     return [each.result.empty() for each in infer_results(parse(text), [*map(signature_of, (*tensors, *numbers))])]
 
 
+def _vmap(info: Any, dims: Sequence[Any], text: str, tensors: list[torch.Tensor], numbers: list[Any]) -> Batched:
+    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        return torch.ops.triton_ops.fuse.default(text, list(tensors), numbers)
+
+    program, dims = parse(text), dims[1]
+    batched = {name for name, dim in zip(program.operands, dims, strict=False) if dim is not None}
+    if not keeps_meaning(tensors, dims, program.dtypes.values()) or _fills_with(batched, program):
+        return one_by_one(run, tensors, dims, info.batch_size)
+    samples, varying = _fake(text, [*map(sample_of, tensors, dims)], numbers), program.depending_on(batched)
+    results = zip(program.results, run(*aligned(tensors, dims)), samples, strict=True)
+    return (
+        [result.view(info.batch_size, *like.shape) if name in varying else result for name, result, like in results],
+        [0 if name in varying else None for name in program.results],
+    )
+
+
+def _fills_with(operands: set[str], program: Program) -> bool:
+    """`masked_fill` takes only a 0-d value."""
+    names = program.depending_on(operands)
+    return any(step.op == "masked_fill" and step.arguments[2] in names for step in program.steps.values())
+
+
 def _remember(ctx: Any, inputs: Sequence[Any], output: list[torch.Tensor]) -> None:
     text, tensors, numbers = inputs
     _Tape(parse(text), tensors).remember(ctx, (*tensors, *numbers), output)
@@ -158,4 +184,5 @@ torch.library.define(
 )
 torch.library.impl(_NAME, "default", _run)
 torch.library.register_fake(_NAME, _fake)
+torch.library.register_vmap(_NAME, _vmap)
 torch.library.register_autograd(_NAME, _backward, setup_context=_remember)

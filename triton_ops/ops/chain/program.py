@@ -45,21 +45,36 @@ class Program:
     def tensor_count(self) -> int:
         return len(self.dtypes) - len(self.steps)
 
+    def needed_for(self, names: Iterable[str]) -> set[str]:
+        """These values, and all that they are computed from."""
+        needed = set(names)
+        for name in reversed(list(self.steps)):
+            if name in needed:
+                needed.update(self.steps[name].names)
+        return needed
+
+    def depending_on(self, names: Iterable[str]) -> set[str]:
+        """These values, and all that are computed from them."""
+        found = set(names)
+        for name, step in self.steps.items():
+            if found.intersection(step.names):
+                found.add(name)
+        return found
+
+    def only(self, results: Sequence[str]) -> "Program":
+        """The program for these results, with no operand or step that they do not need."""
+        needed = self.needed_for(results)
+        steps, dtypes = ({name: each[name] for name in each if name in needed} for each in (self.steps, self.dtypes))
+        operands = [name for name in self.operands if name in needed]
+        return parse(Program(self.function, operands, steps, results, dtypes).text)  # type: ignore[arg-type]
+
 
 @functools.lru_cache(maxsize=4096)
 def parse(text: str) -> Program:
+    """The same text gives the same object, by which plans are cached."""
     function, operands, steps, results, dtypes = json.loads(text)
     instructions = {name: Instruction(*step) for name, step in steps.items()}
     return Program(function, operands, instructions, results, {name: getattr(torch, dtypes[name]) for name in dtypes})
-
-
-def needed_for(names: Iterable[str], steps: Mapping[str, Instruction]) -> set[str]:
-    """These values, and all that they are computed from."""
-    needed = set(names)
-    for name in reversed(list(steps)):
-        if name in needed:
-            needed.update(steps[name].names)
-    return needed
 
 
 def infer_results(program: Program, operands: Sequence[Signature]) -> list[Inferred]:
@@ -82,7 +97,7 @@ def infer_results(program: Program, operands: Sequence[Signature]) -> list[Infer
 
 
 def _origins(program: Program, step: str, signatures: Mapping[str, Signature]) -> str:
-    needed = needed_for([step], program.steps)
+    needed = program.needed_for([step])
     tensors = {
         name: each for name in program.operands if name in needed and isinstance(each := signatures[name], Layout)
     }

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from triton_ops.ops.chain.program import Instruction, Program, needed_for
+from triton_ops.ops.chain.program import Instruction, Program
 from triton_ops.ops.chain.symbols import Symbol
 from triton_ops.ops.chain.tracing import Tracer
 from triton_ops.ops.checks import NUMBER_TYPES
@@ -76,17 +76,14 @@ def _output(tracer: Tracer, leaf: Any) -> Any:
 
 
 def _program(name: str, given: Sequence[fx.Node], steps: Sequence[fx.Node], outputs: Sequence[Any]) -> Program:
-    """Only what the results need."""
     instructions = {
         node.name: Instruction(str(node.target), fx.map_arg(node.args, lambda each: each.name))  # type: ignore[arg-type]
         for node in steps
     }
     results = [key for key in dict.fromkeys(map(_key, outputs)) if key in instructions]
-    needed = needed_for(results, instructions)
     dtypes = {node.name: node.meta["layout"].dtype for node in (*given, *steps) if "layout" in node.meta}
-    operands = sorted((node.name for node in given if node.name in needed), key=lambda each: each not in dtypes)
-    instructions, dtypes = ({key: each[key] for key in each if key in needed} for each in (instructions, dtypes))
-    return Program(name, operands, instructions, results, dtypes)
+    operands = sorted((node.name for node in given), key=lambda each: each not in dtypes)
+    return Program(name, operands, instructions, results, dtypes).only(results)
 
 
 def _key(value: Any) -> Any:

@@ -37,7 +37,7 @@ def _remember_gather(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) 
 
 
 def _log_softmax_gradients(ctx: Any, grad: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
-    return _only_first(ctx, None if grad is None else _log_softmax_backward(grad, *ctx.saved_tensors, *ctx.options))
+    return _only_first(ctx, None if grad is None else log_softmax_backward(grad, *ctx.saved_tensors, *ctx.options))
 
 
 def _remember_mask(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -82,9 +82,10 @@ gather_log_softmax = define(
     _remember_gather,
     _log_softmax_gradients,
 )
-_log_softmax_backward = define(
+log_softmax_backward = define(
     LogSoftmaxBackwardCall,
-    "(Tensor grad, Tensor logits, Tensor indices, Tensor normalisers, Scalar temperature, bool distinct) -> Tensor",
+    "(Tensor grad, Tensor logits, Tensor indices, Tensor normalisers, Scalar temperature, bool distinct,"
+    " bool is_part=False) -> Tensor",
 )
 topk_mask = define(
     TopkMaskCall,

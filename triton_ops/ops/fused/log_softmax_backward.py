@@ -27,6 +27,7 @@ class LogSoftmaxBackwardCall(FusedCall):
     indices: TensorSpec
     normalisers: TensorSpec
     distinct: bool  # whether no row repeats an index
+    is_part: bool = False  # whether the rows are parts of longer ones, to which the indices out of range belong
     op = "log_softmax_backward"
     tensors, numbers = 4, 1
 
@@ -34,8 +35,8 @@ class LogSoftmaxBackwardCall(FusedCall):
         return [contiguous(self.logits.shape, self.logits.dtype)]
 
     def reference(self, *operands: Any) -> tuple[torch.Tensor]:
-        grad, logits, indices, _, temperature = operands
-        return (reference.log_softmax_backward(grad, logits, indices, temperature),)
+        grad, logits, indices, normalisers, temperature = operands
+        return (reference.log_softmax_backward(grad, logits, indices, normalisers, temperature, self.is_part),)
 
     def plan(self, core: int, config: None) -> Plan:
         (result,), scratch, sharpness = self.results(), Scratch(), Number(4, sharpness_bits)
@@ -50,7 +51,9 @@ class LogSoftmaxBackwardCall(FusedCall):
         terms = ((logits, self.logits), peaks, (factors, contiguous(column, torch.float32)), sharpness)
         summing = (grad, indices, normalisers, factors, sharpness, grads, chosen, per_row, src.length)
         steps: list[Step] = [
-            launch(factors_kernel, ceil_div(dst.total, sizes["ROWS"]), COPY_WARPS, *summing, **sizes),
+            launch(
+                factors_kernel, ceil_div(dst.total, sizes["ROWS"]), COPY_WARPS, *summing, IS_PART=self.is_part, **sizes
+            ),
             elementwise_step(softmax_term, terms, (gradient, result)),
         ]
         if not self.distinct and chosen.length > _MOST_TO_COMPARE:

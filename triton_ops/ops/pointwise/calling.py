@@ -8,8 +8,18 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from triton_ops.ops import dispatch
+from triton_ops.ops.batching import aligned, keeps_meaning, one_by_one
 from triton_ops.ops.checks import NUMBER_TYPES, as_operand, check_dense
-from triton_ops.ops.dispatch import PLAIN_TYPES, is_observed, is_plain, is_transforming, make_entries, needs_autograd
+from triton_ops.ops.dispatch import (
+    PLAIN_TYPES,
+    has_dtensor,
+    is_observed,
+    is_plain,
+    is_transforming,
+    make_entries,
+    needs_autograd,
+)
 from triton_ops.ops.out import refuse_autograd
 from triton_ops.ops.pointwise.derivatives import DERIVATIVES, needs
 from triton_ops.ops.pointwise.eager import prepare, prepare_out, run_eager, run_eager_into
@@ -63,7 +73,9 @@ def _call_with_care(op: Op, operands: Sequence[Any], out: torch.Tensor | None) -
         tensors.append(out)
         refuse_autograd(op.function, tensors)
 
-    if is_observed() or not all(is_plain(x) for x in tensors):
+    if has_dtensor(operands):
+        result = dispatch.on_dtensors("pointwise", op.name, *operands)
+    elif is_observed() or not all(is_plain(x) for x in tensors):
         result = _entries.observed(op.name, *_to_slots(operands))
     elif op.name in DERIVATIVES and any(needs_autograd(x) for x in tensors):
         result = _entries.with_autograd(op.name, *_to_slots(operands))
@@ -96,6 +108,15 @@ def _run(name: str, *slots: Any) -> torch.Tensor:
 
 def _fake(name: str, *slots: Any) -> torch.Tensor:
     return infer(STEPS[name], [signature_of(x) for x in _from_slots(slots)]).result.empty()
+
+
+def _vmap(info: Any, dims: Sequence[int | None], name: str, *slots: Any) -> tuple[torch.Tensor, int]:
+    def run(*slots: Any) -> list[torch.Tensor]:
+        return [torch.ops.triton_ops.pointwise.default(name, *slots)]
+
+    if keeps_meaning(slots, dims[1:]):
+        return run(*aligned(slots, dims[1:]))[0], 0
+    return one_by_one(run, slots, dims[1:], info.batch_size)[0][0], 0
 
 
 def _remember(ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
@@ -164,4 +185,5 @@ torch.library.define(
 )
 torch.library.impl(_NAME, "default", _run)
 torch.library.register_fake(_NAME, _fake)
+torch.library.register_vmap(_NAME, _vmap)
 _entries = make_entries(torch.ops.triton_ops.pointwise.default, _run, _remember, _backward, _jvp)

@@ -1,11 +1,13 @@
 """The public `topk`."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
+from triton_ops.ops import dispatch
 from triton_ops.ops.checks import as_int, check_beside, check_choice
-from triton_ops.ops.dispatch import is_observed, is_plain, needs_autograd
+from triton_ops.ops.dispatch import has_dtensor, is_observed, is_plain, needs_autograd
 from triton_ops.ops.out import resize_out
 from triton_ops.ops.topk.checks import RANKINGS, check_out, check_types
 from triton_ops.ops.topk.eager import Pair, topk_eager
@@ -49,15 +51,16 @@ def topk(
         check_out(out, input)
 
     if is_observed() or not is_plain(input) or not (lengths is None or is_plain(lengths)):
-        result = entries.observed(input, k, dim, largest, sorted, by, lengths)
+        enter = partial(dispatch.on_dtensors, "topk") if has_dtensor((input, lengths)) else entries.observed
+        result = enter(input, k, dim, largest, sorted, by, lengths)
     elif needs_autograd(input):
         result = entries.with_autograd(input, k, dim, largest, sorted, by, lengths)
     else:
         result = topk_eager(input, k, dim, largest, sorted, by, lengths)
-    return torch.return_types.topk(result if out is None else _write_out(result, out))
+    return torch.return_types.topk(result if out is None else write_out(result, out))
 
 
-def _write_out(result: Pair, out: Sequence[torch.Tensor]) -> Pair:
+def write_out(result: Pair, out: Sequence[torch.Tensor]) -> Pair:
     """Copying the k winners lets `out` have any strides, and even overlap the input."""
     for target, source in zip(out, result, strict=True):
         resize_out("topk", target, source.shape, source.stride())

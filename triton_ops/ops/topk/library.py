@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from triton_ops.ops.dispatch import batch_first, make_entries
+from triton_ops.ops.batching import batch_first
+from triton_ops.ops.dispatch import make_entries
 from triton_ops.ops.topk.checks import check_lengths, result_shape
 from triton_ops.ops.topk.eager import Pair, empty_result, topk_eager
 

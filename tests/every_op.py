@@ -1,0 +1,52 @@
+"""Every public op as a function from one float tensor to another, which depends on all of the op's results."""
+
+import torch
+
+import triton_ops
+from triton_ops import fuse, gather_log_softmax, in_top_k, moe_route, topk, topk_log_softmax, topk_mask
+from triton_ops.ops.pointwise.table import BINARY_NAMES
+
+
+def classes(x, *count):
+    """Indices that repeat within a row."""
+    return (x.detach()[..., : count[0]] if count else x.detach()[..., 0]).abs().mul(7).long() % 3
+
+
+def routed(x, k):
+    routing = moe_route(x, k, bias=x.new_ones(x.shape[-1]), groups=2, scale=2.5, return_scores=True, return_counts=True)
+    return routing.weights * routing.scores[..., :1] * routing.counts.max()
+
+
+def binary_ops(x, k):
+    floats, integers = (x.abs() + 0.5, x[..., :1].abs() + 1), (classes(x, x.shape[-1]), classes(x, 1) + 1)
+    takes_integers = [name for name in BINARY_NAMES if name.startswith("bitwise") or name == "floor_divide"]
+    return sum(getattr(triton_ops, name)(*(integers if name in takes_integers else floats)) for name in BINARY_NAMES)
+
+
+@fuse
+def chain(x, y, k):
+    return torch.where(x > 0, x.sqrt() * y, x / k), y.tanh()
+
+
+OPS = {
+    "topk": lambda x, k: torch.mul(*topk(x, k)),
+    "topk-lengths": lambda x, k: topk(x, k, by="abs", lengths=classes(x) * 2).values,
+    "in_top_k": lambda x, k: x * in_top_k(x, classes(x), k)[..., None],
+    "moe_route": routed,
+    "moe_route-plain": lambda x, k: torch.mul(*moe_route(x, k, score="sigmoid")[:2]),
+    "topk_log_softmax": lambda x, k: torch.mul(*topk_log_softmax(x, k, temperature=2.0)),
+    "gather_log_softmax": lambda x, k: gather_log_softmax(x, classes(x, k), temperature=0.5),
+    "topk_mask": lambda x, k: topk_mask(x, k, fill=1.5),
+    "topk_mask-ties": lambda x, k: topk_mask(x, k, keep_ties=True, by="abs"),
+    "where": lambda x, k: triton_ops.where(x > 0, x, x[..., :1]),
+    "select": lambda x, k: triton_ops.select("ge", x, x[..., :1], x, k),
+    "binary": lambda x, k: triton_ops.binary(triton_ops.Opcode.MUL, x, x[..., :1]),
+    "binary-ops": binary_ops,
+    "fuse": lambda x, k: torch.add(*chain(x, x[..., :1], k)),
+}
+
+
+def loss_and_gradient(op, x, k):
+    x = x.detach().requires_grad_()
+    loss = op(x, k).float().square().sum()
+    return loss.detach(), *torch.autograd.grad(loss, x)

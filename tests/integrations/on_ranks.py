@@ -1,0 +1,241 @@
+"""`on_ranks.py BACKEND DEVICE RANKS` runs these checks in so many processes, each against the single-device result."""
+
+import copy
+import datetime
+import itertools
+import sys
+import tempfile
+
+import torch
+import torch.distributed as dist
+from every_op import OPS
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import triton_ops
+from triton_ops import fuse, gather_log_softmax, in_top_k, moe_route, topk, topk_log_softmax, topk_mask
+from triton_ops.reference import as_bits
+
+BACKEND, DEVICE, RANKS = sys.argv[1], sys.argv[2], int(sys.argv[3])
+
+
+class Traffic(TorchDispatchMode):
+    """The elements that this rank hands to collectives."""
+
+    sent = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if "c10d" in op.namespace and not op._opname.lstrip("_").startswith(("wait", "wrap")):
+            self.sent += sum(each.numel() for each in tree_leaves(args) if torch.is_tensor(each))
+        return op(*args, **kwargs or {})
+
+
+def tied(*shape, dtype=torch.float32):
+    return torch.randint(-2, 3, shape).to(DEVICE, dtype)
+
+
+def with_specials(x):
+    """Whole parts of a row, and whole rows, hold the worst values."""
+    x[0], x[1, : x.shape[1] // 2], x[2, ::3], x[3, 1::2], x[4] = -torch.inf, -torch.inf, torch.nan, -0.0, torch.nan
+    return x
+
+
+def compare(function, mesh, *pairs, exact=True, most_sent=None):
+    """`pairs` are tensors, each with its placements or None. `most_sent` bounds the forward and the backward pass."""
+    plain = [x.detach().requires_grad_(x.is_floating_point()) for x, _ in pairs]
+    spread = [
+        x if placements is None else distribute_tensor(x, mesh, placements, src_data_rank=None)
+        for x, (_, placements) in zip(plain, pairs, strict=True)
+    ]
+
+    def run(arguments, prepare):
+        results = [each for each in tree_leaves(function(*arguments)) if each is not None]
+        outputs, leaves = ([x for x in each if x.requires_grad] for each in (results, arguments))
+        torch.manual_seed(1)
+        grads = [prepare(tied(*each.shape, dtype=each.dtype), each) for each in outputs]
+        gradients = torch.autograd.grad(outputs, leaves, grads, allow_unused=True) if outputs else ()
+        return [*results, *(each for each in gradients if each is not None)]
+
+    def like(grad, result):
+        return distribute_tensor(grad, mesh, result.placements, src_data_rank=None)
+
+    if most_sent is not None:
+        with Traffic() as traffic:
+            run(spread, like)
+        assert traffic.sent <= most_sent, (traffic.sent, most_sent)
+        assert traffic.sent or not most_sent or RANKS == 1 or mesh.ndim > 1
+    for ours, expected in zip(run(spread, like), run(plain, lambda grad, _: grad), strict=True):
+        ours, expected = (ours.full_tensor() if isinstance(ours, DTensor) else ours).detach(), expected.detach()
+        if exact:
+            torch.testing.assert_close(as_bits(ours.contiguous()), as_bits(expected.contiguous()), rtol=0, atol=0)
+        else:
+            torch.testing.assert_close(ours, expected, equal_nan=True)
+
+
+def cut_rows(line, square):
+    """With 4 ranks, 10 leaves the last part short, and 3 or 5 leaves it empty."""
+    yield from ((line, [Shard(1)], n) for n in (10, 5, 3))
+    yield from ((square, placements, 9) for placements in ([Shard(1), Shard(1)], [Shard(0), Shard(1)]))
+
+
+def check_topk_along_a_sharded_dim(line, square):
+    for mesh, placements, n in cut_rows(line, square):
+        x, lengths = with_specials(tied(7, n)), torch.tensor([n, 4, 0, -1, 2, 99, 1], device=DEVICE)
+        for k, largest, sorted in itertools.product((0, 2, n), (True, False), (True, False)):
+            compare(lambda x: topk(x, k, 1, largest, sorted), mesh, (x, placements))
+            compare(lambda x: topk(x, k, -1, largest, sorted, by="abs", lengths=lengths), mesh, (x, placements))
+    for dtype in (torch.bfloat16, torch.uint8, torch.int64):
+        compare(lambda x: topk(x, 4, 0), line, (tied(9, 2, 3, dtype=dtype), [Shard(0)]))
+
+
+def check_in_top_k_along_a_sharded_dim(line, square):
+    for mesh, placements, n in cut_rows(line, square):
+        x, targets = with_specials(tied(30, n)), torch.randint(-1, n + 1, (30,), device=DEVICE)
+        for k, ties in itertools.product((0, 2, n - 1, n + 5), ("index", "include", "exclude")):
+            both = lambda x, at: [in_top_k(x, at, k, ties=ties, finite_only=each) for each in (False, True)]  # noqa: E731
+            compare(both, mesh, (x, placements), (targets, [Shard(0)] * mesh.ndim if k == 2 else None))
+
+
+def check_log_softmax_along_a_sharded_dim(line, square):
+    for mesh, placements, n in cut_rows(line, square):
+        x, indices = with_specials(tied(7, n) * 20), torch.randint(-1, n + 1, (7, 6), device=DEVICE)
+        for k in (0, 2, n):
+            compare(lambda x: topk_log_softmax(x, k, temperature=8.0), mesh, (x, placements), exact=False)
+        gather = lambda x, at: gather_log_softmax(x, at, temperature=8.0)  # noqa: E731
+        compare(gather, mesh, (x, placements), (indices, None), exact=False)
+    compare(gather, line, (tied(7, 9, dtype=torch.bfloat16), [Shard(1)]), (indices, [Replicate()]), exact=False)
+
+
+def check_that_only_k_values_a_row_are_sent(line, square):
+    rows, k = 3, 4
+    logits, indices = (
+        (torch.randn(rows, 4001, device=DEVICE), [Shard(1)]),
+        torch.randint(4001, (rows, k), device=DEVICE),
+    )
+    for function in (
+        lambda x: topk(x, k),
+        lambda x: in_top_k(x, indices[:, 0], k, ties="exclude", finite_only=True),
+        lambda x: topk_log_softmax(x, k),
+        lambda x: gather_log_softmax(x, indices),
+    ):
+        compare(function, line, logits, exact=False, most_sent=rows * (2 * k + 4))
+
+
+def check_that_rows_sharded_on_another_dim_send_nothing(line, square):
+    for mesh, placements in ((line, [Shard(0)]), (square, [Shard(1), Shard(0)])):
+        x, indices = (tied(5, 3, 8), placements), (torch.randint(8, (5, 3, 2), device=DEVICE), placements)
+        bias = torch.randn(8, device=DEVICE)
+        for function in (
+            lambda x, at: topk(x, 3, lengths=at[..., 0]),
+            lambda x, at: in_top_k(x, at[..., 0], 3),
+            lambda x, at: topk_log_softmax(x, 3),
+            lambda x, at: gather_log_softmax(x, at),
+            lambda x, at: topk_mask(x, 3, keep_ties=True),
+            lambda x, at: moe_route(x, 2, bias=bias, return_scores=True, return_counts=True),
+            lambda x, at: triton_ops.select("gt", x, at[..., :1], x, 0.5),
+            lambda x, at: fuse(lambda x, y: torch.where(x > 0, x.sqrt(), y))(x, at[..., :1]),
+        ):
+            compare(function, mesh, x, indices, exact=False, most_sent=0)
+
+
+def check_ops_that_gather_the_row_and_sums_that_are_pending(line, square):
+    x = tied(5, 10)
+    compare(lambda x: topk_mask(x, 3), line, (x, [Shard(1)]))
+    compare(lambda x, bias: moe_route(x, 2, bias=bias), line, (x, [Shard(1)]), (x[0], [Shard(0)]), exact=False)
+    pending = DTensor.from_local(x * (dist.get_rank() + 1), line, [Partial()])
+    for function in (lambda x: topk(x, 3).values, lambda x: triton_ops.maximum(x, 1)):
+        torch.testing.assert_close(function(pending).full_tensor(), function(x * sum(range(RANKS + 1))))
+
+
+def check_elementwise_broadcasting(line, square):
+    def chain(a, b, c):
+        return a * b + c, b * b
+
+    x, row, column = tied(5, 6), tied(6), tied(5, 1)
+    choices = [Shard(0), Shard(1), Replicate()]
+    for first, second in itertools.product(choices, repeat=2):
+        operands = (x, [first]), (row, [Shard(0) if second == Shard(1) else Replicate()]), (column, [second])
+        compare(lambda a, b, c: triton_ops.add(triton_ops.mul(a, b), c, alpha=2), line, *operands, exact=False)
+        compare(fuse(chain), line, *operands, exact=False)
+        compare(triton_ops.mul, square, (x, [first, second]), (x.T.contiguous().T, [second, Shard(0)]), exact=False)
+    compare(triton_ops.mul, line, (x, [Shard(0)]), (torch.tensor(3.0, device=DEVICE), None), exact=False)
+    spread = distribute_tensor(x, line, [Shard(0)])
+    assert triton_ops.add(spread, 1, out=spread) is spread
+    torch.testing.assert_close(spread.full_tensor(), x + 1)
+
+
+def check_errors_speak_of_the_whole_tensor(line, square):
+    x = distribute_tensor(tied(4, 8), line, [Shard(1)])
+    for call, message in [
+        (lambda: topk(x, 9), "n = 8"),
+        (lambda: in_top_k(x, tied(2).long(), 1), "need [4]"),
+        (lambda: triton_ops.add(x, tied(4, 8)), "b is a plain tensor"),
+        (lambda: triton_ops.add(x, distribute_tensor(tied(4, 8), square, [Shard(0)] * 2)), "one mesh"),
+    ]:
+        try:
+            call()
+        except RuntimeError as error:
+            assert message in str(error), error  # noqa: PT017
+        else:
+            raise AssertionError(message)
+
+
+def check_compiled(line, square):
+    def loss(teacher, student):
+        target, indices = topk_log_softmax(teacher, 3)
+        terms = triton_ops.mul(target, gather_log_softmax(student, indices))
+        return doubled(terms), topk(student, 2), in_top_k(student, indices[:, 0], 2), moe_route(student, 2)
+
+    doubled = fuse(lambda x: x + x)
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    operands = [(tied(4, 12), [Shard(1)]) for _ in range(2)]
+    compare(lambda *x: (compiled if isinstance(x[0], DTensor) else loss)(*x), line, *operands, exact=False)
+
+
+class Everything(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(4, 8), torch.nn.Linear(8, 8)
+
+    def forward(self, x):
+        x = self.second(self.first(x))
+        return sum(op(x, 3).square().mean() for op in OPS.values())
+
+
+def check_ddp_and_fsdp2(line, square):
+    model, batches = Everything().to(DEVICE), torch.randn(RANKS, 3, 4, device=DEVICE)
+    replicated, sharded = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model)), copy.deepcopy(model)
+    for module in (sharded.first, sharded.second, sharded):
+        fully_shard(module, mesh=line)
+    (sum(map(model, batches)) / RANKS).backward()
+    for each in (replicated, sharded):
+        each(batches[dist.get_rank()]).backward()
+    for expected, *ours in zip(*(each.parameters() for each in (model, replicated, sharded)), strict=True):
+        torch.testing.assert_close(
+            (ours[0].grad, ours[1].grad.full_tensor()), (expected.grad,) * 2, rtol=1e-4, atol=1e-4
+        )
+
+
+def main(rank, folder):
+    torch.set_num_threads(1)
+    if DEVICE == "cuda":
+        torch.cuda.set_device(0)
+    timeout = datetime.timedelta(seconds=200)
+    dist.init_process_group(BACKEND, f"file://{folder}/store", timeout, RANKS, rank)
+    meshes = init_device_mesh(DEVICE, (RANKS,)), init_device_mesh(DEVICE, (min(RANKS, 2), max(RANKS // 2, 1)))
+    for name, check in list(globals().items()):
+        if name.startswith("check_"):
+            torch.manual_seed(0)
+            check(*meshes)
+            print(name, flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(main, (folder,), RANKS, start_method="fork")

@@ -1,0 +1,28 @@
+"""The ops on DTensors. Each takes the local tensors out, runs on those, and puts the results together again.
+
+That happens above autograd, so torch's own `to_local` and `from_local` carry the gradients.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from triton_ops.integrations.dtensor import elementwise, log_softmax, selection
+
+# By the name of the registered op, whose arguments each takes.
+_BY_OP: dict[str, Callable[..., Any]] = {
+    "topk": selection.topk,
+    "in_top_k": selection.in_top_k,
+    "topk_mask": selection.topk_mask,
+    "moe_route": selection.moe_route,
+    "topk_log_softmax": log_softmax.topk_log_softmax,
+    "gather_log_softmax": log_softmax.gather_log_softmax,
+    "pointwise": elementwise.pointwise,
+    "fuse": elementwise.fuse,
+}
+
+
+@torch.compiler.allow_in_graph  # the compiler runs it on fake tensors, and records the local ops and the collectives
+def run(op: str, *arguments: Any) -> Any:
+    return _BY_OP[op](*arguments)

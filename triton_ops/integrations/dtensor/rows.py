@@ -1,0 +1,101 @@
+"""Rows that are spread over a mesh, and the exchanges between ranks that hold parts of the same rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import _functional_collectives as collectives
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from triton_ops.integrations.dtensor.placement import as_dtensor, assemble, local_part, sharded_axis
+from triton_ops.ops.topk.api import topk
+from triton_ops.reference import as_bits
+from triton_ops.runtime.integers import ceil_div, clamp
+
+
+class _Cut(NamedTuple):
+    """One dimension of the mesh shares out a row, or the part that an earlier cut left to these ranks."""
+
+    mesh_dim: int
+    sizes: list[int]  # as `torch.chunk` makes them, so only the last are short
+
+
+class ShardedRows:
+    """The rows of `tensor` along `dim`. Unless they `may_be_cut`, each is first gathered whole."""
+
+    def __init__(self, tensor: Tensor, mesh: DeviceMesh, dim: int = -1, may_be_cut: bool = True) -> None:
+        given, self.mesh, self.dim = as_dtensor(tensor, mesh).placements, mesh, dim % max(tensor.ndim, 1)
+        cutting = [at for at, each in enumerate(given) if sharded_axis(each) == self.dim]
+        if not may_be_cut or any(type(given[at]) is not Shard for at in cutting):
+            cutting = []
+        # Of whatever has one entry for each row, or k.
+        self.placements = [Replicate() if sharded_axis(each) in (None, self.dim) else each for each in given]
+        self.local = local_part(
+            tensor, mesh, [given[at] if at in cutting else each for at, each in enumerate(self.placements)]
+        )
+
+        self.cuts, self.start, self.length = [], 0, tensor.shape[self.dim] if cutting else 0
+        for mesh_dim in cutting:
+            ranks, own = mesh.size(mesh_dim), mesh.get_local_rank(mesh_dim)
+            chunk = ceil_div(self.length, ranks)
+            sizes = [clamp(self.length - rank * chunk, 0, chunk) for rank in range(ranks)]
+            self.cuts.append(_Cut(mesh_dim, sizes))
+            self.start, self.length = self.start + sum(sizes[:own]), sizes[own]
+
+    def part_of(self, companion: Tensor) -> Tensor:
+        """This rank's rows of a tensor with the same axes."""
+        return local_part(companion, self.mesh, self.placements)
+
+    def result(self, local: Tensor, shape: Sequence[int]) -> DTensor:
+        return assemble(local, self.mesh, self.placements, shape)
+
+    def holds(self, indices: Tensor) -> Tensor:
+        return (indices >= self.start) & (indices < self.start + self.length)
+
+    def own_values(self, indices: Tensor) -> Tensor:
+        """The elements at these indices along the last axis, or any value where another rank holds one."""
+        if self.length == 0:
+            return self.local.new_zeros(indices.shape)
+        return self.local.detach().gather(-1, (indices - self.start).clamp(0, self.length - 1))
+
+    def from_all_parts(self, tensor: Tensor) -> Tensor:
+        """What each rank that holds a part of these rows has in its place, along a new first axis."""
+        stacked = tensor[None]
+        for cut in self.cuts:
+            stacked = self._all_gather(stacked, cut).flatten(0, 1)
+        return stacked
+
+    def merge(
+        self,
+        values: Tensor,
+        indices: Tensor,
+        k: int,
+        largest: bool = True,
+        sorted: bool = True,
+        by: str = "value",
+        has_unfilled: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """The whole rows' winners, from this part's along the last axis. Among those, ties must be in index order.
+
+        The candidates are lined up by rank, so that ties stay in that order. A part leaves places unfilled only
+        if a row's length ends in it or before it. No later part then has any candidate, so the real ones come first.
+        """
+        indices = torch.where(indices < 0, indices, indices + self.start)
+        for cut in reversed(self.cuts):
+            counts = [min(k, size) for size in cut.sizes]
+            message = torch.stack([as_bits(values).long(), indices])
+            padded = torch.nn.functional.pad(message, (0, counts[0] - message.shape[-1]))
+            bits, indices = self._all_gather(padded, cut).movedim(0, -2).flatten(-2)[..., : sum(counts)]
+            candidates = bits.to(as_bits(values).dtype).view(values.dtype)
+            lengths = (indices >= 0).sum(-1) if has_unfilled else None
+            is_sorted = sorted and cut.mesh_dim == self.cuts[0].mesh_dim
+            values, places = topk(candidates, min(k, sum(counts)), -1, largest, is_sorted, by=by, lengths=lengths)
+            indices = indices.gather(-1, places.clamp(min=0)).masked_fill(places < 0, -1)
+        return values, indices
+
+    def _all_gather(self, tensor: Tensor, cut: _Cut) -> Tensor:
+        if tensor.numel() == 0:
+            return tensor.new_empty(len(cut.sizes), *tensor.shape)
+        return collectives.wait_tensor(collectives.all_gather_tensor(tensor[None], 0, (self.mesh, cut.mesh_dim)))

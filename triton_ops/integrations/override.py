@@ -1,0 +1,88 @@
+"""Replaces the kernel behind `torch.topk`. Autograd, compilers and checkpoint policies still see `aten.topk`."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch
+
+from triton_ops.ops.checks import REAL_DTYPES
+from triton_ops.ops.dispatch import untraced
+from triton_ops.ops.topk.api import write_out
+from triton_ops.ops.topk.eager import topk_eager
+from triton_ops.runtime.device import INTERPRETED
+
+_switching = threading.Lock()
+_library: torch.library.Library | None = None
+
+
+def enable() -> AbstractContextManager[Any]:
+    """Sends `torch.topk` and `Tensor.topk` on CUDA through our kernels, in all threads, from now on.
+
+    In a `with` statement it does so until the block ends.
+    """
+    return _switch(True)
+
+
+def disable() -> AbstractContextManager[Any]:
+    """Gives `torch.topk` its own kernel back: from now on, or in a `with` statement until the block ends."""
+    return _switch(False)
+
+
+def _switch(on: bool) -> ExitStack:
+    global _library
+    with _switching:
+        was_on = _library is not None
+        if on and _library is None:
+            _library = _override()
+        elif not on and _library is not None:
+            _library._destroy()
+            _library = None
+    restore = ExitStack()
+    restore.callback(_switch, was_on)
+    return restore
+
+
+def _override() -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
+    for key in ["CUDA"] * torch.backends.cuda.is_built() + ["CPU"] * INTERPRETED:
+        for name in ("topk", "topk.values"):
+            kernel = functools.partial(_topk, torch.library.get_kernel(f"aten::{name}", key).call_boxed)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+    return library
+
+
+@untraced
+def _topk(
+    original: Callable[..., Any],
+    keyset: Any,
+    input: torch.Tensor,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    **out: torch.Tensor,
+) -> Any:
+    """A bad call goes to the `original` too, so that it raises torch's own error."""
+    if not _is_ours(input.shape, input.dtype, k, dim, sorted) or (out and not _suits(input, **out)):
+        return original(keyset, input, k, dim, largest, sorted, **out)
+    result = topk_eager(input, k, dim, largest, sorted)
+    return write_out(result, (out["values"], out["indices"])) if out else result
+
+
+def _is_ours(shape: torch.Size, dtype: torch.dtype, k: int, dim: int, sorted: bool) -> bool:
+    if dtype not in REAL_DTYPES or not -len(shape) <= dim < len(shape) or not 0 < k <= shape[dim]:
+        return False
+    return True
+
+
+def _suits(input: torch.Tensor, values: torch.Tensor, indices: torch.Tensor) -> bool:
+    return (values.dtype, indices.dtype) == (
+        input.dtype,
+        torch.int64,
+    ) and input.device == values.device == indices.device
