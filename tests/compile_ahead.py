@@ -115,11 +115,14 @@ def main(target):
         every_step_of_a_chain(),
     ]
     strided = plan_for((20000, 64), 4, dim=0).launches[0]
+    (strided_block,) = plan_for((60, 3), 40, dim=0, sorted=False).launches
     compiled = set()
-    for variant in {variant_of(step) for step in (strided, *(step for plan in plans for step in plan.launches))}:
+    for variant in {
+        variant_of(step) for step in (strided, strided_block, *(step for plan in plans for step in plan.launches))
+    }:
         binary, name = variant.compile(target), variant.kernel.__name__
         compiled.add(name)
-        if target.backend == "cuda" and name in STREAMING_KERNELS:
+        if target.backend == "cuda" and name in STREAMING_KERNELS and variant != variant_of(strided_block):
             assert re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", binary.asm["ptx"]), name
     assert compiled == all_kernel_names(), all_kernel_names() - compiled
 

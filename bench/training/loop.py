@@ -34,7 +34,8 @@ def train(build: Callable[..., Task], version: str, steps: int, device: torch.de
     torch.manual_seed(0)
     with device:
         task = build(uses_ops=version == "triton_ops", tiny=tiny)
-    optimizer = torch.optim.AdamW(task.model.parameters(), task.learning_rate, fused=on_gpu)
+    rate = task.learning_rate * (20 if tiny else 1)  # so that a wrong gradient would show within a few steps
+    optimizer = torch.optim.AdamW(task.model.parameters(), rate, fused=on_gpu)
     warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.05, total_iters=steps // 10)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()

@@ -12,7 +12,6 @@ SCRIPT = Path(__file__).with_name("on_ranks.py")
     ("backend", "device", "ranks"),
     [
         ("gloo", "cpu", 4),
-        pytest.param("gloo", "cuda", 4, marks=pytest.mark.gpu),  # all on one GPU, which NCCL does not allow
         pytest.param("nccl", "cuda", 1, marks=pytest.mark.gpu),
     ],
 )

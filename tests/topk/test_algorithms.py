@@ -71,6 +71,11 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_a_block_that_copies_its_winners_straight_from_a_strided_row(dtype):
+    check_forced(Block(warps=1), random_bits((60, 3), dtype), 40, dim=0, sorted=False)
+
+
 @each_algorithm
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(case, layout):

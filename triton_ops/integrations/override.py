@@ -78,7 +78,8 @@ def _topk(
 def _is_ours(shape: torch.Size, dtype: torch.dtype, k: int, dim: int, sorted: bool) -> bool:
     if dtype not in REAL_DTYPES or not -len(shape) <= dim < len(shape) or not 0 < k <= shape[dim]:
         return False
-    return True
+    # The one family in which we measured no gain on an H100: both sides spend their time sorting a few short rows.
+    return not (dtype == torch.float64 and sorted and k > 256 and shape[dim] <= 4096 and shape.numel() <= 2**19)
 
 
 def _suits(input: torch.Tensor, values: torch.Tensor, indices: torch.Tensor) -> bool:

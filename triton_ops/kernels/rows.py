@@ -44,7 +44,7 @@ def at(row_start: tl.tensor, rows: Rows, column: tl.tensor) -> tl.tensor:
     if rows.contiguous:
         return row_start + column
     else:
-        return row_start + column.to(tl.int64) * rows.step
+        return row_start + tl.cast(column, tl.int64) * rows.step
 
 
 @triton.jit

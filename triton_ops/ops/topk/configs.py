@@ -144,6 +144,11 @@ class Tile:
         """With so many `threads` a row, each of which loads whole vectors. They share at most `columns`."""
         return cls(warps * WARP // threads, min(columns, threads * src.align.value), warps)
 
+    @staticmethod
+    def fewest_threads(problem: Problem) -> int:
+        """For a row. One thread that ranks 32 winners by itself spills, and takes up to four times as long."""
+        return 4 if problem.k > 16 else 1
+
     def fits(self, problem: Problem) -> bool:
         short = self.span <= ceil_pow2(problem.n) <= MAX_TILE_BLOCK
         return short and problem.k <= MAX_TILE_K and problem.dtype.itemsize <= 4

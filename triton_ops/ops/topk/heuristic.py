@@ -36,7 +36,7 @@ def _warps(problem: Problem, keys: int, per_thread: int) -> int:
 
 def _tile(problem: Problem) -> Tile | None:
     block = ceil_pow2(problem.n)
-    threads = clamp(block // (4 if problem.is_latency_bound else 32), 1, WARP)
+    threads = clamp(block // (4 if problem.is_latency_bound else 32), Tile.fewest_threads(problem), WARP)
     if problem.is_latency_bound:
         warps = 1
     elif problem.src.is_contiguous:

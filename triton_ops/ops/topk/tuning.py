@@ -151,7 +151,9 @@ def _shares(config: Config, problem: Problem) -> Iterator[tuple[int, int]]:
 
 def _may_borrow(config: Config, problem: Problem) -> bool:
     """Not across the cliffs that lie between close shapes."""
-    if isinstance(config, Tile | Nested):
+    if isinstance(config, Tile):
+        return max(WARP * config.warps // config.rows, 1) >= Tile.fewest_threads(problem)
+    if isinstance(config, Nested):
         return True
     if problem.network and not can_sort(config, problem):
         return False
