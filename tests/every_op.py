@@ -24,8 +24,8 @@ def binary_ops(x, k):
 
 
 @fuse
-def chain(x, y, k):
-    return torch.where(x > 0, x.sqrt() * y, x / k), y.tanh()
+def chain(x, y, unsaved, k):
+    return torch.where(x > 0, x.sqrt() * y, x / k) + unsaved, y.tanh()
 
 
 OPS = {
@@ -42,7 +42,7 @@ OPS = {
     "select": lambda x, k: triton_ops.select("ge", x, x[..., :1], x, k),
     "binary": lambda x, k: triton_ops.binary(triton_ops.Opcode.MUL, x, x[..., :1]),
     "binary-ops": binary_ops,
-    "fuse": lambda x, k: torch.add(*chain(x, x[..., :1], k)),
+    "fuse": lambda x, k: torch.add(*chain(x, x[..., :1], x[..., 1:2], k)),
 }
 
 

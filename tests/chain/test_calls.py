@@ -18,7 +18,7 @@ from triton_ops.ops.chain import eager
 from triton_ops.runtime.compilation import variant_of
 
 Pair = collections.namedtuple("Pair", "first second")
-SETTINGS = types.SimpleNamespace(scale=2.0)
+SETTINGS = types.SimpleNamespace(scale=None)
 
 
 @pytest.fixture
@@ -103,11 +103,11 @@ def test_a_captured_number_that_changes_is_noticed(monkeypatch):
             return x * self.slope + helper(x)
 
     def helper(x):
-        return x * SETTINGS.scale + shift
+        return x * (SETTINGS.scale or 9) + shift
 
     layer, x, shift = Layer(), noise(5).detach(), 0
     fused = fuse(layer.activate)
-    for layer.slope, scale, shift in [(1, 2.0, 0), (3, 2.0, 0), (3, 5.0, 0), (3, 5.0, 7)]:  # noqa: B007
+    for layer.slope, scale, shift in [(1, None, np.int64(0)), (3, None, 0), (3, 5.0, 0), (3, 5.0, 7)]:  # noqa: B007
         monkeypatch.setattr(SETTINGS, "scale", scale)
         assert_like_torch(fused(x), layer.activate(x))
 

@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from chain_support import clipped_loss, gradients_of, loss_arguments, noise
@@ -42,9 +43,9 @@ def test_compiled_code_follows_the_numbers():
 
 
 def test_compiled_code_tells_functions_apart_and_notices_captured_numbers():
-    scale, x = 2.0, noise(5)
+    scale, half, x = 2.0, np.float64(0.5), noise(5)
     compiled = torch.compile(lambda function, x: function(x), fullgraph=True, backend="aot_eager")
-    for function in (fuse(lambda x: x + 1), fuse(lambda x: x - 1), scaled := fuse(lambda x: x * scale)):
+    for function in (fuse(lambda x: x + 1), fuse(lambda x: x - half), scaled := fuse(lambda x: x * scale)):
         assert_same_call(lambda x, function=function: compiled(function, x), function, x)
     for scale in (3.0, 4.0):
         assert_like_torch(compiled(scaled, x), x * scale)

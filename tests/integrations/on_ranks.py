@@ -12,6 +12,7 @@ from every_op import OPS
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -150,6 +151,12 @@ def check_ops_that_gather_the_row_and_sums_that_are_pending(line, square):
     pending = DTensor.from_local(x * (dist.get_rank() + 1), line, [Partial()])
     for function in (lambda x: topk(x, 3).values, lambda x: triton_ops.maximum(x, 1)):
         torch.testing.assert_close(function(pending).full_tensor(), function(x * sum(range(RANKS + 1))))
+
+
+def check_the_strided_sharding_of_fsdp2(line, square):
+    x = tied(8, 6), [_StridedShard(0, split_factor=square.size(1)), Shard(0)]
+    compare(lambda x: (topk(x, 2), triton_ops.mul(x, x)), square, x, exact=False, most_sent=0)
+    compare(lambda x: topk(x, 3, 0), square, (x[0].long(), x[1]))
 
 
 def check_elementwise_broadcasting(line, square):

@@ -73,6 +73,8 @@ def test_per_sample_gradients_with_no_fallback(op):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "There is a performance drop")
         batched = torch.vmap(torch.func.grad_and_value(lambda x: op(x, 3).square().sum()), in_dims=1)(x)
+        through_vmap = loss_and_gradient(torch.vmap(op, (1, None)), x, 3)[1]
+    torch.testing.assert_close(through_vmap, batched[0].transpose(0, 1))
     samples = [loss_and_gradient(op, each, 3)[::-1] for each in x.unbind(1)]
     torch.testing.assert_close(batched, tuple(torch.stack(each) for each in zip(*samples, strict=True)))
 

@@ -19,7 +19,6 @@ PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 # For what compiled code may reach after a graph break. Unlike `torch.compiler.disable`, it imports Dynamo late.
 untraced = _disable_dynamo
 
-
 # Takes a registered op's name and its arguments. `triton_ops.integrations` sets it, as imports point the other way.
 on_dtensors: Callable[..., Any]
 

@@ -6,10 +6,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from triton_ops.ops.chain.captured import Path, read_numbers
+from triton_ops.ops.chain.captured import Path, read_values
 from triton_ops.ops.chain.chain import Chain
 from triton_ops.ops.chain.library import bind
 
@@ -37,7 +38,7 @@ def fuse(fn: Callable[_Parameters, _Returned]) -> Callable[_Parameters, _Returne
 
     def fused(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return _call_in_graph(handle, read_numbers(fn, _captured_paths(handle)), *args, **kwargs)
+            return _call_in_graph(handle, read_values(fn, _captured_paths(handle)), *args, **kwargs)
         return chain.call((*args, *kwargs.values()), tuple(kwargs)) if kwargs else chain.call(args)
 
     fused.__code__ = fused.__code__.replace(co_name=name)  # Dynamo allows each code object only a few compilations
@@ -52,15 +53,17 @@ def _introduce_to_dynamo() -> None:
 
 
 def _captured_paths(handle: str) -> tuple[Path, ...]:
-    return _chains[handle].captured_paths
+    """Without NumPy's numbers, which Dynamo would turn into tensors."""
+    chain = _chains[handle]
+    pairs = zip(chain.captured_paths, chain.captured(), strict=True)
+    return tuple(path for path, value in pairs if not isinstance(value, np.generic))
 
 
 def _call_in_graph(handle: str, captured: list[Any], /, *args: Any, **kwargs: Any) -> Any:
     """The compiler runs this on fake tensors, and records the registered op that it leads to."""
     chain = _chains[handle]
+    current = [each for each in chain.captured() if not isinstance(each, np.generic)]
     # Comparing also pins those numbers that the compiler has made symbolic.
-    if any(seen != actual and actual == actual for seen, actual in zip(captured, chain.captured(), strict=True)):
-        raise NotImplementedError(
-            "fuse: compiled code changes a number that the function reads; pass it as an argument"
-        )
+    if any(seen != actual and actual == actual for seen, actual in zip(captured, current, strict=True)):
+        raise NotImplementedError("fuse: compiled code changes a value that the function reads; pass it as an argument")
     return torch.compiler.disable(chain.call)((*args, *kwargs.values()), tuple(kwargs))

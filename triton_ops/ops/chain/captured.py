@@ -1,39 +1,43 @@
-"""The numbers that a function reads from outside itself. A trace has them built in, so it is stale once one changes."""
+"""The numbers and options that a function reads from outside. A trace has them built in, so a change outdates it."""
 
 import contextlib
 import dis
+import numbers
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from triton_ops.ops.checks import NUMBER_TYPES
+import torch
 
-# From a function to a number. A step is an attribute, or else a function's global by name or its cell by position.
+CONSTANT_TYPES = frozenset((type(None), str, torch.dtype))  # each value has a trace of its own
+
+# From a function to a value. A step is an attribute, or else a function's global by name or its cell by position.
 Path = tuple[str | int, ...]
 
 _CONSTANT_PACKAGES = ("math", "numpy", "torch", "triton_ops")
 _MAX_DEPTH = 5
 
 
-def paths_to_numbers(function: Callable[..., Any]) -> tuple[Path, ...]:
+def paths_to_values(function: Callable[..., Any]) -> tuple[Path, ...]:
     """It may find more than the function reads, because it tries each name in the code on each object."""
     return tuple(_paths(function, (), _MAX_DEPTH))
 
 
-def read_numbers(function: Callable[..., Any], paths: Sequence[Path]) -> list[Any]:
-    """`torch.compile` traces this, and so comes to watch the same numbers."""
-    numbers = []
+def read_values(function: Callable[..., Any], paths: Sequence[Path]) -> list[Any]:
+    """`torch.compile` traces this, and so comes to watch the same values."""
+    values = []
     for path in paths:
         value = function
         for step in path:
             value = _follow(value, step)
-        numbers.append(value)
-    return numbers
+        values.append(value)
+    return values
 
 
 def _paths(value: Any, names: Sequence[str], depth: int) -> Iterator[Path]:
-    if type(value) in NUMBER_TYPES:
+    if isinstance(value, numbers.Real) or type(value) in CONSTANT_TYPES:
         yield ()
+        return
     if depth == 0 or _is_library(value):
         return
     steps: list[str | int]

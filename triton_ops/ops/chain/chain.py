@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from triton_ops.ops.chain.captured import Path, paths_to_numbers, read_numbers
+from triton_ops.ops.chain.captured import CONSTANT_TYPES, Path, paths_to_values, read_values
 from triton_ops.ops.chain.eager import Run
 from triton_ops.ops.chain.program import Program
 from triton_ops.ops.chain.trace import Trace
@@ -17,8 +17,6 @@ from triton_ops.ops.checks import NUMBER_TYPES, as_operand
 from triton_ops.ops.dispatch import PLAIN_TYPES, is_observed
 
 Binder = Callable[[Program, Sequence[Any]], Run]  # gives what runs a program on operands like these
-
-_CONSTANT_TYPES = frozenset((type(None), str, torch.dtype))  # each value has a trace of its own
 
 
 class Chain:
@@ -32,10 +30,10 @@ class Chain:
     @functools.cached_property
     def captured_paths(self) -> tuple[Path, ...]:
         """Found on the first call, when the function's globals exist."""
-        return paths_to_numbers(self._function)
+        return paths_to_values(self._function)
 
     def captured(self) -> list[Any]:
-        return read_numbers(self._function, self.captured_paths)
+        return read_values(self._function, self.captured_paths)
 
     def call(self, arguments: Sequence[Any], keywords: tuple[str, ...] = ()) -> Any:
         """The last arguments are passed by `keywords`."""
@@ -60,7 +58,7 @@ class Chain:
             count = len(arguments) - len(keywords)
             return self._function(*arguments[:count], **dict(zip(keywords, arguments[count:], strict=True)))
         arguments = [
-            each if type(each) in _CONSTANT_TYPES else as_operand(self._name, name, each)
+            each if type(each) in CONSTANT_TYPES else as_operand(self._name, name, each)
             for name, each in self._named(arguments, keywords)
         ]
         trace, values = self._trace_for(arguments, state)
@@ -76,10 +74,13 @@ class Chain:
         traces.append(Trace(self._name, tracer, tracer.run(self._function, self._named(arguments, state[0]), state[0])))
         return self._trace_for(arguments, state)
 
+    @functools.cached_property
+    def _declared(self) -> list[str]:
+        return [name for name, each in parameters_of(self._function).items() if each.kind < each.VAR_POSITIONAL]
+
     def _named(self, arguments: Sequence[Any], keywords: Sequence[str]) -> list[tuple[str, Any]]:
-        declared = [name for name, each in parameters_of(self._function).items() if each.kind < each.VAR_POSITIONAL]
         count = len(arguments) - len(keywords)
-        names = [*declared, *(f"argument_{position}" for position in range(len(declared), count))][:count]
+        names = [*self._declared, *(f"argument_{position}" for position in range(len(self._declared), count))][:count]
         return list(zip([*names, *keywords], arguments, strict=True))
 
 
@@ -95,7 +96,7 @@ def _plain_keys(arguments: Sequence[Any]) -> list[Any] | None:
                 return None
         elif kind in NUMBER_TYPES:
             keys.append(kind)
-        elif kind in _CONSTANT_TYPES:
+        elif kind in CONSTANT_TYPES:
             keys.append(x)
         else:
             return None
@@ -106,4 +107,4 @@ def _kind(x: Any) -> Any:
     """All that a trace depends on."""
     if isinstance(x, torch.Tensor):
         return x.dtype, x.device, x.ndim == 0
-    return x if type(x) in _CONSTANT_TYPES else type(x)
+    return x if type(x) in CONSTANT_TYPES else type(x)

@@ -66,11 +66,11 @@ class _Tape:
         ]
         self.derivatives = _derivatives(program, frozenset(wanted))
         self._shapes = {name: x.shape for name, x in tensors.items()}
-        needed = [program.operands.index(name) for name in self.derivatives.needed_operands]
-        self._tensors, self._numbers = (
-            [at for at in needed if at < len(tensors)],
-            [at for at in needed if at >= len(tensors)],
-        )
+        self._needed = [program.operands.index(name) for name in self.derivatives.needed_operands]
+        # Forward mode needs all, and vmap wants the same tensors saved for both modes.
+        kept = range(len(program.operands)) if is_transforming() else self._needed
+        self._tensors = [at for at in kept if at < len(tensors)]
+        self._numbers = [at for at in kept if at >= len(tensors)]
         self._inert = [at for at, has_gradient in enumerate(self.derivatives.has_gradient) if not has_gradient]
 
     def remember(self, ctx: Any, operands: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
@@ -83,7 +83,8 @@ class _Tape:
     @untraced
     def backward(self, ctx: Any, grads: Sequence[torch.Tensor | None]) -> Sequence[Any]:
         """One launch for each shape of result. Autograd sums a gradient that is too large, and gives it its dtype."""
-        known, totals = (*ctx.saved_tensors, *ctx.numbers), [None] * len(self.derivatives.program.operands)
+        kept = dict(zip(self._tensors + self._numbers, (*ctx.saved_tensors, *ctx.numbers), strict=True))
+        known, totals = [kept[at] for at in self._needed], [None] * len(self.derivatives.program.operands)
         while (shape := next((grad.shape for grad in grads if grad is not None), None)) is not None:
             alike = [grad if grad is not None and grad.shape == shape else None for grad in grads]
             grads = [grad if taken is None else None for grad, taken in zip(grads, alike, strict=True)]
@@ -124,14 +125,12 @@ class _Transformable(_Differentiable):
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
         tape, _, *operands = inputs
         tape.remember(ctx, operands, output)
-        count = tape.derivatives.program.tensor_count
-        ctx.save_for_forward(*operands[:count])
-        ctx.all_numbers = operands[count:]
+        ctx.save_for_forward(*operands[: tape.derivatives.program.tensor_count])
 
     @staticmethod
     @untraced
     def jvp(ctx: Any, *tangents: torch.Tensor | None) -> Any:
-        return _jvp_chain(ctx.tape.derivatives).call((*ctx.saved_tensors, *ctx.all_numbers, *tangents[2:]))
+        return _jvp_chain(ctx.tape.derivatives).call((*ctx.saved_tensors, *ctx.numbers, *tangents[2:]))
 
 
 def _run(text: str, tensors: list[torch.Tensor], numbers: list[float]) -> list[torch.Tensor]:
