@@ -112,17 +112,19 @@ def main(target):
         *pointwise_plans(),
         *fused_plans(),
         every_binary_op(),
-        every_step_of_a_chain(),
     ]
     strided = plan_for((20000, 64), 4, dim=0).launches[0]
-    (strided_block,) = plan_for((60, 3), 40, dim=0, sorted=False).launches
+    # A strided row is read one element at a time, and beside a float64 result a float32 two at a time.
+    narrow = {
+        variant_of(plan.launches[0]) for plan in (plan_for((60, 3), 40, dim=0, sorted=False), every_step_of_a_chain())
+    }
     compiled = set()
-    for variant in {
-        variant_of(step) for step in (strided, strided_block, *(step for plan in plans for step in plan.launches))
+    for variant in narrow | {
+        variant_of(step) for step in (strided, *(step for plan in plans for step in plan.launches))
     }:
         binary, name = variant.compile(target), variant.kernel.__name__
         compiled.add(name)
-        if target.backend == "cuda" and name in STREAMING_KERNELS and variant != variant_of(strided_block):
+        if target.backend == "cuda" and name in STREAMING_KERNELS and variant not in narrow:
             assert re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", binary.asm["ptx"]), name
     assert compiled == all_kernel_names(), all_kernel_names() - compiled
 
