@@ -15,7 +15,7 @@ def test_every_version_has_the_same_loss_curve(task, tmp_path, monkeypatch):
     runpy.run_path(str(ROOT / "bench" / "training"), run_name="__main__")
     plain, *others = (run["losses"] for run in json.loads(output.read_text())["tasks"][task].values())
     assert len(set(plain)) == 8
-    assert others == [pytest.approx(plain, rel=1e-5)] * 2
+    assert others == [pytest.approx(plain, rel=1e-5)] * 3
 
 
 def test_the_example(capsys):

@@ -1,14 +1,13 @@
 """Trains three models with and without triton-ops, and compares step time, peak memory and the loss curves."""
 
 import argparse
-import gc
 import importlib
 import json
 from pathlib import Path
 
 import torch
 import triton
-from loop import VERSIONS, largest_gap, train
+from loop import largest_gap, train
 
 import triton_ops
 
@@ -32,12 +31,8 @@ def main() -> None:
     gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
     document = {"format_version": 1, "versions": versions, "gpu": gpu, "tasks": {}}
     for task in arguments.task or TASKS:
-        runs = {}
-        for version in VERSIONS:
-            gc.collect()  # or the last run's model would count towards this one's peak
-            run = runs[version] = train(
-                importlib.import_module(task).build, version, arguments.steps, device, arguments.tiny
-            )
+        runs = train(importlib.import_module(task).build, arguments.steps, device, arguments.tiny)
+        for version, run in runs.items():
             costs = f"{run.step_ms:.2f} ms a step" + (f", {run.peak_mb:.0f} MB" if run.peak_mb else "")
             gap = largest_gap(run, runs["torch"])
             curve = f"loss {run.losses[0]:.4f} to {run.losses[-1]:.4f}, always within {gap:.2%} of torch's"

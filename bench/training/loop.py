@@ -1,9 +1,10 @@
-"""One training run, with its losses, step time and peak memory."""
+"""Trains the versions of one task side by side, and takes each one's losses, step time and peak memory."""
 
 import contextlib
+import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,9 @@ from torch import Tensor
 
 import triton_ops
 
-# Plain torch; the same code under `triton_ops.enable()`; and that with a few lines changed to the training ops.
-VERSIONS = ("torch", "enabled", "triton_ops")
+# Plain torch; the same once more, which shows the noise; the same code under `triton_ops.enable()`; and that with a few
+# lines changed to the training ops.
+VERSIONS = ("torch", "torch again", "enabled", "triton_ops")
 
 
 class Task(NamedTuple):
@@ -28,33 +30,59 @@ class Run(NamedTuple):
     peak_mb: float | None
 
 
-def train(build: Callable[..., Task], version: str, steps: int, device: torch.device, tiny: bool = False) -> Run:
-    """Every version starts from the same weights and sees the same batches."""
-    on_gpu, losses, seconds = device.type == "cuda", [], []
-    torch.manual_seed(0)
-    with device:
-        task = build(uses_ops=version == "triton_ops", tiny=tiny)
-    rate = task.learning_rate * (20 if tiny else 1)  # so that a wrong gradient would show within a few steps
-    optimizer = torch.optim.AdamW(task.model.parameters(), rate, fused=on_gpu)
-    warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.05, total_iters=steps // 10)
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    with contextlib.nullcontext() if version == "torch" else triton_ops.enable():
-        for _ in range(steps):
-            batch = task.next_batch()
-            if on_gpu:
-                torch.cuda.synchronize()
+def train(build: Callable[..., Task], steps: int, device: torch.device, tiny: bool) -> dict[str, Run]:
+    """The versions take turns on each batch, so that a change in the host's speed hits all alike."""
+    _Trainer(build, "torch", steps, device, tiny).step()  # so that no version pays for cuBLAS's workspace
+    gc.collect()  # now, and not while a version's memory is counted
+    trainers = {version: _Trainer(build, version, steps, device, tiny) for version in VERSIONS}
+    for _ in range(steps):
+        batch = trainers["torch"].task.next_batch()
+        for trainer in trainers.values():
+            trainer.step(batch)
+    return {version: trainer.result() for version, trainer in trainers.items()}
+
+
+class _Trainer:
+    def __init__(self, build: Callable[..., Task], version: str, steps: int, device: torch.device, tiny: bool) -> None:
+        self._is_plain, self._device, self._tiny = version.startswith("torch"), device, tiny
+        self._losses, self._seconds, self._held, self._peak = [], [], 0, 0
+        torch.manual_seed(0)
+        with self._counting_memory(), device:
+            self.task = build(uses_ops=version == "triton_ops", tiny=tiny)
+        rate = self.task.learning_rate * (20 if tiny else 1)  # so that a wrong gradient would show within a few steps
+        self._optimizer = torch.optim.AdamW(self.task.model.parameters(), rate, fused=device.type == "cuda")
+        self._warm_up = torch.optim.lr_scheduler.LinearLR(self._optimizer, start_factor=0.05, total_iters=steps // 10)
+
+    def step(self, batch: Tensor | None = None) -> None:
+        batch = self.task.next_batch() if batch is None else batch
+        with contextlib.nullcontext() if self._is_plain else triton_ops.enable(), self._counting_memory():
             start = time.perf_counter()
-            with torch.autocast(device.type, torch.bfloat16, enabled=not tiny):
-                loss = task.loss_of(batch)
+            with torch.autocast(self._device.type, torch.bfloat16, enabled=not self._tiny):
+                loss = self.task.loss_of(batch)
             loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())  # which waits for the GPU
-            seconds.append(time.perf_counter() - start)
-            warm_up.step()
-    peak = torch.cuda.max_memory_allocated() / 1e6 if on_gpu else None
-    return Run(losses, statistics.median(seconds[steps // 10 :]) * 1000, peak)
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+            self._losses.append(loss.item())  # which waits for the GPU
+            self._seconds.append(time.perf_counter() - start)
+            del loss
+        self._warm_up.step()
+
+    def result(self) -> Run:
+        settled = self._seconds[len(self._seconds) // 10 :]
+        return Run(self._losses, statistics.median(settled) * 1000, self._peak / 1e6 or None)
+
+    @contextlib.contextmanager
+    def _counting_memory(self) -> Iterator[None]:
+        """Only what this version has allocated, as the others' models are on the GPU too."""
+        if self._device.type != "cuda":
+            yield
+            return
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        others = torch.cuda.memory_allocated() - self._held
+        yield
+        self._held = torch.cuda.memory_allocated() - others
+        self._peak = max(self._peak, torch.cuda.max_memory_allocated() - others)
 
 
 def largest_gap(run: Run, baseline: Run) -> float:
