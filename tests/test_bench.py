@@ -44,7 +44,7 @@ def test_times_ours_beside_torch():
     assert result.exit_code == 0, result.output
     (case,) = saved_run()["results"]
     assert case["parameters"]["data"] == "relu"
-    assert min(case["gpu_us"]["triton_ops"], case["gpu_us"]["torch"]) > 0
+    assert min(case["gpu_us"]["triton_ops"], case["gpu_us"]["torch"], case["noise_us"]["triton_ops"]) > 0
 
 
 def test_the_grid_suite_runs():
@@ -77,6 +77,19 @@ def test_a_wrong_result_fails_the_run_and_is_not_timed(monkeypatch):
     assert bench("--input", "saved.pt").exit_code == 1
     (case,) = saved_run()["results"]
     assert (case["status"], case["gpu_us"]) == ("wrong", {})
+
+
+def test_a_case_that_fails_is_recorded_and_the_run_goes_on(monkeypatch):
+    def failing_once(*arguments):
+        monkeypatch.setattr(topk_workloads, "topk", topk)
+        raise RuntimeError("no [red]luck")
+
+    monkeypatch.setattr(topk_workloads, "topk", failing_once)
+    result = bench("--quick", "--op", "topk")
+    first, *others = saved_run()["results"]
+    assert (result.exit_code, first["status"], first["error"]) == (1, "failed", "RuntimeError: no [red]luck")
+    assert {case["status"] for case in others} == {"exact"}
+    assert "failed with RuntimeError: no [red]luck" in result.stdout
 
 
 def test_the_check_covers_every_part_of_a_large_input(monkeypatch):

@@ -4,8 +4,9 @@ import itertools
 
 import pytest
 
-from triton_ops.autotune.search import Timing, search
+from triton_ops.autotune.search import search
 from triton_ops.autotune.worker import Failure
+from triton_ops.perf.timing import Timing
 
 
 class ScriptedBench:

@@ -2,33 +2,18 @@
 
 import contextlib
 import itertools
-import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from triton_ops.autotune.subjects import USUAL_DATA
 from triton_ops.autotune.worker import Failure
+from triton_ops.perf.timing import Timing
 
 _SCREENING_REPLAYS = 5
 _FINAL_REPLAYS = 15
 _FINALISTS = 4
-_LEAST_NOISE = 0.01  # replays of one graph agree more closely than separate runs do
 _MOST_LOSS_ON_HARD_DATA = 1.1
-
-
-class Timing(NamedTuple):
-    us: float
-    noise_us: float
-
-    @classmethod
-    def of(cls, samples: Sequence[float]) -> "Timing":
-        """The median, and the median distance from it."""
-        median = statistics.median(samples)
-        return cls(median, max(statistics.median(abs(each - median) for each in samples), _LEAST_NOISE * median))
-
-    def beats(self, other: "Timing") -> bool:
-        return self.us + self.noise_us < other.us - other.noise_us
 
 
 class Bench(Protocol):

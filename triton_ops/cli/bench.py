@@ -61,7 +61,7 @@ def bench(
 ) -> None:
     """Check each result against the reference, then time it beside torch.
 
-    Exits with 1 if a result is wrong or a case ran out of memory.
+    Exits with 1 if a result is wrong, or a case failed or ran out of memory.
     """
     if not INTERPRETED and not torch.cuda.is_available():
         # Triton reads this variable when it is imported, which has already happened in this process.

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import typer
 
 from triton_ops.cli.bench import bench
+from triton_ops.cli.compare import compare
 from triton_ops.cli.configs import configs
 from triton_ops.cli.env import env
 from triton_ops.cli.explain import explain
@@ -14,7 +15,7 @@ from triton_ops.cli.run import SETTINGS, run
 from triton_ops.cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (bench, tune, explain, env):
+for command in (bench, compare, tune, explain, env):
     app.command()(command)
 app.command(context_settings=SETTINGS)(run)
 app.add_typer(configs, name="configs")

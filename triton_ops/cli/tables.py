@@ -4,7 +4,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from triton_ops.cli.terminal import new_table
+from triton_ops.cli.terminal import new_table, say
 from triton_ops.perf.case import OURS, Result
 from triton_ops.perf.results import Run
 
@@ -12,6 +12,9 @@ from triton_ops.perf.results import Run
 def print_run(run: Run, console: Console) -> None:
     for op in dict.fromkeys(result.op for result in run.results):
         console.print(_table(op, [result for result in run.results if result.op == op]))
+        for result in run.results:
+            if result.op == op and result.error:
+                say(console, f"{result.name} failed with {result.error.splitlines()[0]}")
         if speedup := run.mean_speedup(op):
             console.print(f"Speed-up over torch, geometric mean: {speedup:.2f}x")
         if losses := [result for result in run.results if result.op == op and (result.speedup or 1) < 1]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from triton_ops.perf.timing import gpu_microseconds, rotating_copies
+from triton_ops.perf.timing import LEAST_NOISE, Timing, gpu_timings, rotating_copies
 
 OURS = "triton_ops"
 TORCH = "torch"
@@ -31,10 +31,18 @@ class Result:
     name: str
     parameters: Mapping[str, Any]
     summary: str
-    status: str  # "exact", "wrong" or "out of memory"
+    status: str  # "exact", "wrong", "out of memory" or "failed"
     nbytes: int = 0  # in the inputs and the results
     gpu_us: Mapping[str, float] = field(default_factory=dict)
     peak_bytes: Mapping[str, int] = field(default_factory=dict)
+    noise_us: Mapping[str, float] = field(default_factory=dict)
+    error: str = ""  # why it failed
+
+    @property
+    def timing(self) -> Timing | None:
+        """Ours."""
+        us = self.gpu_us.get(OURS)
+        return Timing(us, self.noise_us.get(OURS, LEAST_NOISE * us)) if us else None
 
     @property
     def speedup(self) -> float | None:
@@ -59,11 +67,14 @@ def measure(case: Case, device: torch.device, timed: bool) -> Result:
             return Result(*about, "wrong", nbytes)
         if not timed:
             return Result(*about, "exact", nbytes)
-        times = gpu_microseconds(list(case.calls.values()), rotating_copies(inputs))
+        timings = gpu_timings(list(case.calls.values()), rotating_copies(inputs))
+        times, noises = (dict(zip(case.calls, each, strict=True)) for each in zip(*timings, strict=True))
         peaks = {name: _peak_bytes(call, inputs) for name, call in case.calls.items() if case.measures_memory}
-        return Result(*about, "exact", nbytes, dict(zip(case.calls, times, strict=True)), peaks)
+        return Result(*about, "exact", nbytes, times, peaks, noises)
     except torch.OutOfMemoryError:
         return Result(*about, "out of memory")
+    except Exception as error:  # whatever it was, the other cases may still run
+        return Result(*about, "failed", error=f"{type(error).__name__}: {error}")
 
 
 def _peak_bytes(call: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> int:

@@ -2,8 +2,10 @@
 
 import json
 import statistics
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
@@ -12,6 +14,7 @@ import triton_ops
 from triton_ops.perf.case import Result
 
 FORMAT_VERSION = 1
+_MAX_BYTES = 100_000_000
 
 
 @dataclass
@@ -19,12 +22,78 @@ class Run:
     gpu: str | None  # None where the kernels ran in the interpreter
     results: list[Result] = field(default_factory=list)
     wall_us: dict[str, dict[str, float]] = field(default_factory=dict)
+    versions: dict[str, str] = field(
+        default_factory=lambda: {module.__name__: str(module.__version__) for module in (triton_ops, torch, triton)}
+    )
 
     def mean_speedup(self, op: str) -> float | None:
         speedups = [result.speedup for result in self.results if result.op == op and result.speedup]
         return statistics.geometric_mean(speedups) if speedups else None
 
     def save(self, path: Path) -> None:
-        versions = {module.__name__: str(module.__version__) for module in (triton_ops, torch, triton)}
-        document = {"format_version": FORMAT_VERSION, "versions": versions, **asdict(self)}
+        document = {"format_version": FORMAT_VERSION, "versions": self.versions, **asdict(self)}
         path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+
+
+def load_run(path: Path) -> Run:
+    """Raises a ValueError that names the file."""
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"it has more than {_MAX_BYTES // 10**6} MB")
+        return _decode(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(f"{path} is cut short, or is not JSON: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be used as results of `triton-ops bench`: {error}") from None
+
+
+_Kind = tuple[str, Callable[[Any], bool]]  # what a field must be, in words and as a test
+
+
+def _by_name(kind: _Kind) -> _Kind:
+    return f"{kind[0]} for each name", lambda value: isinstance(value, dict) and all(map(kind[1], value.values()))
+
+
+_TEXT: _Kind = ("a string", lambda value: isinstance(value, str))
+_AMOUNT: _Kind = ("a number from 0 up", lambda value: type(value) in (int, float) and 0 <= value < 2**63)
+_TIME: _Kind = ("a positive number", lambda value: _AMOUNT[1](value) and value > 1e-9)
+_RUN_FIELDS: dict[str, _Kind] = {
+    "results": ("a list of cases", lambda value: isinstance(value, list)),
+    "gpu": ("a string or null", lambda value: value is None or isinstance(value, str)),
+    "versions": _by_name(_TEXT),
+    "wall_us": _by_name(_by_name(_TIME)),
+}
+_RESULT_FIELDS: dict[str, _Kind] = {
+    **dict.fromkeys(("op", "name", "summary", "status", "error"), _TEXT),
+    "parameters": ("an object", lambda value: isinstance(value, dict)),
+    "nbytes": _AMOUNT,
+    "gpu_us": _by_name(_TIME),
+    "noise_us": _by_name(_AMOUNT),
+    "peak_bytes": _by_name(_AMOUNT),
+}
+_OPTIONAL = ("peak_bytes", "noise_us", "error")  # earlier releases wrote format 1 without them
+
+
+def _decode(document: Any) -> Run:
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if type(version) is not int:
+        raise ValueError("it has no whole number as its format_version")
+    if version != FORMAT_VERSION:
+        raise ValueError(f"it has format {version}, and this triton-ops reads {FORMAT_VERSION}")
+    fields = _checked(document, _RUN_FIELDS, "it")
+    cases = enumerate(fields.pop("results"), 1)
+    return Run(results=[Result(**_checked(each, _RESULT_FIELDS, f"case {at}")) for at, each in cases], **fields)
+
+
+def _checked(fields: Any, kinds: dict[str, _Kind], owner: str) -> dict[str, Any]:
+    """Without the fields that a later release may have added."""
+    if not isinstance(fields, dict):
+        raise ValueError(f"{owner} is not a JSON object")
+    for name, (description, holds) in kinds.items():
+        if name not in fields and name not in _OPTIONAL:
+            raise ValueError(f"{owner} has no {name}")
+        if name in fields and not holds(fields[name]):
+            raise ValueError(f"{owner} has {json.dumps(fields[name])[:60]} as its {name}, which must be {description}")
+    return {name: fields[name] for name in kinds if name in fields}

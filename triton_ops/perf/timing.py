@@ -4,7 +4,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +16,21 @@ _REPLAYS = 7
 _CYCLES_TO_ENQUEUE = 400_000  # about 0.2 ms, for one replay
 # Kernels that run right after cached memory has gone back to the driver are up to 15% slower.
 _SETTLING_SECONDS = 0.1
+LEAST_NOISE = 0.01  # replays of one graph agree more closely than separate runs do
+
+
+class Timing(NamedTuple):
+    us: float
+    noise_us: float
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> "Timing":
+        """The median, and the median distance from it."""
+        median = statistics.median(samples)
+        return cls(median, max(statistics.median(abs(each - median) for each in samples), LEAST_NOISE * median))
+
+    def beats(self, other: "Timing") -> bool:
+        return self.us + self.noise_us < other.us - other.noise_us
 
 
 def rotating_copies(inputs: Sequence[Any]) -> list[Sequence[Any]]:
@@ -29,7 +44,11 @@ def rotating_copies(inputs: Sequence[Any]) -> list[Sequence[Any]]:
 
 
 def gpu_microseconds(calls: Sequence[Callable[..., object]], copies: Sequence[Sequence[torch.Tensor]]) -> list[float]:
-    """For each call, the median over replays of a CUDA graph that runs it on every copy."""
+    return [each.us for each in gpu_timings(calls, copies)]
+
+
+def gpu_timings(calls: Sequence[Callable[..., object]], copies: Sequence[Sequence[torch.Tensor]]) -> list[Timing]:
+    """For each call, over replays of a CUDA graph that runs it on every copy."""
     graphs, has_released = [], False
     for call in calls:
         call(*copies[0])
@@ -39,7 +58,7 @@ def gpu_microseconds(calls: Sequence[Callable[..., object]], copies: Sequence[Se
         graphs.append(capture(call, copies))
     torch.cuda.synchronize()
     time.sleep(_SETTLING_SECONDS * has_released)
-    return [statistics.median(samples) for samples in replay_microseconds(graphs, len(copies), _REPLAYS)]
+    return [Timing.of(samples) for samples in replay_microseconds(graphs, len(copies), _REPLAYS)]
 
 
 def capture(call: Callable[..., object], copies: Sequence[Sequence[Any]]) -> torch.cuda.CUDAGraph:
