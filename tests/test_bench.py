@@ -35,6 +35,7 @@ def test_quick_with_no_gpu_checks_and_says_that_it_timed_nothing():
     run = saved_run()
     assert (run["format_version"], run["gpu"], run["wall_us"]) == (1, None, {})
     assert len(run["results"]) >= 5
+    assert run["results"][0]["plans"][0]["origin"] == "heuristic"
     assert all((case["status"], case["gpu_us"]) == ("exact", {}) for case in run["results"])
 
 
@@ -45,6 +46,7 @@ def test_times_ours_beside_torch():
     (case,) = saved_run()["results"]
     assert case["parameters"]["data"] == "relu"
     assert min(case["gpu_us"]["triton_ops"], case["gpu_us"]["torch"], case["noise_us"]["triton_ops"]) > 0
+    assert min(case["wall_us"]["torch"], case["peak_bytes"]["triton_ops"], saved_run()["copy_tb_per_s"]) > 0
 
 
 def test_the_grid_suite_runs():

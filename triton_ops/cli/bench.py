@@ -21,7 +21,7 @@ from triton_ops.perf import chain_workloads, elementwise_workloads, fused_worklo
 from triton_ops.perf.case import Case, measure
 from triton_ops.perf.data import DATA_KINDS
 from triton_ops.perf.results import Run
-from triton_ops.perf.timing import wall_microseconds
+from triton_ops.perf.timing import copy_tb_per_s, wall_microseconds
 from triton_ops.runtime.device import INTERPRETED
 
 _TINY_CALLS = {
@@ -148,6 +148,7 @@ def _check_output(output: Path, input: Path | None) -> None:
 
 def _run(cases: Sequence[Case], device: torch.device, output: Path) -> Run:
     run = Run(gpu=None if INTERPRETED else torch.cuda.get_device_name(device))
+    run.copy_tb_per_s = copy_tb_per_s(device) if run.gpu else None
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     # No refresh thread, because it would disturb the wall times.
     with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as progress:

@@ -45,7 +45,7 @@ def _explanation(call: Call, gpu: Gpu) -> Iterator[str]:
     yield f"  GPU:     {gpu.name}, planned for {gpu.multiprocessors} multiprocessors"
     yield f"  Config:  {config_text(plan.config)}"
     if stored:
-        yield from _origin(stored, is_own=(stored.path.stem, stored.key) == (call.op, space.key_of(problem)))
+        yield from _origin(stored, is_own=stored.is_for(call.op, space.key_of(problem)))
     elif folder_name(gpu.name) in options.stored_gpus():
         yield "  From:    the heuristic, because no usable entry is near"
     else:

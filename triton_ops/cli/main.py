@@ -11,11 +11,12 @@ from triton_ops.cli.compare import compare
 from triton_ops.cli.configs import configs
 from triton_ops.cli.env import env
 from triton_ops.cli.explain import explain
+from triton_ops.cli.report import report
 from triton_ops.cli.run import SETTINGS, run
 from triton_ops.cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (bench, compare, tune, explain, env):
+for command in (bench, report, compare, tune, explain, env):
     app.command()(command)
 app.command(context_settings=SETTINGS)(run)
 app.add_typer(configs, name="configs")

@@ -39,7 +39,7 @@ def _table(op: str, results: list[Result]) -> Table:
         cells = []
         if result.gpu_us:
             cells = [f"{result.gpu_us[name]:.1f}" for name in timed]
-            cells += [f"{result.speedup:.2f}x", f"{result.nbytes / result.gpu_us[OURS] / 1e6:.2f}"]
+            cells += [f"{result.speedup:.2f}x", f"{result.tb_per_s:.2f}" if result.tb_per_s else ""]
             cells += [f"{result.peak_bytes[name] / 1e6:.1f}" for name in measured if result.peak_bytes]
         status = Text(result.status, style="" if result.status == "exact" else "bold red")
         rows.append([result.name, result.summary, status, *cells])

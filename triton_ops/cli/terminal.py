@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from triton_ops.perf.labels import printable
+
 
 def new_console(stderr: bool = False) -> Console:
     """With no markup, and wide where the output goes to a file."""
@@ -17,7 +19,7 @@ def new_console(stderr: bool = False) -> Console:
 
 def say(console: Console, line: str) -> None:
     """Unwrapped, so that paths and calls can be copied."""
-    console.print(_printable(line), soft_wrap=True)
+    console.print(printable(line), soft_wrap=True)
 
 
 def new_table(texts: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
@@ -26,9 +28,5 @@ def new_table(texts: Sequence[str], figures: Sequence[str], rows: Iterable[Seque
     columns += [Column(heading, justify="right", overflow="fold") for heading in figures]
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for row in rows:
-        table.add_row(*(cell if isinstance(cell, Text) else Text(_printable(cell)) for cell in row))
+        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
     return table
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

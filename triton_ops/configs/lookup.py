@@ -33,6 +33,10 @@ class Stored(NamedTuple):
     point: tuple[float, ...]
     logs: tuple[float, ...]
 
+    def is_for(self, op: str, key: Key) -> bool:
+        """Rather than for a neighbour."""
+        return (self.path.stem, self.key) == (op, key)
+
 
 def choose(
     space: Space, op: str, gpu_name: str, problem: Any, build: Callable[[Plan], _Built]

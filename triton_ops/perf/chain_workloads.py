@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from triton_ops import fuse
 from triton_ops.configs.notation import dtype_name
 from triton_ops.perf import data, verify
-from triton_ops.perf.case import COMPILED, OURS, TORCH, Case, with_gradients
+from triton_ops.perf.case import COMPILED, OURS, TORCH, Case, lazily_compiled, with_gradients
 
 
 def product_or_difference(a: Tensor, b: Tensor) -> Tensor:
@@ -55,9 +54,6 @@ class Workload:
 
             return partial(with_gradients, forward, self.floats) if backward else forward
 
-        def compiled(*arguments: Any) -> Tensor:
-            return torch.compile(self.function, dynamic=False, fullgraph=True)(*arguments)
-
         def is_right(results: Sequence[Tensor], *inputs: Tensor) -> bool:
             pairs = zip(results, as_call(self.function)(*inputs), strict=True)
             return all((verify.is_close if self.is_rounded else torch.equal)(*pair) for pair in pairs)
@@ -69,9 +65,12 @@ class Workload:
             parameters={"formula": self.formula, "n": n, "dtype": dtype_name(dtype), "backward": backward},
             summary=f"{self.formula}, {n}x{n} {dtype_name(dtype)}, {passes}",
             make_inputs=make_inputs,
-            calls={OURS: as_call(fuse(self.function)), TORCH: as_call(self.function), COMPILED: as_call(compiled)},
+            calls={
+                OURS: as_call(fuse(self.function)),
+                TORCH: as_call(self.function),
+                COMPILED: as_call(lazily_compiled(self.function)),
+            },
             is_exact=is_right,
-            measures_memory=True,
         )
 
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 import triton_ops
 from triton_ops.configs.notation import dtype_name
-from triton_ops.perf.case import COMPILED, OURS, TORCH, Case
+from triton_ops.perf.case import COMPILED, OURS, TORCH, Case, lazily_compiled
 from triton_ops.perf.verify import is_within_ulps
 
 _New = Callable[..., Tensor]  # makes normal noise of a shape, in the workload's dtype
@@ -33,16 +32,13 @@ class Workload:
             generator = torch.Generator(device).manual_seed(0)
             return self.operands(lambda *shape: torch.randn(shape, generator=generator, device=device).to(dtype), n)
 
-        def compiled(*inputs: Tensor) -> Any:
-            return torch.compile(self.eager, dynamic=False, fullgraph=True)(*inputs)
-
         return Case(
             op="elementwise",
             name=self.name,
             parameters={"formula": self.formula, "n": n, "dtype": dtype_name(dtype)},
             summary=f"{self.formula}, {n}x{n} {dtype_name(dtype)}",
             make_inputs=make_inputs,
-            calls={OURS: self.ours, TORCH: self.eager, COMPILED: compiled},
+            calls={OURS: self.ours, TORCH: self.eager, COMPILED: lazily_compiled(self.eager)},
             is_exact=lambda result, *inputs: is_within_ulps(result, self.eager(*inputs), self.ulps),
         )
 

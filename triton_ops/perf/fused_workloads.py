@@ -12,7 +12,7 @@ import triton_ops
 from triton_ops import reference
 from triton_ops.configs.notation import dtype_name
 from triton_ops.perf import data, verify
-from triton_ops.perf.case import COMPILED, OURS, TORCH, Case, with_gradients
+from triton_ops.perf.case import COMPILED, OURS, TORCH, Case, lazily_compiled, with_gradients
 
 Results = Sequence[Tensor]  # the first is the one that has a gradient
 _DEEPSEEK: dict[str, Any] = {"groups": 8, "top_groups": 4, "scale": 2.5}
@@ -53,9 +53,6 @@ class Workload:
         def as_call(function: Callable[..., Results]) -> Callable[..., Results]:
             return partial(with_gradients, partial(function, self.k), 1) if backward else partial(function, self.k)
 
-        def compiled(*arguments: Any) -> Results:
-            return torch.compile(self.eager, dynamic=False, fullgraph=True)(*arguments)
-
         def is_right(results: Results, *inputs: Tensor) -> bool:
             agree = verify.is_close if self.is_rounded else verify.has_same_bits
             expected = as_call(self.expected)
@@ -75,9 +72,12 @@ class Workload:
             },
             summary=f"{self.formula}, {'x'.join(map(str, self.shape))} {dtype} k={self.k}, {passes}",
             make_inputs=make_inputs,
-            calls={OURS: as_call(self.fused), TORCH: as_call(self.eager), COMPILED: as_call(compiled)},
+            calls={
+                OURS: as_call(self.fused),
+                TORCH: as_call(self.eager),
+                COMPILED: as_call(lazily_compiled(self.eager)),
+            },
             is_exact=is_right,
-            measures_memory=True,
         )
 
 

@@ -22,6 +22,7 @@ class Run:
     gpu: str | None  # None where the kernels ran in the interpreter
     results: list[Result] = field(default_factory=list)
     wall_us: dict[str, dict[str, float]] = field(default_factory=dict)
+    copy_tb_per_s: float | None = None
     versions: dict[str, str] = field(
         default_factory=lambda: {module.__name__: str(module.__version__) for module in (triton_ops, torch, triton)}
     )
@@ -56,10 +57,16 @@ def _by_name(kind: _Kind) -> _Kind:
     return f"{kind[0]} for each name", lambda value: isinstance(value, dict) and all(map(kind[1], value.values()))
 
 
+def _is_plan(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(name), str) for name in ("call", "config", "origin"))
+
+
 _TEXT: _Kind = ("a string", lambda value: isinstance(value, str))
 _AMOUNT: _Kind = ("a number from 0 up", lambda value: type(value) in (int, float) and 0 <= value < 2**63)
 _TIME: _Kind = ("a positive number", lambda value: _AMOUNT[1](value) and value > 1e-9)
+_TIME_OR_NULL: _Kind = ("a positive number or null", lambda value: value is None or _TIME[1](value))
 _RUN_FIELDS: dict[str, _Kind] = {
+    "copy_tb_per_s": _TIME_OR_NULL,
     "results": ("a list of cases", lambda value: isinstance(value, list)),
     "gpu": ("a string or null", lambda value: value is None or isinstance(value, str)),
     "versions": _by_name(_TEXT),
@@ -72,8 +79,12 @@ _RESULT_FIELDS: dict[str, _Kind] = {
     "gpu_us": _by_name(_TIME),
     "noise_us": _by_name(_AMOUNT),
     "peak_bytes": _by_name(_AMOUNT),
+    "wall_us": _by_name(_TIME),
+    "default_us": _TIME_OR_NULL,
+    "plans": ("a list of plans", lambda value: isinstance(value, list) and all(map(_is_plan, value))),
 }
-_OPTIONAL = ("peak_bytes", "noise_us", "error")  # earlier releases wrote format 1 without them
+# Earlier releases wrote format 1 without these.
+_OPTIONAL = ("peak_bytes", "noise_us", "error", "wall_us", "default_us", "plans", "copy_tb_per_s")
 
 
 def _decode(document: Any) -> Run:

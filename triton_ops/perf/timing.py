@@ -104,3 +104,14 @@ def wall_microseconds(calls: Sequence[Callable[[], object]], rounds: int = 15, r
             torch.cuda.synchronize()
             samples.append((time.perf_counter() - start) * 1e6 / repeats)
     return [statistics.median(samples) for samples in times]
+
+
+def copy_tb_per_s(device: torch.device) -> float:
+    """What the memory allows, counting the bytes read and those written.
+
+    A kernel that negates stands in for the copy, because in a CUDA graph `copy_` does not run as one.
+    """
+    source = torch.zeros(min(2**30, torch.cuda.mem_get_info(device)[0] // 4) // 4, device=device)
+    target = torch.empty_like(source)
+    (us,) = gpu_microseconds([lambda each: torch.neg(each, out=target)], [[source]] * 2)
+    return 2 * source.nbytes / us / 1e6

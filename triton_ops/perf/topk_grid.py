@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
@@ -33,8 +32,4 @@ def workloads() -> list[Workload]:
 
 def cases(quick: bool, timed: bool, kinds: Sequence[str]) -> list[Case]:
     chosen = workloads() if timed else [each for each in workloads() if each.shape[0] == 1 and each.shape[1] <= 1024]
-    return [
-        replace(workload.case(kind), measures_memory=True)
-        for workload in chosen[:: _QUICK_STEP if quick else 1]
-        for kind in kinds
-    ]
+    return [workload.case(kind) for workload in chosen[:: _QUICK_STEP if quick else 1] for kind in kinds]

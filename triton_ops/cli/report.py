@@ -1,0 +1,33 @@
+"""`triton-ops report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from triton_ops.cli.options import refusing_bad_input
+from triton_ops.cli.terminal import new_console, say
+from triton_ops.perf.results import load_run
+
+
+def report(
+    results: Annotated[Path, typer.Argument(metavar="RESULTS.json", help="Results of `triton-ops bench`.")],
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A .html or a .md file. [default: RESULTS.html]")
+    ] = None,
+) -> None:
+    """Write a benchmark run as one HTML page, or as Markdown with SVG charts. Needs no GPU."""
+    from triton_ops.perf.report import content, pages  # matplotlib would slow the start of every other command
+
+    with refusing_bad_input():
+        run, output = load_run(results), output or results.with_suffix(".html")
+        write = {".html": pages.write_html, ".md": pages.write_markdown}.get(output.suffix.lower())
+        if write is None:
+            raise ValueError(f"--output must end in .html or .md, which {output} does not")
+        if output.exists() and output.samefile(results):
+            raise ValueError(f"--output {output} is the results file")
+        try:
+            write(f"triton-ops on {run.gpu or 'no GPU'}", content.sections_of(run), output)
+        except OSError as error:
+            raise ValueError(f"cannot write {error.filename}: {error.strerror}") from None
+    say(new_console(), f"The report is in {output}")

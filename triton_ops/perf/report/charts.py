@@ -1,0 +1,118 @@
+"""The report's charts, as SVG."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import matplotlib
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+_GAIN, _LOSS = "#2b6cb0", "#c53030"
+_WIDTH = 9  # inches
+_STYLE: Any = {
+    "text.parse_math": False,  # a label with $ in it stays text
+    "svg.fonttype": "none",
+    "svg.hashsalt": "triton-ops",  # the same results give the same file
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+_styled = matplotlib.rc_context(_STYLE)
+
+Points = Sequence[tuple[float, float]]
+
+
+class Panel(NamedTuple):
+    title: str
+    x_label: str
+    lines: Mapping[str, tuple[Points, Points]]  # ours and the baseline's
+
+
+@_styled
+def speedup_bars(labels: Sequence[str], speedups: Sequence[float], x_label: str) -> str:
+    """Bars grow from 1, so that a loss points the other way."""
+    figure = _figure(0.8 + 0.2 * len(labels))
+    axes, colours = figure.subplots(), [_GAIN if each >= 1 else _LOSS for each in speedups]
+    bars = axes.barh(range(len(labels)), [each - 1 for each in speedups], left=1, color=colours)
+    axes.bar_label(bars, [f"{each:.2f}x" for each in speedups], padding=3)
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set(xscale="log", xlabel=x_label, ylim=(len(labels) - 0.4, -0.6))
+    axes.set_xlim(min(1, *speedups) / 1.3, max(1, *speedups) * 1.4)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    return _svg(figure)
+
+
+@_styled
+def roofline(groups: Mapping[str, Points], copy_rate: float | None) -> str:
+    """Points are (bytes, TB/s)."""
+    figure = _figure(4)
+    axes = figure.subplots()
+    handles: list[Any] = [axes.plot(*zip(*each, strict=True), "o", ms=4, alpha=0.6)[0] for each in groups.values()]
+    if copy_rate:
+        handles.append(axes.axhline(copy_rate, color="black", linewidth=1))
+    axes.legend(handles, [*groups, *[f"a copy: {copy_rate or 0:.2f} TB/s"] * bool(copy_rate)], loc="center left")
+    axes.set(xscale="log", xlabel="bytes of the inputs and results", ylabel="TB/s")
+    return _svg(figure)
+
+
+@_styled
+def time_lines(panels: Sequence[Panel]) -> str:
+    figure = _figure(3.6)
+    for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        for label, (ours, theirs) in panel.lines.items():
+            (line,) = axes.plot(*zip(*ours, strict=True), marker="o", markersize=3, label=label)
+            axes.plot(*zip(*theirs, strict=True), color=line.get_color(), linestyle="--", linewidth=1)
+        axes.set(xscale="log", yscale="log", title=panel.title, xlabel=panel.x_label, ylabel="µs")
+        axes.legend()
+    return _svg(figure)
+
+
+@_styled
+def heat_map(
+    rows: Sequence[str], columns: Sequence[str], panels: Mapping[str, Mapping[tuple[str, str], tuple[float, str]]]
+) -> str:
+    """A cell has a speed-up and a word."""
+    figure = _figure(0.9 + 0.33 * len(rows))
+    for axes, (title, cells) in zip(
+        figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels.items(), strict=True
+    ):
+        values = [[cells.get((row, column), (math.nan,))[0] for column in columns] for row in rows]
+        axes.pcolormesh(values, cmap="RdBu", norm=LogNorm(1 / 32, 32), edgecolors="white")
+        for (row, column), (speedup, word) in cells.items():
+            place = columns.index(column) + 0.5, rows.index(row) + 0.5
+            colour = "white" if abs(math.log2(speedup)) > 3 else "black"
+            axes.text(*place, f"{speedup:.1f}x\n{word}", ha="center", va="center", size=7, color=colour)
+        axes.set_xticks([at + 0.5 for at in range(len(columns))], columns)
+        axes.set_yticks([at + 0.5 for at in range(len(rows))], rows)
+        axes.tick_params(labeltop=True)
+        axes.set(title=title, xlabel="k", ylim=(len(rows), 0))
+    return _svg(figure)
+
+
+@_styled
+def tuning_gains(points: Points) -> str:
+    """Points are (the default's µs, the speed-up over it)."""
+    figure = _figure(3)
+    axes = figure.subplots()
+    axes.plot(*zip(*points, strict=True), "o", ms=4, color=_GAIN)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlabel="µs with the default config", ylabel="speed-up with the stored one")
+    return _svg(figure)
+
+
+def _figure(height: float) -> Figure:
+    return Figure((_WIDTH, height), layout="constrained")
+
+
+def _svg(figure: Figure) -> str:
+    for axes in figure.axes:
+        for axis in (axes.xaxis, axes.yaxis):
+            if axis.get_scale() == "log":  # matplotlib's own labels for these are in the math notation that is off
+                axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+                axis.set_minor_formatter(NullFormatter())
+    figure.savefig(text := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return text.getvalue()

@@ -1,0 +1,151 @@
+"""What the report says, with the verdict first."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from triton_ops.perf.case import OURS, Result
+from triton_ops.perf.labels import label_of
+from triton_ops.perf.report import charts, grid
+from triton_ops.perf.report.blocks import Block, Chart, Section, Table
+from triton_ops.perf.results import Run
+
+_MOST_BARS = 100
+_METHOD = (
+    "Each result was compared with a reference before it was timed, and a wrong one was not timed. The baselines ran"
+    " in the same process on the same data, and were not checked.",
+    "GPU time is the median of 7 replays of a CUDA graph, which makes the call on several copies of the input. The L2"
+    " cache is flushed before each replay, and the implementations take turns. The figure after ± is the median"
+    " distance from the median, and at least 1%. Two times are within the noise if they differ by less than their two"
+    " such figures together.",
+    "Wall time is that of an eager call, with the host's work. Peak memory is the most that one call allocates, with"
+    " its results. Bandwidth is the bytes of the inputs and results over the GPU time, for cases with no backward"
+    " pass. The copy rate is that of negating up to 1 GiB in the same run, counting both directions; a case that"
+    " mostly reads can exceed it.",
+)
+
+
+def sections_of(run: Run) -> list[Section]:
+    """Only those for which the run has something."""
+    timed = [result for result in run.results if OURS in result.gpu_us and len(result.gpu_us) > 1]
+    groups: dict[str, list[Result]] = {}
+    for result in timed:
+        groups.setdefault(_group_of(result), []).append(result)
+    cells = grid.cells_of(timed)
+    sections = {
+        "Verdict": _verdict(run, timed, groups),
+        "Speed-up for each workload": _speedups(groups),
+        "Bandwidth": _bandwidth(groups, run.copy_tb_per_s),
+        "Time against n and k": grid.scaling(cells),
+        "The grid": grid.heat_maps(cells),
+        "Tuned against default": _tuning(timed),
+        "Host time": _host_time(run),
+        "Method": _method(run),
+        "The workloads in figures": _figures(timed, run.copy_tb_per_s),
+    }
+    return [Section(title, listed) for title, blocks in sections.items() if (listed := list(blocks))]
+
+
+def _group_of(result: Result) -> str:
+    is_hard = result.parameters.get("data", "randn") not in ("randn", "given")
+    return label_of(result.op) + " grid" * (result.name == "grid") + ", hard data" * is_hard
+
+
+def _mean_lead(results: Sequence[Result]) -> float:
+    return statistics.geometric_mean(result.lead for result in results)
+
+
+def _verdict(run: Run, timed: Sequence[Result], groups: dict[str, list[Result]]) -> Iterator[Block]:
+    losses = sorted((result for result in timed if result.lead < 1), key=lambda result: result.lead)
+    faulty = [result for result in run.results if result.status != "exact"]
+    if timed:
+        beyond_noise = sum(map(_loses_beyond_noise, losses))
+        yield (
+            f"triton-ops is {_mean_lead(timed):.2f} times as fast as the fastest baseline, in geometric mean."
+            f" It is slower in {len(losses)} of {len(timed)} timed cases, and in {beyond_noise} by more than the noise."
+        )
+        rows = [
+            [name, str(len(each)), f"{_mean_lead(each):.2f}x", f"{min(result.lead for result in each):.2f}x"]
+            for name, each in groups.items()
+        ]
+        yield Table(["Group"], ["Cases", "Speed-up", "Least"], rows)
+    else:
+        yield "Nothing was timed in this run."
+    yield f"Exact results: {len(run.results) - len(faulty)} of {len(run.results)}."
+    if faulty:
+        yield Table(["Case", "Outcome", "Error"], [], [[_title(r), r.status, r.error] for r in faulty])
+    if losses:
+        yield "Every case where it is slower, the worst first:"
+        rows = [
+            [_title(r), _shortfall(r), r.fastest_baseline, _time(r, OURS), _time(r, r.fastest_baseline)] for r in losses
+        ]
+        yield Table(["Case"], ["Ours takes", "Than", "Ours, µs", "Its µs"], rows)
+
+
+def _title(result: Result) -> str:
+    return f"{result.name}: {result.summary}"
+
+
+def _loses_beyond_noise(result: Result) -> bool:
+    return result.timing_of(result.fastest_baseline).beats(result.timing_of(OURS))
+
+
+def _shortfall(result: Result) -> str:
+    return f"{1 / result.lead - 1:+.1%}" + " (noise)" * (not _loses_beyond_noise(result))
+
+
+def _time(result: Result, name: str) -> str:
+    return "{:.1f} ± {:.1f}".format(*result.timing_of(name))
+
+
+def _speedups(groups: dict[str, list[Result]]) -> Iterator[Block]:
+    for name, results in groups.items():
+        if len(results) <= _MOST_BARS and results[0].name != "grid":
+            labels = [label_of(_title(result)) for result in results]
+            axis = f"{name}: speed-up over the fastest baseline"
+            yield Chart(axis, charts.speedup_bars(labels, [result.lead for result in results], axis))
+
+
+def _bandwidth(groups: dict[str, list[Result]], copy_rate: float | None) -> Iterator[Block]:
+    largest_first = sorted(groups.items(), key=lambda group: -len(group[1]))  # or the grid would hide the others
+    points = {name: [(r.nbytes, r.tb_per_s) for r in each if r.tb_per_s] for name, each in largest_first}
+    if points := {name: each for name, each in points.items() if each}:
+        yield "No launch takes much under 2 µs, so a small case is far below the copy rate however good its kernel is."
+        yield Chart("Bandwidth against size, and the copy rate", charts.roofline(points, copy_rate))
+
+
+def _tuning(timed: Sequence[Result]) -> Iterator[Block]:
+    if points := [(r.default_us, r.default_us / r.gpu_us[OURS]) for r in timed if r.default_us]:
+        gains = [gain for _, gain in points]
+        yield (
+            f"Cases that ran with a stored config: {len(points)}. Their speed-up over the heuristic's config was"
+            f" {statistics.geometric_mean(gains):.2f} in geometric mean, and from {min(gains):.2f} to {max(gains):.2f}."
+        )
+        yield Chart("The gain from stored configs", charts.tuning_gains(points))
+
+
+def _host_time(run: Run) -> Iterator[Block]:
+    if rows := [[op, name, f"{us:.1f}"] for op, times in run.wall_us.items() for name, us in times.items()]:
+        yield "Wall time of one eager call on a tiny input."
+        yield Table(["Op", "Implementation"], ["µs"], rows)
+
+
+def _method(run: Run) -> Iterator[Block]:
+    versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
+    yield f"Run on {run.gpu or 'no GPU'}, with {versions}."
+    yield from _METHOD
+
+
+def _figures(timed: Sequence[Result], copy_rate: float | None) -> Iterator[Block]:
+    def row(result: Result) -> list[str]:
+        baseline, wall, peak = result.fastest_baseline, result.wall_us.get(OURS), result.peak_bytes.get(OURS)
+        return [
+            *(_title(result), "; ".join(f"{plan['config']} ({plan['origin']})" for plan in result.plans)),
+            *(baseline, _time(result, OURS), _time(result, baseline), f"{result.lead:.2f}x"),
+            f"{result.tb_per_s / copy_rate:.0%}" if result.tb_per_s and copy_rate else "",
+            "" if wall is None else f"{wall:.1f}",
+            "" if peak is None else f"{peak / 1e6:.1f}",
+        ]
+
+    if rows := [row(result) for result in timed if result.name != "grid"]:
+        figures = ["Baseline", "Ours, µs", "Its µs", "Speed-up", "Of a copy", "Wall, µs", "Peak, MB"]
+        yield Table(["Case", "Plan"], figures, rows)
