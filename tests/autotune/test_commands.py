@@ -16,7 +16,7 @@ from support import DEVICE, ROOT, run_python
 from typer.testing import CliRunner
 
 from triton_ops import ConfigWarning
-from triton_ops.autotune import subjects, trial
+from triton_ops.autotune import planner, trial
 from triton_ops.cli.main import app
 from triton_ops.configs import lookup
 from triton_ops.ops.topk.configs import Block
@@ -58,7 +58,7 @@ def test_a_tuned_call_is_stored_used_and_not_tuned_twice(folder, tmp_path):
 
 
 def test_outdated_entries_and_forced_ones_are_tuned_again(folder, monkeypatch):
-    monkeypatch.setattr(subjects, "pointwise_candidates", lambda problem: [])
+    monkeypatch.setattr(planner, "candidates_for", lambda problem: [])
     store(folder, "add --shape 64", None, triton="3.1.0")
     store(folder, "add --shape 128", None, us=1e-9)
     with pytest.warns(ConfigWarning, match="outdated"):
@@ -118,7 +118,7 @@ def test_under_torchrun_the_ranks_share_the_calls_out(folder):
 
 
 def test_a_call_for_which_nothing_works_fails_the_command_but_no_other_rank(folder, monkeypatch):
-    monkeypatch.setattr(subjects, "pointwise_candidates", lambda problem: [])
+    monkeypatch.setattr(planner, "candidates_for", lambda problem: [])
     monkeypatch.setattr(trial, "find_fault", always_wrong)
     result = run("tune add --shape 64")
     assert (result.exit_code, "not tuned: no config works" in result.stdout) == (1, True)

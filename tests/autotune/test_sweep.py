@@ -12,9 +12,9 @@ from misbehaviour import find_fault_or_misbehave
 from store_support import GPU, call_of, store
 from support import DEVICE
 
-from triton_ops.autotune import subjects, trial
+from triton_ops.autotune import planner, trial
 from triton_ops.autotune.compiler import Compiler
-from triton_ops.autotune.subjects import subject_of
+from triton_ops.autotune.planner import Planner
 from triton_ops.autotune.suites import suite
 from triton_ops.autotune.sweep import job_for, sweep
 from triton_ops.autotune.trial import Setting, Trial
@@ -25,7 +25,7 @@ from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Til
 
 
 def candidates_for(line):
-    return subject_of(call_of(line), 132).candidates()
+    return Planner(call_of(line), 132).candidates()
 
 
 def test_the_search_covers_every_algorithm():
@@ -37,11 +37,11 @@ def test_the_search_covers_every_algorithm():
 
 def test_the_default_comes_first_and_all_are_legal_and_distinct():
     for call in suite("workloads"):
-        subject = subject_of(call, 132)
-        configs = subject.candidates()
-        assert configs[0] == subject.plan(None).config
-        assert 2 <= len({subject.plan(config).steps for config in configs}) == len(configs) <= 40
-        assert not any(subject.space.objection(config, subject.problem) for config in configs)
+        plans = Planner(call, 132)
+        configs = plans.candidates()
+        assert configs[0] == plans.plan(None).config
+        assert 2 <= len({plans.plan(config).steps for config in configs}) == len(configs) <= 40
+        assert not any(plans.space.objection(config, plans.problem) for config in configs)
 
 
 def test_the_config_in_use_is_a_candidate(folder):
@@ -66,8 +66,8 @@ POINTWISE_CONFIGS = st.builds(Flat, powers(4, 12), WARPS) | st.builds(Tiled, pow
 
 
 def assert_exact_if_legal(line, config, kind="randn"):
-    subject = subject_of(call_of(line), GPU.multiprocessors)
-    assume(not subject.space.objection(config, subject.problem))
+    plans = Planner(call_of(line), GPU.multiprocessors)
+    assume(not plans.space.objection(config, plans.problem))
     assert Trial(Setting(call_of(line), kind, DEVICE)).find_fault(config) is None
 
 
@@ -110,9 +110,9 @@ def test_a_config_that_writes_only_part_of_the_output_is_rejected(monkeypatch, l
         plan = whole(self, config)
         return dataclasses.replace(plan, steps=(dataclasses.replace(plan.steps[0], programs=3),))
 
-    checks, whole = Trial(Setting(call_of(line), "randn", DEVICE)), subjects.Subject.plan
+    checks, whole = Trial(Setting(call_of(line), "randn", DEVICE)), Planner.plan
     assert checks.find_fault(config) is None
-    monkeypatch.setattr(subjects.Subject, "plan", without_the_last_program)
+    monkeypatch.setattr(Planner, "plan", without_the_last_program)
     assert checks.find_fault(config) == "gave a wrong result on randn data"
 
 
@@ -136,7 +136,7 @@ def test_a_worker_is_replaced_after_an_error():
 
 def test_each_kernel_is_compiled_once_and_a_failure_is_kept():
     call = call_of("topk --shape 4x64 --k 2")
-    plan = subject_of(call, 132).plan(None)
+    plan = Planner(call, 132).plan(None)
     with contextlib.closing(Compiler("no such target", 132, processes=2, timeout=60)) as compiler:
         (job,) = compiler.submit(call, plan)
         assert compiler.submit(call_of("topk --shape 8x64 --k 2"), plan) == [job]
@@ -145,7 +145,7 @@ def test_each_kernel_is_compiled_once_and_a_failure_is_kept():
 
 def test_candidates_that_crash_hang_or_run_out_of_memory_are_reported_and_skipped(folder, monkeypatch):
     monkeypatch.setattr(trial, "find_fault", find_fault_or_misbehave)
-    monkeypatch.setattr(subjects, "topk_candidates", lambda problem: map(Block, (2, 4, 8, 16)))
+    monkeypatch.setattr(planner, "candidates_for", lambda problem: map(Block, (2, 4, 8, 16)))
     call, timeout = call_of("topk --shape 1x40 --k 33"), 20 if DEVICE.type == "cuda" else 5
     for warps in (1, 2, 4, 8, 16):  # compiles them, which on a busy machine could take as long as a hang
         assert Trial(Setting(call, "randn", DEVICE)).find_fault(Block(warps)) is None
@@ -159,7 +159,7 @@ def test_candidates_that_crash_hang_or_run_out_of_memory_are_reported_and_skippe
 
 @pytest.mark.gpu
 def test_a_call_too_large_for_the_gpu_is_reported_and_the_sweep_goes_on(folder, monkeypatch):
-    monkeypatch.setattr(subjects, "pointwise_candidates", lambda problem: [])
+    monkeypatch.setattr(planner, "candidates_for", lambda problem: [])
     too_large = torch.cuda.get_device_properties(DEVICE).total_memory
     first, second = sweep([call_of(f"add --shape {too_large}"), call_of("add --shape 4096")], DEVICE, cores=2)
     assert "ran out of memory" in first.error

@@ -7,7 +7,7 @@ from support import DEVICE
 from typer.testing import CliRunner
 
 import triton_ops
-from triton_ops.autotune.subjects import subject_of
+from triton_ops.autotune.planner import Planner
 from triton_ops.autotune.trial import Setting, Trial
 from triton_ops.cli.main import app
 from triton_ops.ops.fused.streaming import Stream
@@ -92,7 +92,7 @@ def test_recorded_calls_read_back_as_they_were_written(tmp_path):
 )
 def test_a_sweep_finds_candidates_right(line):
     (call,) = parse_line(line)
-    candidates = subject_of(call, H100.multiprocessors).candidates()
+    candidates = Planner(call, H100.multiprocessors).candidates()
     assert SPACES[call.op].objection(candidates[0], call.problem(H100.multiprocessors)) is None
     for kind in ("randn", "nan"):
         trial = Trial(Setting(call, kind, DEVICE))

@@ -9,8 +9,8 @@ from support import ROOT
 from typer.testing import CliRunner
 
 from triton_ops.cli.main import app
-from triton_ops.perf.case import OURS, Result
-from triton_ops.perf.results import Run, load_run
+from triton_ops.perf.results import OURS, Result, Run
+from triton_ops.perf.results_file import load_run, save_run
 
 FORMAT_1 = Path(__file__).with_name("format_1") / "results.json"
 
@@ -26,7 +26,7 @@ def case(name, us=None, noise=1.0, status="exact", k=1):
 
 def compare(old, new, *options, gpus=("H100", "H100")):
     for name, results, gpu in zip(("old.json", "new.json"), (old, new), gpus, strict=True):
-        Run(gpu, results).save(Path(name))
+        save_run(Run(gpu, results), Path(name))
     return CliRunner().invoke(app, ["compare", "old.json", "new.json", *options])
 
 

@@ -2,6 +2,7 @@
 
 import html
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -12,8 +13,8 @@ import pytest
 from typer.testing import CliRunner
 
 from triton_ops.cli.main import app
-from triton_ops.perf.case import COMPILED, OURS, TORCH, Result
-from triton_ops.perf.results import Run
+from triton_ops.perf.results import COMPILED, OURS, TORCH, Result, Run
+from triton_ops.perf.results_file import save_run
 
 HOSTILE = "<script>document.body.remove()</script> $\\x$ | [a](b) \x07"
 FORMAT_1 = Path(__file__).with_name("format_1") / "results.json"
@@ -32,7 +33,7 @@ def _in_a_folder_with_results(tmp_path, monkeypatch):
         Result("topk", "grid", cell, "", "exact", 10**6, {OURS: 100, TORCH: 101}, plans=plans),
         Result("topk", "crashed", {}, "", "failed", error=HOSTILE),
     ]
-    Run(HOSTILE, results, {"topk": {OURS: 16.5}}, copy_tb_per_s=2.0).save(Path("my run.json"))
+    save_run(Run(HOSTILE, results, {"topk": {OURS: 16.5}}, copy_tb_per_s=2.0), Path("my run.json"))
 
 
 def report(*arguments):
@@ -77,7 +78,8 @@ def test_the_page_in_a_wide_and_a_narrow_browser(tmp_path):
         encoding="utf-8",
     )
     offline = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
-    command = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", *offline.split(), "--dump-dom"]
+    command = ["chromium", "--headless", "--disable-gpu", *offline.split(), "--dump-dom"]
+    command += ["--no-sandbox"] * (os.geteuid() == 0)  # Chromium has none for root
     command += [f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "frames.html").as_uri()]
     document = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", document)[1]))
@@ -85,7 +87,7 @@ def test_the_page_in_a_wide_and_a_narrow_browser(tmp_path):
 
 
 def test_older_files_and_runs_with_no_gpu():
-    Run(None, [Result("topk", "a", {}, "", "exact")]).save(Path("checked.json"))
+    save_run(Run(None, [Result("topk", "a", {}, "", "exact")]), Path("checked.json"))
     for results, words in ((FORMAT_1, "slower in 0 of 2"), ("checked.json", "Nothing was timed")):
         assert report(results, "--output", "page.html").exit_code == 0
         assert words in Path("page.html").read_text(encoding="utf-8")

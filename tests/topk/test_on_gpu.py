@@ -10,8 +10,8 @@ from topk_support import assert_matches_oracle
 
 from triton_ops import topk
 from triton_ops.perf.data import DATA_KINDS, make_input
-from triton_ops.perf.topk_workloads import WORKLOADS
 from triton_ops.perf.verify import is_exact
+from triton_ops.perf.workloads.topk import WORKLOADS
 
 pytestmark = pytest.mark.gpu
 

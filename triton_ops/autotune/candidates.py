@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from triton_ops.ops.fused import call as fused
 from triton_ops.ops.fused.route import Tokens
 from triton_ops.ops.fused.streaming import Pass, Stream
 from triton_ops.ops.pointwise import configs as pointwise
@@ -18,7 +19,16 @@ def _powers(low: int, high: int) -> list[int]:
     return [2**bits for bits in range(high.bit_length()) if 2**bits >= low]
 
 
-def topk_candidates(problem: topk.Problem) -> Iterator[topk.Config]:
+def candidates_for(problem: fused.Problem | topk.Problem | pointwise.Problem) -> Iterator[object]:
+    core = problem.core if isinstance(problem, fused.Problem) else problem
+    if isinstance(core, Pass):
+        return _streams(core)
+    if isinstance(core, Tokens):
+        return _router_tiles(core)
+    return _topk_candidates(core) if isinstance(core, topk.Problem) else _pointwise_candidates(core)
+
+
+def _topk_candidates(problem: topk.Problem) -> Iterator[topk.Config]:
     yield from _tiles(problem)
     yield from map(topk.Block, _warps(problem, ceil_pow2(problem.n)))
     yield from _prunes(problem)
@@ -87,12 +97,6 @@ def _prunes(problem: topk.Problem) -> Iterator[topk.Prune]:
                 yield topk.Prune(chunk, _groups(problem, chunk, warps)[0], 1, warps, False)
 
 
-def fused_candidates(core: Pass | Tokens | topk.Problem) -> Iterator[object]:
-    if isinstance(core, Pass):
-        return _streams(core)
-    return _router_tiles(core) if isinstance(core, Tokens) else topk_candidates(core)
-
-
 def _streams(whole: Pass) -> Iterator[Stream]:
     for warps, nbytes in itertools.product((1, 2, 4, 8), (32, 64, 128, 256)):
         elements = warps * WARP * nbytes // whole.dtype.itemsize
@@ -107,7 +111,7 @@ def _router_tiles(tokens: Tokens) -> Iterator[topk.Tile]:
             yield tokens.tile(threads, warps)
 
 
-def pointwise_candidates(problem: pointwise.Problem) -> Iterator[pointwise.Config]:
+def _pointwise_candidates(problem: pointwise.Problem) -> Iterator[pointwise.Config]:
     for warps, per_thread in itertools.product((2, 4, 8), _powers(max(problem.vector // 2, 2), 4 * problem.vector)):
         yield pointwise.Flat(warps * WARP * per_thread, warps)
     if problem.crossing_axis() is not None:

@@ -51,7 +51,7 @@ class Ledger:
 
     def save(self, report: Report) -> Entry | None:
         """None where there is no winner."""
-        (call, subject, configs, _), outcome = report.job, report.outcome
+        (call, planner, configs, _), outcome = report.job, report.outcome
         if not outcome.timing:
             return None
         entry = Entry(
@@ -62,9 +62,9 @@ class Ledger:
             default_us=_rounded(outcome.default_timing.us) if outcome.default_timing else None,
             complete=outcome.complete,
             triton=triton.__version__,
-            revision=subject.space.revision,
+            revision=planner.space.revision,
         )
-        files.save(self.path_of(call.op), subject.space, self._gpu, entry)
+        files.save(self.path_of(call.op), planner.space, self._gpu, entry)
         return entry
 
     def key_of(self, call: Call) -> Key:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from triton_ops.autotune.subjects import USUAL_DATA
 from triton_ops.autotune.worker import Failure
+from triton_ops.perf.data import USUAL_DATA
 from triton_ops.perf.timing import Timing
 
 _SCREENING_REPLAYS = 5

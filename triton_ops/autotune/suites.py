@@ -4,12 +4,11 @@ import itertools
 
 import torch
 
-from triton_ops.configs import overrides
 from triton_ops.configs.notation import contiguous, quoted
 from triton_ops.configs.space import Call
 from triton_ops.ops.topk.tuning import TopkCall
 from triton_ops.ops.tuning import parse_line
-from triton_ops.perf import elementwise_workloads, fused_workloads, topk_grid, topk_workloads
+from triton_ops.perf.workloads import elementwise, grid, topk, training
 
 _KS = (2, 8, 32, 128, 512, 2048)
 _ROWS = (4, 32, 256, 2048, 16384)
@@ -19,7 +18,7 @@ def suite(name: str) -> list[Call]:
     if name == "common":
         return [*_common(), *_common_fused()]
     if name == "grid":
-        return [_call_of(each) for each in topk_grid.workloads()]
+        return [each.call for each in grid.workloads()]
     by_workload = _workloads()
     if name == "workloads":
         return [call for calls in by_workload.values() for call in calls]
@@ -30,20 +29,12 @@ def suite(name: str) -> list[Call]:
     return by_workload[name]
 
 
-def _call_of(workload: topk_workloads.Workload) -> Call:
-    return TopkCall(contiguous(workload.shape, workload.dtype), *workload.arguments)
-
-
 def _workloads() -> dict[str, list[Call]]:
-    by_name = {each.name: [_call_of(each)] for each in topk_workloads.WORKLOADS}
-    for workload in elementwise_workloads.WORKLOADS:
-        with overrides.listening(by_name.setdefault(workload.name, []).append):
-            for n, dtype in elementwise_workloads.SIZES:
-                workload.ours(*workload.meta_operands(n, dtype))
-    for fused in fused_workloads.WORKLOADS:
-        with overrides.listening(by_name.setdefault(fused.name, []).append):
-            fused.ours(*fused.meta_inputs())
-    return by_name
+    return {
+        **{each.name: [each.call] for each in topk.WORKLOADS},
+        **{each.name: [each.call(*size) for size in elementwise.SIZES] for each in elementwise.WORKLOADS},
+        **{each.name: [each.call] for each in training.WORKLOADS},
+    }
 
 
 def _common() -> list[Call]:
@@ -51,10 +42,10 @@ def _common() -> list[Call]:
     # Long rows have few lengths, because a run whose lengths change compiles the config of each.
     aligned = [*(2**power for power in range(3, 14)), *(4**power for power in range(7, 11))]
     unaligned = [51, 201, 801, 3201, 12801]
-    grid = itertools.product([*aligned, *unaligned], _KS, (torch.float32, torch.bfloat16), _ROWS)
+    cells = itertools.product([*aligned, *unaligned], _KS, (torch.float32, torch.bfloat16), _ROWS)
     return [
         TopkCall(contiguous((rows, n), dtype), k, sorted=k < 2048)
-        for n, k, dtype, rows in grid
+        for n, k, dtype, rows in cells
         if 2 * k <= n and rows * n <= 2**28 and (k > 2 or n <= 1024) and (n in aligned or n < 8192 or rows == 16384)
     ]
 

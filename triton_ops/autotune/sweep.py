@@ -19,11 +19,13 @@ from filelock import FileLock
 
 from triton_ops.autotune import trial
 from triton_ops.autotune.compiler import Compiler
+from triton_ops.autotune.planner import Planner
 from triton_ops.autotune.search import Outcome, search
-from triton_ops.autotune.subjects import USUAL_DATA, Subject, subject_of
 from triton_ops.autotune.worker import Failure, Worker
 from triton_ops.configs.lookup import choose
 from triton_ops.configs.space import Call
+from triton_ops.perf.data import HARD_DATA, USUAL_DATA
+from triton_ops.perf.subjects import subject_of
 from triton_ops.runtime.device import Gpu, gpu_of
 
 _LOOKAHEAD = 12  # calls; enough to keep every core compiling
@@ -32,7 +34,7 @@ _LEAST_SETUP_SECONDS = 60  # for what is no candidate's doing: starting CUDA, an
 
 class Job(NamedTuple):
     call: Call
-    subject: Subject
+    planner: Planner
     configs: list[Any]  # the heuristic's first
     in_use: Any  # what a call gets from the store as it stands
 
@@ -45,10 +47,10 @@ class Report(NamedTuple):
 
 def job_for(call: Call, gpu: Gpu) -> Job:
     """The config in use is a candidate too, so that a sweep never makes a call slower."""
-    subject = subject_of(call, gpu.multiprocessors)
-    in_use, _ = choose(subject.space, call.op, gpu.name, subject.problem, lambda plan: plan)
-    configs = subject.candidates(in_use.config)
-    return Job(call, subject, configs, next(each for each in configs if subject.plan(each).steps == in_use.steps))
+    planner = Planner(call, gpu.multiprocessors)
+    in_use, _ = choose(planner.space, call.op, gpu.name, planner.problem, lambda plan: plan)
+    configs = planner.candidates(in_use.config)
+    return Job(call, planner, configs, next(each for each in configs if planner.plan(each).steps == in_use.steps))
 
 
 def sweep(
@@ -98,7 +100,7 @@ def _search(bench: "_Bench", deadline: float, on_progress: Callable[[Call, float
 
     on_progress(job.call, 0)
     try:
-        outcome = search(job.configs, job.subject.hard_data, bench, may_try)
+        outcome = search(job.configs, HARD_DATA if subject_of(job.call).depends_on_data else (), bench, may_try)
     except Failure as failure:
         return Report(job, Outcome(), f"making its inputs and the reference's results {failure}")
     return Report(job, outcome, None if outcome.timing else "no config works")
@@ -113,7 +115,7 @@ class _Bench:
         self.job, self._worker, self._timeout = job, worker, timeout
         self._setting = trial.Setting(job.call, USUAL_DATA, device)
         self._compilations: dict[Any, list[Future[None]]] = {
-            config: compiler.submit(job.call, job.subject.plan(config)) if compiler else [] for config in job.configs
+            config: compiler.submit(job.call, job.planner.plan(config)) if compiler else [] for config in job.configs
         }
 
     def is_compiled_by(self, config: Any, deadline: float) -> bool:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from triton_ops.autotune.subjects import subject_of
+from triton_ops.autotune.planner import Planner
 from triton_ops.configs.notation import TensorSpec
 from triton_ops.configs.space import Call
+from triton_ops.perf.subjects import subject_of
 from triton_ops.perf.timing import capture, replay_microseconds, rotating_copies
 from triton_ops.reference import as_bits
 from triton_ops.runtime.compilation import variant_of
@@ -37,7 +38,7 @@ def describe_gpu(device: torch.device) -> tuple[Any, str]:
 
 def compile_launch(call: Call, multiprocessors: int, config: Any, position: int, target: Any) -> None:
     """Into Triton's cache on disk."""
-    variant_of(subject_of(call, multiprocessors).plan(config).launches[position]).compile(target)
+    variant_of(Planner(call, multiprocessors).plan(config).launches[position]).compile(target)
 
 
 def prepare(setting: Setting) -> None:
@@ -57,9 +58,10 @@ class Trial:
 
     def __init__(self, setting: Setting) -> None:
         self.setting, self._device = setting, setting.device
-        self._subject = subject_of(setting.call, gpu_of(setting.device).multiprocessors)
+        self._subject = subject_of(setting.call)
+        self._planner = Planner(setting.call, gpu_of(setting.device).multiprocessors)
         inputs = self._subject.make_inputs(setting.kind, setting.device)
-        self._expected = self._subject.expected(inputs)
+        self._expected = self._subject.expected(*inputs)
         self._copies = rotating_copies(inputs)
 
     def find_fault(self, config: Any) -> str | None:
@@ -80,7 +82,7 @@ class Trial:
         """For each config, the µs a call in each replay."""
         if self._device.type != "cuda":
             return [[_interpreted_microseconds(self._bind(config)[0], self._copies[0])] for config in configs]
-        plans = [self._subject.plan(config) for config in configs]
+        plans = [self._planner.plan(config) for config in configs]
         results = [self._allocate(spec)[0] for spec in self._subject.results]
         scratch = torch.empty(max(plan.scratch_bytes for plan in plans), dtype=torch.uint8, device=self._device)
         copies = [(*inputs, *results, scratch) for inputs in self._copies]
@@ -89,7 +91,7 @@ class Trial:
 
     def _bind(self, config: Any) -> tuple[Callable[..., Any], Sequence[torch.Tensor], Sequence[torch.Tensor]]:
         """A function of the inputs, the results that it writes, and all of its memory."""
-        plan = self._subject.plan(config)
+        plan = self._planner.plan(config)
         scratch = TensorSpec((plan.scratch_bytes,), (1,), torch.uint8)
         tensors, memory = zip(*map(self._allocate, [*self._subject.results, scratch]), strict=True)
         run = bind(dataclasses.replace(plan, scratch_bytes=0), self._device)

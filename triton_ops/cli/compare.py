@@ -13,7 +13,8 @@ from rich.table import Table
 from triton_ops.cli.options import refusing_bad_input
 from triton_ops.cli.terminal import new_console, new_table, say
 from triton_ops.perf.comparison import Change, changes_between
-from triton_ops.perf.results import Run, load_run
+from triton_ops.perf.results import Run
+from triton_ops.perf.results_file import load_run
 
 
 def compare(

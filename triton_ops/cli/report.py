@@ -7,7 +7,7 @@ import typer
 
 from triton_ops.cli.options import refusing_bad_input
 from triton_ops.cli.terminal import new_console, say
-from triton_ops.perf.results import load_run
+from triton_ops.perf.results_file import load_run
 
 
 def report(

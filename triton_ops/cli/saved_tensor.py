@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import torch
-import typer
 
 
 def load_tensor(path: Path, device: torch.device) -> torch.Tensor:
@@ -21,5 +20,5 @@ def load_tensor(path: Path, device: torch.device) -> torch.Tensor:
     return saved.detach()
 
 
-def _refusal(path: Path, cause: str) -> typer.BadParameter:
-    return typer.BadParameter(f"{path} {cause}. Save the input with torch.save(tensor, FILE).", param_hint="--input")
+def _refusal(path: Path, cause: str) -> ValueError:
+    return ValueError(f"--input {path} {cause}. Save the input with torch.save(tensor, FILE).")

@@ -1,46 +1,60 @@
 """A benchmark run, for the terminal."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from triton_ops.cli.terminal import new_table, say
-from triton_ops.perf.case import OURS, Result
-from triton_ops.perf.results import Run
+from triton_ops.perf.results import OURS, Result, Run, mean_lead
 
 
 def print_run(run: Run, console: Console) -> None:
     for op in dict.fromkeys(result.op for result in run.results):
-        console.print(_table(op, [result for result in run.results if result.op == op]))
-        for result in run.results:
-            if result.op == op and result.error:
-                say(console, f"{result.name} failed with {result.error.splitlines()[0]}")
-        if speedup := run.mean_speedup(op):
-            console.print(f"Speed-up over torch, geometric mean: {speedup:.2f}x")
-        if losses := [result for result in run.results if result.op == op and (result.speedup or 1) < 1]:
-            console.print(f"Slower than torch in {len(losses)} of these")
-        if wall := run.wall_us.get(op):
-            others = " and ".join(f"{time:.1f} µs for {name}" for name, time in wall.items() if name != OURS)
-            console.print(f"Wall time on a tiny input: {wall[OURS]:.1f} µs, against {others}")
+        results = [result for result in run.results if result.op == op]
+        console.print(_table(op, results))
+        for line in _remarks(replace(run, results=results), op):
+            say(console, line)
         console.print()
     if run.gpu:
-        console.print(f"Times are GPU time per call, on {run.gpu}.")
+        console.print(f"Times are GPU time per call, on {run.gpu}. Speed-ups are over the fastest baseline.")
     else:
         console.print("Nothing was timed: the kernels ran in Triton's interpreter, not on a GPU.")
 
 
+def _remarks(run: Run, op: str) -> Iterator[str]:
+    for result in run.results:
+        if result.error:
+            yield f"{result.name} failed with {result.error}"
+        for name, error in result.baseline_errors.items():
+            yield f"{result.name} has no time for {name}, which failed with {error}"
+    for group, results in run.compared().items():
+        losses = sum(result.lead < 1 for result in results)
+        yield f"{group}: {mean_lead(results):.2f}x in geometric mean, slower in {losses} of {len(results)}"
+    if wall := run.wall_us.get(op):
+        others = " and ".join(f"{time:.1f} µs for {name}" for name, time in wall.items() if name != OURS)
+        yield f"Wall time on a tiny input: {wall[OURS]:.1f} µs, against {others}"
+
+
 def _table(op: str, results: list[Result]) -> Table:
-    timed = list(dict.fromkeys(name for result in results for name in result.gpu_us))
-    figures = [*(f"{name} µs" for name in timed), "speed-up", "TB/s"] if timed else []
-    measured = list(dict.fromkeys(name for result in results for name in result.peak_bytes))
-    figures += [f"{name} MB" for name in measured]
+    figures = [_figures(result) for result in results]
+    headings = list(dict.fromkeys(heading for each in sorted(figures, key=len, reverse=True) for heading in each))
     rows: list[list[str | Text]] = []
-    for result in results:
-        cells = []
-        if result.gpu_us:
-            cells = [f"{result.gpu_us[name]:.1f}" for name in timed]
-            cells += [f"{result.speedup:.2f}x", f"{result.tb_per_s:.2f}" if result.tb_per_s else ""]
-            cells += [f"{result.peak_bytes[name] / 1e6:.1f}" for name in measured if result.peak_bytes]
+    for result, cells in zip(results, figures, strict=True):
         status = Text(result.status, style="" if result.status == "exact" else "bold red")
-        rows.append([result.name, result.summary, status, *cells])
-    return new_table([op, "input", "result"], figures, rows)
+        rows.append([result.name, result.summary, status, *(cells.get(heading, "") for heading in headings)])
+    return new_table([op, "input", "result"], headings, rows)
+
+
+def _figures(result: Result) -> dict[str, str]:
+    """By heading."""
+    if not result.gpu_us:
+        return {}
+    return {
+        **{f"{name} µs": f"{us:.1f}" for name, us in result.gpu_us.items()},
+        "speed-up": f"{result.lead:.2f}x" if len(result.gpu_us) > 1 else "",
+        "TB/s": f"{result.tb_per_s:.2f}" if result.tb_per_s else "",
+        **{f"{name} MB": f"{nbytes / 1e6:.1f}" for name, nbytes in result.peak_bytes.items()},
+    }

@@ -3,29 +3,23 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Annotated, NamedTuple
 
 import torch
 import typer
 
 from triton_ops.autotune.ledger import Ledger
-from triton_ops.autotune.subjects import subject_of
-from triton_ops.autotune.suites import suite as suite_named
 from triton_ops.autotune.sweep import Report, sweep
 from triton_ops.autotune.worker import Failure
 from triton_ops.cli import options
+from triton_ops.cli.calls import Lists, check_interpretable, chosen_calls
 from triton_ops.cli.tune_output import TuneOutput, print_dry_run
 from triton_ops.configs.files import StoreError
 from triton_ops.configs.folders import FOLDER_VARIABLE, writable_folder
 from triton_ops.configs.notation import Flags, parse_int
-from triton_ops.configs.shape_list import read_calls
-from triton_ops.configs.space import Call
-from triton_ops.ops.tuning import calls_of, parse_line, space_of
 from triton_ops.runtime.device import DEFAULT_MULTIPROCESSORS, Gpu, gpu_of
 
-_MAX_INTERPRETED_ELEMENTS = 2**16
 _MAX_TIMEOUT = 86400
 
 
@@ -46,9 +40,7 @@ def tune(
     suite: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="workloads, common, or one workload of the benchmark.")
     ] = None,
-    lists: Annotated[
-        list[Path] | None, typer.Option("--from", metavar="FILE", help="A list of calls, as record_shapes writes it.")
-    ] = None,
+    lists: Lists = None,
     budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Start nothing new after this long.")] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For one compilation or one run.")] = 60,
     force: Annotated[bool, typer.Option("--force", help="Tune again what is already stored.")] = False,
@@ -63,7 +55,9 @@ def tune(
     """
     with options.refusing_bad_input():
         _check_seconds(budget, timeout)
-        calls = _chosen_calls(op and op.strip().lower(), flags, suite or [], lists or [])
+        if not (op or suite or lists):
+            raise ValueError("say what to tune: an op and its --shape, a --suite NAME, or a list --from FILE")
+        calls = chosen_calls(op, flags, lists or [], suite or [])
         place = _place_in_torchrun()
         device = options.local_device(place.local_rank)
         target = _target(device, gpu, dry_run)
@@ -75,7 +69,7 @@ def tune(
             remaining = [call for call in calls if call not in finished]
             if device is None or dry_run:
                 return print_dry_run(calls, finished, target, verbose)
-            _check_interpretable(remaining, device)
+            check_interpretable(remaining, device)
             ledger.check_writable(remaining)
         except StoreError as error:
             raise StoreError(f"{error}. Nothing was changed; mend it, or set {FOLDER_VARIABLE} elsewhere") from None
@@ -121,20 +115,6 @@ def _check_seconds(budget: float | None, timeout: float) -> None:
         raise ValueError(f"--timeout must be above 0 and at most {_MAX_TIMEOUT} seconds, not {timeout:g}")
 
 
-def _chosen_calls(op: str | None, flags: Flags, suites: Sequence[str], lists: Sequence[Path]) -> list[Call]:
-    if not (op or suites or lists):
-        raise ValueError("say what to tune: an op and its --shape, a --suite NAME, or a list --from FILE")
-    if flags and not op:
-        raise ValueError(f"--{next(iter(flags))} needs an op before it, such as topk")
-    listed = [call for name in suites for call in suite_named(name.strip().lower())]
-    listed += [call for path in lists for call in read_calls(path, parse_line)]
-    if op and listed:
-        space_of(op)
-        if not (listed := [call for call in listed if call.op == op]):
-            raise ValueError(f"--suite and --from give no call of {op}")
-    return [*(calls_of(op, flags) if op and (flags or not listed) else ()), *listed]
-
-
 def _place_in_torchrun() -> _Place:
     """The ranks meet only in the store."""
     alone = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
@@ -142,9 +122,3 @@ def _place_in_torchrun() -> _Place:
     if not 0 <= place.rank < place.ranks:
         raise ValueError(f"the environment has RANK={place.rank}, which is no rank of WORLD_SIZE={place.ranks}")
     return place
-
-
-def _check_interpretable(calls: Sequence[Call], device: torch.device) -> None:
-    for call in calls if device.type == "cpu" else ():
-        if subject_of(call, DEFAULT_MULTIPROCESSORS).elements > _MAX_INTERPRETED_ELEMENTS:
-            raise ValueError(f"with TRITON_INTERPRET=1 the limit is {_MAX_INTERPRETED_ELEMENTS} elements: {call}")

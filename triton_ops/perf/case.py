@@ -1,130 +1,90 @@
-"""One thing to measure, whatever the op, and its measurement."""
+"""One thing to measure, whatever the op."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from triton_ops.configs import overrides
 from triton_ops.configs.space import Call
-from triton_ops.perf.plans import plan_of, with_default_configs
-from triton_ops.perf.timing import LEAST_NOISE, Timing, gpu_timings, rotating_copies, wall_microseconds
-from triton_ops.runtime.integers import clamp
-
-OURS = "triton_ops"
-TORCH = "torch"
-COMPILED = "torch.compile"
-_WALL_ROUND_US = 5000
+from triton_ops.perf.data import USUAL_DATA, make_input
+from triton_ops.perf.results import COMPILED, OURS, TORCH
+from triton_ops.perf.subjects import subject_of
+from triton_ops.perf.subjects.base import Results, Subject
 
 
 @dataclass(frozen=True)
 class Case:
-    op: str
+    """With a backward pass, the last input is the first result's gradient, and the gradients follow the results."""
+
+    subject: Subject
     name: str
     parameters: Mapping[str, Any]  # stored with the result, so plain JSON values
     summary: str  # the parameters, for a table
-    make_inputs: Callable[[torch.device], Sequence[torch.Tensor]]
-    calls: Mapping[str, Callable[..., Any]]  # OURS and the baselines; each takes the inputs
-    is_exact: Callable[..., bool]  # takes our result, then the inputs
-
-
-@dataclass(frozen=True)
-class Result:
-    op: str
-    name: str
-    parameters: Mapping[str, Any]
-    summary: str
-    status: str  # "exact", "wrong", "out of memory" or "failed"
-    nbytes: int = 0  # in the inputs and the results
-    gpu_us: Mapping[str, float] = field(default_factory=dict)
-    peak_bytes: Mapping[str, int] = field(default_factory=dict)
-    noise_us: Mapping[str, float] = field(default_factory=dict)
-    error: str = ""  # why it failed
-    wall_us: Mapping[str, float] = field(default_factory=dict)
-    plans: Sequence[Mapping[str, str]] = field(default_factory=list)  # of the calls that take a config
-    default_us: float | None = None  # ours with the heuristic's configs, where it ran with stored ones
-
-    def timing_of(self, name: str) -> Timing:
-        return Timing(self.gpu_us[name], self.noise_us.get(name, LEAST_NOISE * self.gpu_us[name]))
+    data: str | Tensor = USUAL_DATA  # a kind of data, or the one input itself
+    is_compiled: bool = True  # whether `torch.compile` is a baseline
+    family: str | None = None  # where it is not the subject's
 
     @property
-    def timing(self) -> Timing | None:
-        """Ours."""
-        return self.timing_of(OURS) if OURS in self.gpu_us else None
+    def op(self) -> str:
+        return self.family or self.subject.family
 
     @property
-    def fastest_baseline(self) -> str:
-        return min((name for name in self.gpu_us if name != OURS), key=self.gpu_us.__getitem__)
+    def is_backward(self) -> bool:
+        return bool(self.parameters.get("backward"))
 
     @property
-    def lead(self) -> float:
-        """The speed-up over the fastest baseline."""
-        return self.gpu_us[self.fastest_baseline] / self.gpu_us[OURS]
+    def has_hard_data(self) -> bool:
+        return isinstance(self.data, str) and self.data != USUAL_DATA
 
-    @property
-    def tb_per_s(self) -> float | None:
-        """A backward pass reads the inputs again, so `nbytes` says too little there."""
-        return None if self.parameters.get("backward") else self.nbytes / self.gpu_us[OURS] / 1e6
+    def both_passes(self) -> list["Case"]:
+        """Itself, and itself with the backward pass. That does not depend on the data, so hard data goes without."""
+        if self.is_backward or not self.subject.differentiated or self.has_hard_data:
+            return [self]
+        parameters = {**self.parameters, "backward": True}
+        return [self, replace(self, parameters=parameters, summary=f"{self.summary}, with backward")]
 
-    @property
-    def speedup(self) -> float | None:
-        """Over eager torch."""
-        return self.gpu_us[TORCH] / self.gpu_us[OURS] if self.gpu_us else None
+    def make_inputs(self, device: torch.device) -> list[Any]:
+        inputs = self.subject.make_inputs(self.data, device) if isinstance(self.data, str) else [self.data]
+        if self.is_backward:
+            shape, _, dtype, _ = self.subject.results[0]
+            inputs.append(make_input(USUAL_DATA, shape, dtype, -1, device, seed=9))
+        return inputs
 
+    def implementations(self) -> dict[str, Callable[..., Results]]:
+        """Each takes the inputs."""
+        subject = self.subject
+        functions: dict[str, Callable[..., Results]] = {OURS: subject.ours, TORCH: subject.baseline}
+        if self.is_compiled:
+            functions[COMPILED] = lambda *inputs: subject.compiled(*inputs)  # the compiler takes seconds to import
+        return {
+            name: partial(self._with_gradients, each) if self.is_backward else each for name, each in functions.items()
+        }
 
-def lazily_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Listing the cases should not import the compiler."""
-    compiled = cache(lambda: torch.compile(function, dynamic=False, fullgraph=True))
-    return lambda *arguments: compiled()(*arguments)
+    def is_right(self, ours: Results, inputs: Sequence[Any]) -> bool:
+        subject = self.subject
+        if not self.is_backward:
+            return all(map(subject.is_right, ours, subject.expected(*inputs)))
+        count, expected = len(subject.differentiated), self._with_gradients(subject.expected, *inputs)
+        return all(map(subject.is_right, ours[:-count], expected)) and all(
+            map(subject.is_right_gradient, ours[-count:], expected[-count:])
+        )
 
-
-def with_gradients(function: Callable[..., Sequence[torch.Tensor]], count: int, *inputs: Any) -> Sequence[torch.Tensor]:
-    """The results, and the gradients of the first `count` inputs. The last input is the first result's gradient."""
-    leaves = [each.detach().requires_grad_() for each in inputs[:count]]
-    results = function(*leaves, *inputs[count:-1])
-    return *(each.detach() for each in results), *torch.autograd.grad(results[0], leaves, inputs[-1])
-
-
-def measure(case: Case, device: torch.device, timed: bool) -> Result:
-    """Checks the result first: a wrong one is not timed."""
-    about = (case.op, case.name, case.parameters, case.summary)
-    try:
-        inputs, calls = case.make_inputs(device), list[Call]()
-        with overrides.listening(calls.append):
-            ours = case.calls[OURS](*inputs)
-        nbytes = sum(tensor.nbytes for tensor in (*inputs, *(ours if isinstance(ours, Sequence) else [ours])))
-        status = "exact" if case.is_exact(ours, *inputs) else "wrong"
-        result = Result(*about, status, nbytes, plans=[plan_of(call, device) for call in calls])
-        return _with_costs(result, case, inputs, calls) if timed and status == "exact" else result
-    except torch.OutOfMemoryError:
-        return Result(*about, "out of memory")
-    except Exception as error:  # whatever it was, the other cases may still run
-        return Result(*about, "failed", error=f"{type(error).__name__}: {error}")
-
-
-def _with_costs(result: Result, case: Case, inputs: Sequence[torch.Tensor], calls: Sequence[Call]) -> Result:
-    is_tuned = any(plan["origin"] != "heuristic" for plan in result.plans)
-    default = [with_default_configs(case.calls[OURS], calls)] if is_tuned else []
-    timings = gpu_timings([*case.calls.values(), *default], rotating_copies(inputs))
-    by_name = dict(zip(case.calls, timings, strict=False))
-    peaks = {name: _peak_bytes(call, inputs) for name, call in case.calls.items()}  # this also plans them again
-    repeats = clamp(round(_WALL_ROUND_US / max(each.us for each in timings)), 1, 50)
-    walls = wall_microseconds([partial(call, *inputs) for call in case.calls.values()], rounds=3, repeats=repeats)
-    return replace(
-        result,
-        gpu_us={name: each.us for name, each in by_name.items()},
-        noise_us={name: each.noise_us for name, each in by_name.items()},
-        peak_bytes=peaks,
-        wall_us=dict(zip(case.calls, walls, strict=True)),
-        default_us=timings[-1].us if default else None,
-    )
+    def _with_gradients(self, function: Callable[..., Results], *inputs: Any) -> Results:
+        *operands, grad = inputs
+        for position in self.subject.differentiated:
+            operands[position] = operands[position].detach().requires_grad_()
+        results, leaves = function(*operands), [operands[position] for position in self.subject.differentiated]
+        return *(each.detach() for each in results), *torch.autograd.grad(results[0], leaves, grad)
 
 
-def _peak_bytes(call: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> int:
-    """The most that a call has allocated at once, with its results and without its inputs."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    call(*inputs)
-    return torch.cuda.max_memory_allocated() - before
+def cases_of(call: Call, kinds: Sequence[str]) -> list[Case]:
+    """For a user's own call, with both passes. The kinds of data apply where they can change its speed."""
+    subject, (name, _, options) = subject_of(call), str(call).partition(" ")
+    cases = [
+        Case(subject, name, {"call": str(call), "data": kind}, options + f", {kind}" * (kind != USUAL_DATA), kind)
+        for kind in (kinds if subject.depends_on_data else [USUAL_DATA])
+    ]
+    return [each for case in cases for each in case.both_passes()]

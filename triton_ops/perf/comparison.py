@@ -3,8 +3,7 @@
 import json
 from typing import NamedTuple
 
-from triton_ops.perf.case import Result
-from triton_ops.perf.results import Run
+from triton_ops.perf.results import Result, Run
 
 
 class Change(NamedTuple):

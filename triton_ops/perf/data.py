@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from triton_ops.configs.notation import TensorSpec
+
 _Reshape = Callable[[torch.Tensor, int], torch.Tensor]
 
 
@@ -30,6 +32,7 @@ _KINDS: dict[str, _Reshape] = {
     "nan": _with_nans,
 }
 DATA_KINDS = tuple(_KINDS)
+USUAL_DATA, *HARD_DATA = DATA_KINDS
 
 
 def make_input(
@@ -46,6 +49,22 @@ def make_input(
     limits = torch.iinfo(dtype)
     integers = data.mul(30).nan_to_num_(0, 0, 0).clamp_(limits.min, limits.max).to(dtype)
     return integers.masked_fill_(data == -torch.inf, limits.min).masked_fill_(data.isnan(), limits.max)
+
+
+def empty(spec: TensorSpec, device: torch.device) -> torch.Tensor:
+    return torch.empty(spec.extent, dtype=spec.dtype, device=device).as_strided(spec.shape, spec.strides, spec.offset)
+
+
+def filled(spec: TensorSpec, kind: str, dim: int, device: torch.device, seed: int = 0) -> torch.Tensor:
+    """As `make_input`, with the spec's strides and offset."""
+    distinct = without_repeats(tensor := empty(spec, device))
+    distinct.copy_(make_input(kind, distinct.shape, spec.dtype, dim, device, seed))
+    return tensor
+
+
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """Each element of an expanded tensor once."""
+    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
 
 
 def causal_lengths(shape: Sequence[int], n: int, device: torch.device) -> torch.Tensor:

@@ -1,20 +1,74 @@
-"""The results file of a benchmark run."""
+"""What a benchmark run found."""
 
-import json
 import statistics
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import triton
 
 import triton_ops
-from triton_ops.perf.case import Result
+from triton_ops.perf.timing import LEAST_NOISE, Timing
 
-FORMAT_VERSION = 1
-_MAX_BYTES = 100_000_000
+OURS = "triton_ops"
+TORCH = "torch"
+COMPILED = "torch.compile"
+
+
+@dataclass(frozen=True)
+class Result:
+    op: str
+    name: str
+    parameters: Mapping[str, Any]
+    summary: str
+    status: str  # "exact", "wrong", "out of memory" or "failed"
+    nbytes: int = 0  # in the inputs and the results
+    gpu_us: Mapping[str, float] = field(default_factory=dict)
+    peak_bytes: Mapping[str, int] = field(default_factory=dict)
+    noise_us: Mapping[str, float] = field(default_factory=dict)
+    error: str = ""  # why it failed
+    wall_us: Mapping[str, float] = field(default_factory=dict)
+    plans: Sequence[Mapping[str, str]] = field(default_factory=list)  # of the calls that take a config
+    default_us: float | None = None  # ours with the heuristic's configs, where it ran with stored ones
+    baseline_errors: Mapping[str, str] = field(default_factory=dict)  # of those that could not run
+
+    @property
+    def group(self) -> str:
+        """Cases that belong in one mean."""
+        is_hard = self.parameters.get("data", "randn") not in ("randn", "given")
+        notes = {" grid": self.name == "grid", ", hard data": is_hard, ", with backward": self.is_backward}
+        return self.op + "".join(filter(notes.get, notes))
+
+    @property
+    def is_backward(self) -> bool:
+        return bool(self.parameters.get("backward"))
+
+    def timing_of(self, name: str) -> Timing:
+        return Timing(self.gpu_us[name], self.noise_us.get(name, LEAST_NOISE * self.gpu_us[name]))
+
+    @property
+    def timing(self) -> Timing | None:
+        """Ours."""
+        return self.timing_of(OURS) if OURS in self.gpu_us else None
+
+    @property
+    def fastest_baseline(self) -> str:
+        return min((name for name in self.gpu_us if name != OURS), key=self.gpu_us.__getitem__)
+
+    @property
+    def lead(self) -> float:
+        """The speed-up over the fastest baseline."""
+        return self.gpu_us[self.fastest_baseline] / self.gpu_us[OURS]
+
+    @property
+    def tb_per_s(self) -> float | None:
+        """A backward pass reads the inputs again, so `nbytes` says too little there."""
+        return None if self.is_backward else self.nbytes / self.gpu_us[OURS] / 1e6
+
+
+def mean_lead(results: Sequence[Result]) -> float:
+    return statistics.geometric_mean(result.lead for result in results)
 
 
 @dataclass
@@ -27,84 +81,10 @@ class Run:
         default_factory=lambda: {module.__name__: str(module.__version__) for module in (triton_ops, torch, triton)}
     )
 
-    def mean_speedup(self, op: str) -> float | None:
-        speedups = [result.speedup for result in self.results if result.op == op and result.speedup]
-        return statistics.geometric_mean(speedups) if speedups else None
-
-    def save(self, path: Path) -> None:
-        document = {"format_version": FORMAT_VERSION, "versions": self.versions, **asdict(self)}
-        path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
-
-
-def load_run(path: Path) -> Run:
-    """Raises a ValueError that names the file."""
-    try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise ValueError(f"it has more than {_MAX_BYTES // 10**6} MB")
-        return _decode(json.loads(path.read_bytes()))
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is cut short, or is not JSON: {error}") from None
-    except ValueError as error:
-        raise ValueError(f"{path} cannot be used as results of `triton-ops bench`: {error}") from None
-
-
-_Kind = tuple[str, Callable[[Any], bool]]  # what a field must be, in words and as a test
-
-
-def _by_name(kind: _Kind) -> _Kind:
-    return f"{kind[0]} for each name", lambda value: isinstance(value, dict) and all(map(kind[1], value.values()))
-
-
-def _is_plan(value: Any) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(name), str) for name in ("call", "config", "origin"))
-
-
-_TEXT: _Kind = ("a string", lambda value: isinstance(value, str))
-_AMOUNT: _Kind = ("a number from 0 up", lambda value: type(value) in (int, float) and 0 <= value < 2**63)
-_TIME: _Kind = ("a positive number", lambda value: _AMOUNT[1](value) and value > 1e-9)
-_TIME_OR_NULL: _Kind = ("a positive number or null", lambda value: value is None or _TIME[1](value))
-_RUN_FIELDS: dict[str, _Kind] = {
-    "copy_tb_per_s": _TIME_OR_NULL,
-    "results": ("a list of cases", lambda value: isinstance(value, list)),
-    "gpu": ("a string or null", lambda value: value is None or isinstance(value, str)),
-    "versions": _by_name(_TEXT),
-    "wall_us": _by_name(_by_name(_TIME)),
-}
-_RESULT_FIELDS: dict[str, _Kind] = {
-    **dict.fromkeys(("op", "name", "summary", "status", "error"), _TEXT),
-    "parameters": ("an object", lambda value: isinstance(value, dict)),
-    "nbytes": _AMOUNT,
-    "gpu_us": _by_name(_TIME),
-    "noise_us": _by_name(_AMOUNT),
-    "peak_bytes": _by_name(_AMOUNT),
-    "wall_us": _by_name(_TIME),
-    "default_us": _TIME_OR_NULL,
-    "plans": ("a list of plans", lambda value: isinstance(value, list) and all(map(_is_plan, value))),
-}
-# Earlier releases wrote format 1 without these.
-_OPTIONAL = ("peak_bytes", "noise_us", "error", "wall_us", "default_us", "plans", "copy_tb_per_s")
-
-
-def _decode(document: Any) -> Run:
-    version = document.get("format_version") if isinstance(document, dict) else None
-    if type(version) is not int:
-        raise ValueError("it has no whole number as its format_version")
-    if version != FORMAT_VERSION:
-        raise ValueError(f"it has format {version}, and this triton-ops reads {FORMAT_VERSION}")
-    fields = _checked(document, _RUN_FIELDS, "it")
-    cases = enumerate(fields.pop("results"), 1)
-    return Run(results=[Result(**_checked(each, _RESULT_FIELDS, f"case {at}")) for at, each in cases], **fields)
-
-
-def _checked(fields: Any, kinds: dict[str, _Kind], owner: str) -> dict[str, Any]:
-    """Without the fields that a later release may have added."""
-    if not isinstance(fields, dict):
-        raise ValueError(f"{owner} is not a JSON object")
-    for name, (description, holds) in kinds.items():
-        if name not in fields and name not in _OPTIONAL:
-            raise ValueError(f"{owner} has no {name}")
-        if name in fields and not holds(fields[name]):
-            raise ValueError(f"{owner} has {json.dumps(fields[name])[:60]} as its {name}, which must be {description}")
-    return {name: fields[name] for name in kinds if name in fields}
+    def compared(self) -> dict[str, list[Result]]:
+        """The cases with our time and a baseline's, by group."""
+        groups: dict[str, list[Result]] = {}
+        for result in self.results:
+            if OURS in result.gpu_us and len(result.gpu_us) > 1:
+                groups.setdefault(result.group, []).append(result)
+        return groups

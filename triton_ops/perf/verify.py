@@ -51,6 +51,13 @@ def has_same_bits(result: torch.Tensor, expected: torch.Tensor) -> bool:
     return result.dtype == expected.dtype and torch.equal(reference.as_bits(result), reference.as_bits(expected))
 
 
+def has_same_values(result: torch.Tensor, expected: torch.Tensor) -> bool:
+    """For gradients, where the sign of a zero or of a NaN depends on the order of autograd's steps."""
+    if (result.dtype, result.shape) != (expected.dtype, expected.shape):
+        return False
+    return bool(((result == expected) | (result.isnan() & expected.isnan())).all())
+
+
 def is_close(result: torch.Tensor, expected: torch.Tensor) -> bool:
     """For what a softmax goes into: equal but for float32's rounding in another order, and the dtype's own."""
     if not expected.is_floating_point() or (result.dtype, result.shape) != (expected.dtype, expected.shape):

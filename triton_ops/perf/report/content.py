@@ -3,11 +3,10 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from triton_ops.perf.case import OURS, Result
 from triton_ops.perf.labels import label_of
 from triton_ops.perf.report import charts, grid
 from triton_ops.perf.report.blocks import Block, Chart, Section, Table
-from triton_ops.perf.results import Run
+from triton_ops.perf.results import OURS, Result, Run, mean_lead
 
 _MOST_BARS = 100
 _METHOD = (
@@ -26,10 +25,8 @@ _METHOD = (
 
 def sections_of(run: Run) -> list[Section]:
     """Only those for which the run has something."""
-    timed = [result for result in run.results if OURS in result.gpu_us and len(result.gpu_us) > 1]
-    groups: dict[str, list[Result]] = {}
-    for result in timed:
-        groups.setdefault(_group_of(result), []).append(result)
+    groups = run.compared()
+    timed = [result for results in groups.values() for result in results]
     cells = grid.cells_of(timed)
     sections = {
         "Verdict": _verdict(run, timed, groups),
@@ -45,26 +42,17 @@ def sections_of(run: Run) -> list[Section]:
     return [Section(title, listed) for title, blocks in sections.items() if (listed := list(blocks))]
 
 
-def _group_of(result: Result) -> str:
-    is_hard = result.parameters.get("data", "randn") not in ("randn", "given")
-    return label_of(result.op) + " grid" * (result.name == "grid") + ", hard data" * is_hard
-
-
-def _mean_lead(results: Sequence[Result]) -> float:
-    return statistics.geometric_mean(result.lead for result in results)
-
-
 def _verdict(run: Run, timed: Sequence[Result], groups: dict[str, list[Result]]) -> Iterator[Block]:
     losses = sorted((result for result in timed if result.lead < 1), key=lambda result: result.lead)
     faulty = [result for result in run.results if result.status != "exact"]
     if timed:
         beyond_noise = sum(map(_loses_beyond_noise, losses))
         yield (
-            f"triton-ops is {_mean_lead(timed):.2f} times as fast as the fastest baseline, in geometric mean."
+            f"triton-ops is {mean_lead(timed):.2f} times as fast as the fastest baseline, in geometric mean."
             f" It is slower in {len(losses)} of {len(timed)} timed cases, and in {beyond_noise} by more than the noise."
         )
         rows = [
-            [name, str(len(each)), f"{_mean_lead(each):.2f}x", f"{min(result.lead for result in each):.2f}x"]
+            [label_of(name), str(len(each)), f"{mean_lead(each):.2f}x", f"{min(result.lead for result in each):.2f}x"]
             for name, each in groups.items()
         ]
         yield Table(["Group"], ["Cases", "Speed-up", "Least"], rows)
@@ -73,6 +61,9 @@ def _verdict(run: Run, timed: Sequence[Result], groups: dict[str, list[Result]])
     yield f"Exact results: {len(run.results) - len(faulty)} of {len(run.results)}."
     if faulty:
         yield Table(["Case", "Outcome", "Error"], [], [[_title(r), r.status, r.error] for r in faulty])
+    if rows := [[_title(r), *failure] for r in run.results for failure in r.baseline_errors.items()]:
+        yield "Baselines that could not run, and so count nowhere:"
+        yield Table(["Case", "Baseline", "Error"], [], rows)
     if losses:
         yield "Every case where it is slower, the worst first:"
         rows = [
@@ -101,13 +92,13 @@ def _speedups(groups: dict[str, list[Result]]) -> Iterator[Block]:
     for name, results in groups.items():
         if len(results) <= _MOST_BARS and results[0].name != "grid":
             labels = [label_of(_title(result)) for result in results]
-            axis = f"{name}: speed-up over the fastest baseline"
+            axis = f"{label_of(name)}: speed-up over the fastest baseline"
             yield Chart(axis, charts.speedup_bars(labels, [result.lead for result in results], axis))
 
 
 def _bandwidth(groups: dict[str, list[Result]], copy_rate: float | None) -> Iterator[Block]:
     largest_first = sorted(groups.items(), key=lambda group: -len(group[1]))  # or the grid would hide the others
-    points = {name: [(r.nbytes, r.tb_per_s) for r in each if r.tb_per_s] for name, each in largest_first}
+    points = {label_of(name): [(r.nbytes, r.tb_per_s) for r in each if r.tb_per_s] for name, each in largest_first}
     if points := {name: each for name, each in points.items() if each}:
         yield "No launch takes much under 2 µs, so a small case is far below the copy rate however good its kernel is."
         yield Chart("Bandwidth against size, and the copy rate", charts.roofline(points, copy_rate))

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from triton_ops.perf.case import OURS, Result
 from triton_ops.perf.labels import label_of
 from triton_ops.perf.report import charts
 from triton_ops.perf.report.blocks import Block, Chart
+from triton_ops.perf.results import OURS, Result
 
 _COLUMNS = ("1", "32", "500", "n / 32", "n / 2", "n")
 
@@ -31,7 +31,7 @@ def cells_of(results: Sequence[Result]) -> list[Cell]:
     for result in results:
         match result.parameters:
             case {"shape": [int(rows), int(n)], "k": int(k), "dtype": str(dtype), "sorted": is_sorted, "data": "randn"}:
-                if result.name == "grid" and all(0 < size < 2**63 for size in (rows, n, k)):
+                if result.name == "grid" and not result.is_backward and all(0 < size < 2**63 for size in (rows, n, k)):
                     cells.append(Cell(rows, n, k, label_of(dtype), "sorted" if is_sorted else "unsorted", result))
     return sorted(cells, key=lambda cell: cell[:3])
 

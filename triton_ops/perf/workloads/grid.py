@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from triton_ops.perf.case import Case
-from triton_ops.perf.topk_workloads import Workload
+from triton_ops.perf.workloads.topk import Workload
 
 _ROWS = (1, 64, 4096, 65536)
 _LENGTHS = (8, 129, 1024, 8191, 65536, 500001, 2**22)
@@ -32,4 +33,5 @@ def workloads() -> list[Workload]:
 
 def cases(quick: bool, timed: bool, kinds: Sequence[str]) -> list[Case]:
     chosen = workloads() if timed else [each for each in workloads() if each.shape[0] == 1 and each.shape[1] <= 1024]
-    return [workload.case(kind) for workload in chosen[:: _QUICK_STEP if quick else 1] for kind in kinds]
+    listed = [case for workload in chosen[:: _QUICK_STEP if quick else 1] for case in workload.cases(kinds)]
+    return [replace(case, is_compiled=False) for case in listed]  # or torch.compile would run for every cell

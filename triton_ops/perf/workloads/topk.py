@@ -7,10 +7,12 @@ import torch
 from torch import bfloat16, float32
 
 from triton_ops import topk
-from triton_ops.configs.notation import dtype_name
-from triton_ops.perf.case import OURS, TORCH, Case
-from triton_ops.perf.data import make_input
-from triton_ops.perf.verify import is_exact
+from triton_ops.configs.notation import contiguous, dtype_name
+from triton_ops.ops.topk.tuning import TopkCall
+from triton_ops.perf.case import Case
+from triton_ops.perf.data import USUAL_DATA
+from triton_ops.perf.results import OURS, TORCH
+from triton_ops.perf.subjects.topk import Topk
 
 
 @dataclass(frozen=True)
@@ -28,30 +30,27 @@ class Workload:
         """What follows the input in a call of `topk`."""
         return self.k, self.dim, self.largest, self.sorted
 
-    def case(self, data: str | torch.Tensor) -> Case:
-        """The workload on a kind of generated data, or on a given tensor."""
+    @property
+    def call(self) -> TopkCall:
+        return TopkCall(contiguous(self.shape, self.dtype), *self.arguments)
+
+    def cases(self, data: Sequence[str | torch.Tensor]) -> list[Case]:
+        """One for each kind of generated data, or given tensor."""
+        subject = Topk(self.call)
+        return [self._case(subject, each) for each in data]
+
+    def _case(self, subject: Topk, data: str | torch.Tensor) -> Case:
         dtype, kind = dtype_name(self.dtype), data if isinstance(data, str) else "given"
         notes = {
             f"dim={self.dim}": self.dim != -1,
             "smallest": not self.largest,
             "unsorted": not self.sorted,
-            kind: kind not in ("randn", "given"),
+            kind: kind not in (USUAL_DATA, "given"),
         }
-        summary = ["x".join(map(str, self.shape)), dtype, f"k={self.k}", *filter(notes.get, notes)]
-        parameters = dict(zip(("k", "dim", "largest", "sorted"), self.arguments, strict=True))
-
-        def make_inputs(device: torch.device) -> list[torch.Tensor]:
-            return [make_input(data, self.shape, self.dtype, self.dim, device) if isinstance(data, str) else data]
-
-        return Case(
-            op="topk",
-            name=self.name,
-            parameters={"shape": list(self.shape), "dtype": dtype, **parameters, "data": kind},
-            summary=" ".join(summary),
-            make_inputs=make_inputs,
-            calls={OURS: lambda x: topk(x, *self.arguments), TORCH: lambda x: torch.topk(x, *self.arguments)},
-            is_exact=lambda result, x: is_exact(result, x, *self.arguments),
-        )
+        summary = " ".join(["x".join(map(str, self.shape)), dtype, f"k={self.k}", *filter(notes.get, notes)])
+        arguments = dict(zip(("k", "dim", "largest", "sorted"), self.arguments, strict=True))
+        parameters = {"shape": list(self.shape), "dtype": dtype, **arguments, "data": kind}
+        return Case(subject, self.name, parameters, summary, data)
 
 
 WORKLOADS = (
@@ -93,7 +92,7 @@ _SMALL = (
 
 def cases(quick: bool, timed: bool, kinds: Sequence[str]) -> list[Case]:
     chosen = [each for each in WORKLOADS if each.name in _QUICK or not quick] if timed else _SMALL
-    return [workload.case(kind) for workload in chosen for kind in kinds]
+    return [case for workload in chosen for case in workload.cases(kinds)]
 
 
 def tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:

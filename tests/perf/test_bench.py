@@ -10,7 +10,9 @@ from typer.testing import CliRunner
 
 from triton_ops import topk
 from triton_ops.cli.main import app
-from triton_ops.perf import topk_grid, topk_workloads, verify
+from triton_ops.perf import verify
+from triton_ops.perf.subjects import topk as topk_subject
+from triton_ops.perf.workloads.grid import workloads as grid_workloads
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +58,7 @@ def test_the_grid_suite_runs():
 
 
 def test_the_grid_spans_the_sizes_in_every_dtype_direction_and_order():
-    grid = topk_grid.workloads()
+    grid = grid_workloads()
     for dtype, largest, sorted in itertools.product({each.dtype for each in grid}, [True, False], [True, False]):
         cells = [each for each in grid if (each.dtype, each.largest, each.sorted) == (dtype, largest, sorted)]
         assert {each.shape[0] for each in cells} >= {1, 65536}
@@ -74,19 +76,52 @@ def test_a_users_tensor_keeps_its_name_and_options():
     assert saved_run()["results"][0]["parameters"] == {**expected, "data": "given"}
 
 
+def outcomes():
+    return [
+        (case["parameters"].get("call"), case["parameters"].get("backward", False), case["status"])
+        for case in saved_run()["results"]
+    ]
+
+
+@pytest.mark.parametrize("op", [[" TopK"], ["--op", "topk"]])
+def test_a_users_own_shapes_run_with_both_passes(op):
+    result = bench(*op, "--shape", "2x50", "--k", "3", "--dtype", "BF16", "--dtype", "int8")
+    assert result.exit_code == 0, result.output
+    floats, integers = (f"topk --shape 2x50 --k 3 --dtype {dtype}" for dtype in ("bfloat16", "int8"))
+    assert outcomes() == [(floats, False, "exact"), (floats, True, "exact"), (integers, False, "exact")]
+
+
+def test_a_list_runs_each_call_once_and_an_op_keeps_its_own(tmp_path):
+    lines = ["gt --shape 9 --dtype float32", "in_top_k --shape 2x9 --k 2 --dtype float32"]
+    (tmp_path / "calls.txt").write_bytes("\r\n\r\n".join([*lines, "  GT --shape 9"]).encode("utf-8-sig"))
+    assert bench("--from", "calls.txt", "--data", "all").exit_code == 0
+    assert outcomes() == [(line, False, "exact") for line in lines]
+    assert bench("gt", "--from", "calls.txt").exit_code == 0
+    assert outcomes() == [(lines[0], False, "exact")]
+    result = bench("--from", "calls.txt", "--output", "./calls.txt")
+    assert (result.exit_code, "is the --from file" in result.output) == (2, True)
+
+
+def test_backward_adds_a_case_where_there_is_a_gradient():
+    assert bench("--input", "saved.pt", "--backward").exit_code == 0
+    assert outcomes() == [(None, False, "exact"), (None, True, "exact")]
+    assert bench("--quick", "--workload", "compare", "--workload", "add-row", "--backward").exit_code == 0
+    assert outcomes() == [(None, False, "exact"), (None, False, "exact"), (None, True, "exact")]
+
+
 def test_a_wrong_result_fails_the_run_and_is_not_timed(monkeypatch):
-    monkeypatch.setattr(topk_workloads, "topk", lambda x, *arguments: [part.flip(-1) for part in topk(x, *arguments)])
+    monkeypatch.setattr(topk_subject, "topk", lambda *args, **kwargs: [part.flip(-1) for part in topk(*args, **kwargs)])
     assert bench("--input", "saved.pt").exit_code == 1
     (case,) = saved_run()["results"]
     assert (case["status"], case["gpu_us"]) == ("wrong", {})
 
 
 def test_a_case_that_fails_is_recorded_and_the_run_goes_on(monkeypatch):
-    def failing_once(*arguments):
-        monkeypatch.setattr(topk_workloads, "topk", topk)
+    def failing_once(*args, **kwargs):
+        monkeypatch.setattr(topk_subject, "topk", topk)
         raise RuntimeError("no [red]luck")
 
-    monkeypatch.setattr(topk_workloads, "topk", failing_once)
+    monkeypatch.setattr(topk_subject, "topk", failing_once)
     result = bench("--quick", "--op", "topk")
     first, *others = saved_run()["results"]
     assert (result.exit_code, first["status"], first["error"]) == (1, "failed", "RuntimeError: no [red]luck")
@@ -114,7 +149,12 @@ def test_the_check_covers_every_part_of_a_large_input(monkeypatch):
         ("--input saved.pt --data relu", "one or the other"),
         ("--input saved.pt --output saved.pt", "is the --input file"),
         ("--input saved.pt --output no/folder.json", "cannot write no/folder.json"),
-        ("--quick --k 3", "none was given"),
+        ("--input saved.pt --k 0", "nothing to choose"),
+        ("--input saved.pt --shape 3x60", "--input takes --k"),
+        ("topk --shape 3x60", "topk needs --k"),
+        ("topk --shape 3x60 --k 2 --suite grid", "one or the other"),
+        ("--from missing.txt", "missing.txt cannot be read"),
+        ("--quick --k 3", "--k needs an op before it"),
         ("--quick --data normal", "'normal' is not one of randn"),
         ("--quick --workload nope", "'nope' is not one of"),
     ],

@@ -1,0 +1,90 @@
+"""From the options of `triton-ops bench` to its cases. Bad options raise ValueError."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from triton_ops.cli.calls import check_interpretable, chosen_calls
+from triton_ops.cli.saved_tensor import load_tensor
+from triton_ops.configs.notation import Flags, check_flags, parse_ints, quoted
+from triton_ops.ops.topk.checks import check_types, result_shape
+from triton_ops.perf.case import Case, cases_of
+from triton_ops.perf.data import DATA_KINDS, USUAL_DATA
+from triton_ops.perf.workloads import chains, elementwise, grid, topk, training
+from triton_ops.runtime.device import INTERPRETED
+
+FAMILIES = {"topk": topk, "fused": training, "elementwise": elementwise, "fuse": chains}
+
+# What the interpreter gets through in about a minute.
+_MAX_INTERPRETED_ROWS = 128
+_MAX_INTERPRETED_ELEMENTS = 2**20
+
+
+def built_in_cases(
+    suites: Sequence[str], ops: Sequence[str], names: Sequence[str], data: Sequence[str], quick: bool, backward: bool
+) -> list[Case]:
+    if INTERPRETED and not quick:
+        raise ValueError("there is no GPU to time on; --quick checks the kernels without one")
+    few, timed, kinds = quick and not names, not INTERPRETED, _kinds(data)
+    wanted_ops = _chosen("--op", ops or ["all"], list(FAMILIES))
+    by_suite = {
+        "workloads": [
+            *_passes(topk.cases(few, timed, kinds), backward),
+            *training.cases(few, timed, backward),
+            *_passes(elementwise.cases(few, timed), backward),
+            *chains.cases(few, timed, backward),
+        ],
+        "grid": grid.cases(quick, timed, kinds),
+    }
+    wanted_suites = _chosen("--suite", suites or ["workloads"], list(by_suite))
+    cases = [case for name in wanted_suites for case in by_suite[name] if case.op in wanted_ops]
+    if not cases:
+        raise ValueError("--op leaves no case: the grid has only topk")
+    wanted = _chosen("--workload", names or ["all"], list(dict.fromkeys(case.name for case in cases)))
+    return [case for case in cases if case.name in wanted]
+
+
+def own_cases(
+    op: str | None, flags: Flags, lists: Sequence[Path], data: Sequence[str], device: torch.device
+) -> list[Case]:
+    calls = {str(call): call for call in chosen_calls(op, flags, lists)}.values()
+    check_interpretable(list(calls), device)
+    return [case for call in calls for case in cases_of(call, _kinds(data))]
+
+
+def saved_cases(path: Path, flags: Flags, backward: bool, device: torch.device) -> list[Case]:
+    """Of a flag that is repeated, the last counts."""
+    check_flags("--input", flags, (), ("k", "dim", "smallest", "unsorted"))
+    k, dim = parse_ints(flags, "k", 1)[-1], parse_ints(flags, "dim", -1)[-1]
+    if k < 1:
+        raise ValueError(f"--k {k} leaves nothing to choose")
+    tensor, largest, sorted = load_tensor(path, device), "smallest" not in flags, "unsorted" not in flags
+    try:
+        check_types(tensor, largest, sorted)
+        result_shape(tensor.shape, tensor.dtype, k, dim)
+    except (RuntimeError, IndexError) as error:
+        raise ValueError(f"{path}: {error}") from None
+    n = tensor.shape[dim]
+    if INTERPRETED and (tensor.numel() > _MAX_INTERPRETED_ELEMENTS or tensor.numel() // n > _MAX_INTERPRETED_ROWS):
+        limit = f"{_MAX_INTERPRETED_ROWS} rows and {_MAX_INTERPRETED_ELEMENTS} elements"
+        raise ValueError(f"with no GPU the limit is {limit}, and {path} has shape {list(tensor.shape)}")
+    k = k if "k" in flags else min(50, n)
+    workload = topk.Workload(path.name, tuple(tensor.shape), k, tensor.dtype, sorted, dim, largest)
+    return _passes(workload.cases([tensor]), backward)
+
+
+def _passes(cases: list[Case], backward: bool) -> list[Case]:
+    return [each for case in cases for each in case.both_passes()] if backward else cases
+
+
+def _kinds(data: Sequence[str]) -> Sequence[str]:
+    return _chosen("--data", data or [USUAL_DATA], DATA_KINDS)
+
+
+def _chosen(option: str, typed: Sequence[str], known: Sequence[str]) -> Sequence[str]:
+    names = [name.strip().lower() for name in typed]
+    for name in names:
+        if name not in (*known, "all"):
+            raise ValueError(f"{option} {quoted(name)} is not one of {', '.join(known)}, or all")
+    return known if "all" in names else list(dict.fromkeys(names))

@@ -1,0 +1,75 @@
+"""The benchmark's functions for `fuse`, each beside itself undecorated and under `torch.compile`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from triton_ops.configs.notation import contiguous, dtype_name
+from triton_ops.perf.case import Case
+from triton_ops.perf.data import USUAL_DATA
+from triton_ops.perf.results import COMPILED, OURS, TORCH
+from triton_ops.perf.subjects.chain import Chain
+
+
+def product_or_difference(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(a > b, a * b, a - b)
+
+
+def clipped_loss(logp: Tensor, old_logp: Tensor, advantage: Tensor, mask: Tensor, eps: float) -> Tensor:
+    ratio = torch.exp(logp - old_logp)
+    loss = -torch.minimum(ratio * advantage, ratio.clamp(1 - eps, 1 + eps) * advantage)
+    return torch.where(mask, loss, 0.0)
+
+
+def swiglu(x: Tensor, y: Tensor) -> Tensor:
+    return x * torch.nn.functional.silu(y)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`function` takes so many `floats`, which all get a gradient, then so many `masks`, and then the `numbers`."""
+
+    name: str
+    formula: str
+    function: Callable[..., Tensor]
+    floats: int = 2
+    masks: int = 0
+    numbers: tuple[float, ...] = ()
+    is_rounded: bool = True
+
+    def subject(self, shape: tuple[int, ...], dtype: torch.dtype) -> Chain:
+        tensors = [contiguous(shape, dtype)] * self.floats + [contiguous(shape, torch.bool)] * self.masks
+        return Chain(self.function, tensors, self.numbers, self.is_rounded)
+
+    def cases(self, n: int, dtype: torch.dtype) -> list[Case]:
+        parameters = {"formula": self.formula, "n": n, "dtype": dtype_name(dtype), "backward": False}
+        summary = f"{self.formula}, {n}x{n} {dtype_name(dtype)}"
+        return Case(self.subject((n, n), dtype), self.name, parameters, summary).both_passes()
+
+
+_LOSS = Workload("clipped-loss", "PPO's clipped loss", clipped_loss, floats=3, masks=1, numbers=(0.2,))
+WORKLOADS = (
+    Workload("select-chain", "where(a > b, a * b, a - b)", product_or_difference, is_rounded=False),
+    _LOSS,
+    Workload("swiglu", "x * silu(y)", swiglu),
+)
+
+
+def cases(quick: bool, timed: bool, backward: bool) -> list[Case]:
+    """`backward` is for a quick run. A whole one always has both passes."""
+    if not timed:
+        return [each.cases(33, torch.float32)[-1] for each in WORKLOADS]
+    if quick:
+        return _LOSS.cases(8192, torch.bfloat16)[: 1 + backward]
+    return [case for each in WORKLOADS for dtype in (torch.bfloat16, torch.float32) for case in each.cases(8192, dtype)]
+
+
+def tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:
+    """Calls so small that only the host's work counts."""
+    subject = _LOSS.subject((4, 64), torch.float32)
+    functions = {OURS: subject.fused, TORCH: clipped_loss, COMPILED: torch.compile(clipped_loss, dynamic=False)}
+    inputs = subject.make_inputs(USUAL_DATA, device)
+    return {name: partial(function, *inputs) for name, function in functions.items()}

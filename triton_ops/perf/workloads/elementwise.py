@@ -1,0 +1,103 @@
+"""The elementwise workloads of the benchmark."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import triton_ops
+from triton_ops.configs.notation import TensorSpec, dtype_name
+from triton_ops.ops.pointwise.tuning import PointwiseCall
+from triton_ops.perf.case import Case
+from triton_ops.perf.results import OURS, TORCH
+from triton_ops.perf.subjects.elementwise import Elementwise
+from triton_ops.runtime.rows import VECTOR_BYTES
+
+_New = Callable[..., Tensor]  # makes normal noise of a shape, in the workload's dtype
+SIZES = [(n, dtype) for dtype in (torch.bfloat16, torch.float32) for n in (8192, 8191)]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    formula: str
+    op: str
+    operands: Callable[[_New, int], Sequence[Any]]  # for a result of about n x n
+
+    def call(self, n: int, dtype: torch.dtype) -> PointwiseCall:
+        operands = self.operands(lambda *shape: torch.empty(shape, dtype=dtype, device="meta"), n)
+        return PointwiseCall(self.op, tuple(map(_described, operands)))
+
+    def case(self, n: int, dtype: torch.dtype) -> Case:
+        parameters = {"formula": self.formula, "n": n, "dtype": dtype_name(dtype)}
+        return Case(_Sized(self, n, dtype), self.name, parameters, f"{self.formula}, {n}x{n} {dtype_name(dtype)}")
+
+
+def _described(operand: Any) -> TensorSpec | type:
+    if not isinstance(operand, Tensor):
+        return type(operand)
+    offset = int(operand.storage_offset()) % (VECTOR_BYTES // operand.element_size())
+    return TensorSpec(tuple(operand.shape), operand.stride(), operand.dtype, offset)
+
+
+class _Sized(Elementwise):
+    """A call alone cannot say that two operands are views of one tensor, or what a number is."""
+
+    def __init__(self, workload: Workload, n: int, dtype: torch.dtype) -> None:
+        super().__init__(workload.call(n, dtype))
+        self._operands, self._n, self._dtype = workload.operands, n, dtype
+
+    def make_inputs(self, kind: str, device: torch.device) -> list[Any]:
+        generator = torch.Generator(device).manual_seed(0)
+
+        def new(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator, device=device).to(self._dtype)
+
+        return list(self._operands(new, self._n))
+
+
+def _two(new: _New, n: int) -> Sequence[Tensor]:
+    return new(n, n), new(n, n)
+
+
+def _halves(new: _New, n: int) -> Sequence[Tensor]:
+    both = new(n, n)
+    return both[:, : n // 2], both[:, -(n // 2) :]
+
+
+def _mixed(new: _New, n: int) -> Sequence[Tensor]:
+    a, b = _two(new, n)
+    return a, b.to(torch.bfloat16 if b.dtype == torch.float32 else torch.float32)
+
+
+WORKLOADS = (
+    Workload("add", "a + b", "add", _two),
+    Workload("compare", "a > b", "gt", _two),
+    Workload("where", "where(m, a, b)", "where", lambda new, n: (new(n, n) > 0, *_two(new, n))),
+    Workload("add-row", "a + row", "add", lambda new, n: (new(n, n), new(n))),
+    Workload("add-column", "a + column", "add", lambda new, n: (new(n, n), new(n, 1))),
+    Workload("add-transposed", "a + b.T", "add", lambda new, n: (new(n, n), new(n, n).T)),
+    Workload("mul-halves", "a[:, :h] * a[:, h:]", "mul", _halves),
+    Workload("add-mixed", "bfloat16 + float32", "add", _mixed),
+    Workload("where-scalar", "where(m, a, 0.0)", "where", lambda new, n: (new(n, n) > 0, new(n, n), 0.0)),
+    Workload("where-row-mask", "where(row_mask, a, b)", "where", lambda new, n: (new(n, 1) > 0, *_two(new, n))),
+    Workload("pow", "a ** b", "pow", lambda new, n: (new(n, n).abs_(), new(n, n))),
+    Workload("floor-divide", "a // b", "floor_divide", _two),
+    Workload("select", "where(a > b, x, y)", "select_gt", lambda new, n: (*_two(new, n), *_two(new, n))),
+)
+
+
+def cases(quick: bool, timed: bool) -> list[Case]:
+    if not timed:
+        return [workload.case(67, torch.float32) for workload in WORKLOADS]
+    if quick:
+        return [each.case(8192, torch.bfloat16) for each in WORKLOADS if each.name in ("add-row", "add-transposed")]
+    return [each.case(n, dtype) for each in WORKLOADS for n, dtype in SIZES]
+
+
+def tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:
+    """Calls so small that only the host's work counts."""
+    a, b = torch.randn(4, 64, device=device), torch.randn(4, 64, device=device)
+    return {OURS: lambda: triton_ops.add(a, b), TORCH: lambda: torch.add(a, b)}
