@@ -22,7 +22,7 @@ LINES = [
     "moe_route --shape 3x16 --k 2 --score sigmoid --bias --groups 4 --top-groups 2",
     "mul --shape 3x40 --operand b=40",
     "where --shape 3x40 --operand other=pyfloat",
-    "select_le --shape 3x40 --operand out=3x40/1x3",
+    "select_le --shape 3x40 --operand out=3x40",
     "pow --shape 3x40 --dtype bf16",
 ]
 
