@@ -92,7 +92,9 @@ def _speedups(groups: dict[str, list[Result]]) -> Iterator[Block]:
     for name, results in groups.items():
         if len(results) <= _MOST_BARS and results[0].name != "grid":
             labels = [label_of(_title(result)) for result in results]
-            axis = f"{label_of(name)}: speed-up over the fastest baseline"
+            baselines = {baseline for result in results for baseline in result.gpu_us} - {OURS}
+            baseline = label_of(baselines.pop()) if len(baselines) == 1 else "the fastest baseline"
+            axis = f"{label_of(name)}: speed-up over {baseline}"
             yield Chart(axis, charts.speedup_bars(labels, [result.lead for result in results], axis))
 
 

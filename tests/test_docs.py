@@ -1,0 +1,61 @@
+"""The manual's examples run, its commands are real, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+import typer
+from support import ROOT, run_python
+from typer.testing import CliRunner
+
+from triton_ops.cli.main import app
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+
+
+def blocks_of(page, language):
+    return re.findall(f"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def commands_of(page):
+    found = (re.findall(r"(?:\btriton-ops|-m triton_ops) (.*)", block) for block in blocks_of(page, "sh"))
+    return [shlex.split(line, comments=True) for lines in found for line in lines]
+
+
+@pytest.fixture(autouse=True)
+def _among_the_files_that_the_manual_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("shapes.txt").write_text("topk --shape 4x64 --k 2\n")
+    Path("train.py").touch()
+    torch.save(torch.randn(2, 60), "logits.pt")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "python")], ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page):
+    Path("examples.py").write_text("\n".join(blocks_of(page, "python")), encoding="utf-8")
+    result = run_python("examples.py", **ONE_RANK)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("words", [words for page in PAGES for words in commands_of(page)], ids=" ".join)
+def test_commands_parse_and_their_calls_can_be_planned(words):
+    command, arguments = typer.main.get_command(app), words
+    while hasattr(command, "commands"):
+        command, arguments = command.commands[arguments[0]], arguments[1:]
+    command.make_context(words[0], list(arguments))
+    if "--shape" in words:
+        result = CliRunner().invoke(app, ["explain", *arguments, "--gpu", "H100"])
+        assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], file
