@@ -6,9 +6,9 @@ import pytest
 import torch
 from fused_support import assert_close, assert_softmax_term_close, with_gradient
 from support import DEVICE, assert_same_bits
+from topk_support import is_exact
 
 from triton_ops import gather_log_softmax, in_top_k, moe_route, reference, topk, topk_log_softmax, topk_mask
-from triton_ops.perf import verify
 from triton_ops.perf.data import DATA_KINDS, borderline_targets, make_input
 
 pytestmark = pytest.mark.gpu
@@ -58,7 +58,7 @@ def test_mask(shape, k, keep_ties):
 def test_abs_within_lengths(shape, k):
     lengths = torch.randint(shape[1], shape[:1], device=DEVICE) >> torch.randint(12, shape[:1], device=DEVICE)
     for x in every_kind(shape):
-        assert verify.is_exact(topk(x, k, by="abs", lengths=lengths), x, k, -1, True, True, "abs", lengths)
+        assert is_exact(topk(x, k, by="abs", lengths=lengths), x, k, -1, True, True, "abs", lengths)
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 from support import DEVICE, run_python
+from topk_support import is_exact
 from typer.testing import CliRunner
 
 from triton_ops import topk
@@ -133,9 +134,9 @@ def test_the_check_covers_every_part_of_a_large_input(monkeypatch):
     monkeypatch.setattr(verify, "_SORTED_AT_ONCE", 20)
     input = torch.randn(5, 16, device=DEVICE)
     values, indices = input.topk(3)
-    assert verify.is_exact((values, indices), input, 3, -1, True, True)
+    assert is_exact((values, indices), input, 3, -1, True, True)
     indices[4, 2] += 1
-    assert not verify.is_exact((values, indices), input, 3, -1, True, True)
+    assert not is_exact((values, indices), input, 3, -1, True, True)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,10 @@ import random
 import pytest
 import torch
 from support import DEVICE
-from topk_support import assert_matches_oracle
+from topk_support import assert_matches_oracle, is_exact
 
 from triton_ops import topk
 from triton_ops.perf.data import DATA_KINDS, make_input
-from triton_ops.perf.verify import is_exact
 from triton_ops.perf.workloads.topk import WORKLOADS
 
 pytestmark = pytest.mark.gpu

@@ -13,11 +13,11 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
-from triton_ops.cli import options
+from triton_ops.cli import gpus
 from triton_ops.cli.bench_cases import FAMILIES, built_in_cases, own_cases, saved_cases
-from triton_ops.cli.calls import Lists
+from triton_ops.cli.calls import Lists, describing_calls
 from triton_ops.cli.tables import print_run
-from triton_ops.cli.terminal import new_console, say
+from triton_ops.cli.terminal import new_console, refusing_bad_input, say
 from triton_ops.configs.notation import Flags
 from triton_ops.perf.case import Case
 from triton_ops.perf.data import DATA_KINDS
@@ -28,7 +28,7 @@ from triton_ops.perf.results_file import save_run
 from triton_ops.perf.timing import copy_tb_per_s, wall_microseconds
 
 
-@options.describing_calls
+@describing_calls
 def bench(
     flags: Flags,
     op: Annotated[
@@ -62,12 +62,12 @@ def bench(
     It runs the built-in workloads, or your own calls: an op and its --shape, a list --from FILE, or an --input. Exits
     with 1 if a result is wrong, or a case failed or ran out of memory.
     """
-    if (device := options.local_device()) is None:
+    if (device := gpus.local_device()) is None:
         # Triton reads this variable when it is imported, which has already happened in this process.
         restart = [sys.executable, "-m", "triton_ops", *sys.argv[1:]]
         raise typer.Exit(subprocess.run(restart, env={**os.environ, "TRITON_INTERPRET": "1"}, check=False).returncode)
 
-    with options.refusing_bad_input():
+    with refusing_bad_input():
         if input:
             others = {"an op": op, "--from": lists, "--suite": suite, "--op": families, "--workload": workload}
             _refuse_with("--input", {**others, "--data": data})

@@ -1,8 +1,10 @@
-"""The calls that a user names, for `tune` and `bench`."""
+"""The options with which a user names calls, for `tune`, `bench` and `explain`."""
 
-from collections.abc import Sequence
+import functools
+import inspect
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -16,9 +18,57 @@ from triton_ops.perf.subjects import subject_of
 
 _MAX_INTERPRETED_ELEMENTS = 2**16
 
+
+def _values(flag: str, metavar: str, help: str) -> Any:
+    return Annotated[list[str] | None, typer.Option(flag, metavar=metavar, help=help)]
+
+
+def _switch(flag: str, help: str) -> Any:
+    return Annotated[bool | None, typer.Option(flag, help=help)]
+
+
+_CALL_OPTIONS = {
+    "shape": _values("--shape", "SIZES", "Such as 4096x32768: the input, or an elementwise op's result."),
+    "k": _values("--k", "K", "How many to take."),
+    "dtype": _values("--dtype", "DTYPE", "Such as bf16 or int64. [default: float32]"),
+    "dim": _values("--dim", "DIM", "For topk and topk_mask: the dimension. [default: -1]"),
+    "by": _values("--by", "WHAT", "For topk and topk_mask: value or abs. [default: value]"),
+    "smallest": _switch("--smallest", "For topk: largest=False."),
+    "unsorted": _switch("--unsorted", "For topk: sorted=False."),
+    "lengths": _switch("--lengths", "For topk: with a length for each row."),
+    "score": _values("--score", "NAME", "For moe_route: softmax or sigmoid. [default: softmax]"),
+    "bias": _switch("--bias", "For moe_route: with a bias."),
+    "groups": _values("--groups", "COUNT", "For moe_route. [default: 1]"),
+    "top_groups": _values("--top-groups", "COUNT", "For moe_route. [default: 1]"),
+    "operand": _values("--operand", "NAME=TEXT", "For elementwise ops: one that differs, such as b=8192 or b=pyfloat."),
+}
 Lists = Annotated[
     list[Path] | None, typer.Option("--from", metavar="FILE", help="A list of calls, as record_shapes writes it.")
 ]
+
+
+def describing_calls(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options that describe calls, and hands them to it as its parameter `flags`."""
+
+    @functools.wraps(command)
+    def with_options(**arguments: Any) -> None:
+        given = {name.replace("_", "-"): arguments.pop(name) for name in _CALL_OPTIONS}
+        flags = {
+            name: [""] if values is True else [value.strip().lower() for value in values]
+            for name, values in given.items()
+            if values
+        }
+        command(flags=flags, **arguments)
+
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != "flags"]
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in _CALL_OPTIONS.items()
+    ]
+    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (own[0], *added, *own[1:])]
+    vars(with_options)["__signature__"] = inspect.Signature(parameters)
+    with_options.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_options
 
 
 def chosen_calls(op: str | None, flags: Flags, lists: Sequence[Path], suites: Sequence[str] = ()) -> list[Call]:

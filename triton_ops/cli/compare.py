@@ -10,8 +10,7 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from triton_ops.cli.options import refusing_bad_input
-from triton_ops.cli.terminal import new_console, new_table, say
+from triton_ops.cli.terminal import new_console, new_table, refusing_bad_input, say
 from triton_ops.perf.comparison import Change, changes_between
 from triton_ops.perf.results import Run
 from triton_ops.perf.results_file import load_run

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from triton_ops.cli import options
-from triton_ops.cli.terminal import new_console, new_table, say
+from triton_ops.cli import gpus
+from triton_ops.cli.terminal import new_console, new_table, refusing_bad_input, say
 from triton_ops.cli.tune_output import FIGURES, config_of, figures_of
 from triton_ops.configs.files import Entry, StoreError, read
 from triton_ops.configs.folders import folders, is_shipped, stored_files
@@ -25,10 +25,10 @@ def list_configs(
     """Show every stored entry, file by file in the order of lookup, and every fault."""
     console, op = new_console(), op and op.strip().lower()
     if op:
-        with options.refusing_bad_input():
+        with refusing_bad_input():
             space_of(op)
     paths = [path for path in stored_files() if op in (None, path.stem)]
-    paths = [path for path in paths if not gpu or options.matches(gpu, path.parent.name)]
+    paths = [path for path in paths if not gpu or gpus.matches(gpu, path.parent.name)]
     for path in paths:
         entries, faults = survey(path)
         say(console, f"{path}: {len(entries)} usable")

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from triton_ops.cli import options
-from triton_ops.cli.terminal import new_console, say
+from triton_ops.cli import gpus
+from triton_ops.cli.calls import describing_calls
+from triton_ops.cli.terminal import new_console, refusing_bad_input, say
 from triton_ops.configs.files import folder_name
 from triton_ops.configs.folders import folders
 from triton_ops.configs.lookup import Stored, choose
@@ -16,21 +17,21 @@ from triton_ops.ops.tuning import SPACES, calls_of
 from triton_ops.runtime.device import Gpu, gpu_of
 
 
-@options.describing_calls
+@describing_calls
 def explain(
     flags: Flags,
     op: Annotated[str, typer.Argument(help="topk, moe_route, add, ...")],
-    gpu: options.GpuName = None,
+    gpu: gpus.GpuName = None,
 ) -> None:
     """Print the plan that a call gets, and where its config comes from."""
-    with options.refusing_bad_input():
-        calls, device = calls_of(op.strip().lower(), flags), options.local_device()
+    with refusing_bad_input():
+        calls, device = calls_of(op.strip().lower(), flags), gpus.local_device()
         if gpu is not None:
-            target = options.named_gpu(gpu)
+            target = gpus.named_gpu(gpu)
         elif device:
             target = gpu_of(device)
         else:
-            known = ", ".join(repr(each.name) for each in options.stored_gpus().values()) or "none"
+            known = ", ".join(repr(each.name) for each in gpus.stored_gpus().values()) or "none"
             raise ValueError(f"there is no GPU here, so name one with --gpu. Those with stored configs: {known}")
     console = new_console()
     for call in calls:
@@ -46,7 +47,7 @@ def _explanation(call: Call, gpu: Gpu) -> Iterator[str]:
     yield f"  Config:  {config_text(plan.config)}"
     if stored:
         yield from _origin(stored, is_own=stored.is_for(call.op, space.key_of(problem)))
-    elif folder_name(gpu.name) in options.stored_gpus():
+    elif folder_name(gpu.name) in gpus.stored_gpus():
         yield "  From:    the heuristic, because no usable entry is near"
     else:
         yield "  From:    the heuristic, because nothing is stored for this GPU"

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from triton_ops.cli.options import refusing_bad_input
-from triton_ops.cli.terminal import new_console, say
+from triton_ops.cli.terminal import new_console, refusing_bad_input, say
 from triton_ops.perf.results_file import load_run
 
 

@@ -1,13 +1,16 @@
-"""Output in which a user's text stays text."""
+"""Output and errors in which a user's text stays text."""
 
+import contextlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+import typer
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from triton_ops.configs.files import StoreError
 from triton_ops.perf.labels import printable
 
 
@@ -30,3 +33,13 @@ def new_table(texts: Sequence[str], figures: Sequence[str], rows: Iterable[Seque
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
     return table
+
+
+@contextlib.contextmanager
+def refusing_bad_input() -> Iterator[None]:
+    """Unlike typer's own errors, these do not repeat the usage, which would bury the cause."""
+    try:
+        yield
+    except (ValueError, StoreError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(2) from None

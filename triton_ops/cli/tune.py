@@ -12,8 +12,9 @@ import typer
 from triton_ops.autotune.ledger import Ledger
 from triton_ops.autotune.sweep import Report, sweep
 from triton_ops.autotune.worker import Failure
-from triton_ops.cli import options
-from triton_ops.cli.calls import Lists, check_interpretable, chosen_calls
+from triton_ops.cli import gpus
+from triton_ops.cli.calls import Lists, check_interpretable, chosen_calls, describing_calls
+from triton_ops.cli.terminal import refusing_bad_input
 from triton_ops.cli.tune_output import TuneOutput, print_dry_run
 from triton_ops.configs.files import StoreError
 from triton_ops.configs.folders import FOLDER_VARIABLE, writable_folder
@@ -30,7 +31,7 @@ class _Place(NamedTuple):
     local_ranks: int
 
 
-@options.describing_calls
+@describing_calls
 def tune(
     flags: Flags,
     op: Annotated[
@@ -45,7 +46,7 @@ def tune(
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For one compilation or one run.")] = 60,
     force: Annotated[bool, typer.Option("--force", help="Tune again what is already stored.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would be tuned. Needs no GPU.")] = False,
-    gpu: options.GpuName = None,
+    gpu: gpus.GpuName = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Print every candidate.")] = False,
 ) -> None:
     """Find the fastest config for each call, and store it for later runs.
@@ -53,13 +54,13 @@ def tune(
     Repeat --shape, --k, --dtype or --dim to tune every combination. Each result is saved at once, and the same command
     goes on where it stopped. Exits with 1 if a call could not be tuned.
     """
-    with options.refusing_bad_input():
+    with refusing_bad_input():
         _check_seconds(budget, timeout)
         if not (op or suite or lists):
             raise ValueError("say what to tune: an op and its --shape, a --suite NAME, or a list --from FILE")
         calls = chosen_calls(op, flags, lists or [], suite or [])
         place = _place_in_torchrun()
-        device = options.local_device(place.local_rank)
+        device = gpus.local_device(place.local_rank)
         target = _target(device, gpu, dry_run)
         ledger = Ledger(writable_folder(), target)
         # Shared out first, because a rank that starts later sees more in the store.
@@ -104,7 +105,7 @@ def _target(device: torch.device | None, name: str | None, dry_run: bool) -> Gpu
     if device is None and not dry_run:
         raise ValueError("there is no GPU to measure; --dry-run needs none")
     if name is not None:
-        return options.named_gpu(name)
+        return gpus.named_gpu(name)
     return gpu_of(device) if device else Gpu("an unnamed GPU", DEFAULT_MULTIPROCESSORS)
 
 

@@ -1,8 +1,6 @@
 """Compares results with the reference."""
 
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -40,11 +38,6 @@ def in_parts(
     halves = zip(*(each.chunk(2, batch_axes[0]) for each in tensors), strict=True)
     results = [in_parts(function, half, dim) for half in halves]
     return [torch.cat(parts, batch_axes[0]) for parts in zip(*results, strict=True)]
-
-
-def is_exact(result: Sequence[torch.Tensor], input: torch.Tensor, *arguments: Any) -> bool:
-    """Whether `result` is the reference's (values, indices) for these arguments of `expected_topk`."""
-    return all(itertools.starmap(has_same_bits, zip(result, expected_topk(input, *arguments), strict=True)))
 
 
 def has_same_bits(result: torch.Tensor, expected: torch.Tensor) -> bool:
