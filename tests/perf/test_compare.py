@@ -9,8 +9,10 @@ from support import ROOT
 from typer.testing import CliRunner
 
 from triton_ops.cli.main import app
+from triton_ops.perf.comparison import changes_between
 from triton_ops.perf.results import OURS, Result, Run
 from triton_ops.perf.results_file import load_run, save_run
+from triton_ops.perf.workloads import topk, training
 
 FORMAT_1 = Path(__file__).with_name("format_1") / "results.json"
 
@@ -96,3 +98,9 @@ def test_a_wrong_or_truncated_file_is_named(damage, message):
         load_run(Path("bad.json"))
     result = CliRunner().invoke(app, ["compare", str(FORMAT_1), "bad.json"])
     assert (result.exit_code, result.output.startswith("Error: bad.json")) == (2, True)
+
+
+def test_todays_workloads_match_those_of_older_files():
+    built_in = topk.cases(quick=False, timed=True, kinds=["randn"]) + training.cases(False, True, backward=False)
+    today = Run(None, [Result(each.op, each.name, each.parameters, "", "exact") for each in built_in])
+    assert "missing" not in {change.verdict for change in changes_between(load_run(FORMAT_1), today)}

@@ -29,7 +29,7 @@ def _in_a_folder_with_results(tmp_path, monkeypatch):
     results = [
         Result("topk", HOSTILE, {}, "wins", "exact", 10**6, {OURS: 1, TORCH: 32}, plans=plans, default_us=3),
         Result("fuse", "loser", {}, HOSTILE, "exact", 10**9, {OURS: 400, TORCH: 900, COMPILED: 200}),
-        Result("fuse", "tied", {}, "", "exact", 10**9, {OURS: 101, TORCH: 100}),
+        Result("fuse", "tied", {}, "", "exact", 10**9, {OURS: 101, TORCH: 100}, baseline_errors={COMPILED: HOSTILE}),
         Result("topk", "grid", cell, "", "exact", 10**6, {OURS: 100, TORCH: 101}, plans=plans),
         Result("topk", "crashed", {}, "", "failed", error=HOSTILE),
     ]
@@ -48,6 +48,7 @@ def test_markdown_leads_with_the_verdict_and_every_loss():
     assert "slower in 2 of 4 timed cases, and in 1 by more than the noise" in verdict
     assert re.search(r"loser.*\+100\.0% .*torch\.compile.*\n.*tied.*\+1\.0% \(noise\)", verdict)
     assert re.search("Exact results: 4 of 5.*crashed.*failed", verdict, re.DOTALL)
+    assert re.search(r"could not run.*tied.*torch\.compile", verdict, re.DOTALL)
     assert "was 3.00 in geometric mean" in page
     assert "| 125% |" in page  # 2.5 TB/s
     assert not re.search(r"(?<!\\)(<script|\$|\[a)|\x07", page)
