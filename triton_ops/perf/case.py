@@ -41,7 +41,7 @@ class Case:
 
     def both_passes(self) -> list["Case"]:
         """Itself, and itself with the backward pass. That does not depend on the data, so hard data goes without."""
-        if self.is_backward or not self.subject.differentiated or self.has_hard_data:
+        if not self.subject.differentiated or self.has_hard_data:
             return [self]
         parameters = {**self.parameters, "backward": True}
         return [self, replace(self, parameters=parameters, summary=f"{self.summary}, with backward")]

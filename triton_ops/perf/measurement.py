@@ -31,8 +31,8 @@ def measure(case: Case, device: torch.device, timed: bool) -> Result:
         result = Result(*about, status, nbytes, plans=[plan_of(call, device) for call in calls])
         if not timed or status != "exact":
             return result
-        errors = {name: error for name, function in functions.items() if (error := _error_of(function, inputs))}
-        working = {name: function for name, function in functions.items() if name == OURS or name not in errors}
+        errors = {name: error for name in functions if name != OURS and (error := _error_of(functions[name], inputs))}
+        working = {name: function for name, function in functions.items() if name not in errors}
         return _with_costs(replace(result, baseline_errors=errors), working, inputs, calls)
     except torch.OutOfMemoryError:
         return Result(*about, "out of memory")

@@ -31,7 +31,7 @@ def cells_of(results: Sequence[Result]) -> list[Cell]:
     for result in results:
         match result.parameters:
             case {"shape": [int(rows), int(n)], "k": int(k), "dtype": str(dtype), "sorted": is_sorted, "data": "randn"}:
-                if result.name == "grid" and not result.is_backward and all(0 < size < 2**63 for size in (rows, n, k)):
+                if result.name == "grid" and all(0 < size < 2**63 for size in (rows, n, k)):
                     cells.append(Cell(rows, n, k, label_of(dtype), "sorted" if is_sorted else "unsorted", result))
     return sorted(cells, key=lambda cell: cell[:3])
 

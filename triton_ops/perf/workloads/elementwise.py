@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 import triton_ops
-from triton_ops.configs.notation import TensorSpec, dtype_name
-from triton_ops.ops.pointwise.tuning import PointwiseCall
+from triton_ops.configs.notation import dtype_name
+from triton_ops.ops.pointwise.eager import keys_of, signatures_of
+from triton_ops.ops.pointwise.inference import infer
+from triton_ops.ops.pointwise.table import OPS
+from triton_ops.ops.pointwise.tuning import PointwiseCall, call_of
 from triton_ops.perf.case import Case
 from triton_ops.perf.results import OURS, TORCH
 from triton_ops.perf.subjects.elementwise import Elementwise
-from triton_ops.runtime.rows import VECTOR_BYTES
 
 _New = Callable[..., Tensor]  # makes normal noise of a shape, in the workload's dtype
 SIZES = [(n, dtype) for dtype in (torch.bfloat16, torch.float32) for n in (8192, 8191)]
@@ -28,18 +30,12 @@ class Workload:
 
     def call(self, n: int, dtype: torch.dtype) -> PointwiseCall:
         operands = self.operands(lambda *shape: torch.empty(shape, dtype=dtype, device="meta"), n)
-        return PointwiseCall(self.op, tuple(map(_described, operands)))
+        op, signatures = OPS[self.op], signatures_of(keys_of(operands))
+        return call_of(op, signatures, infer(op, signatures).result, is_given=False)
 
     def case(self, n: int, dtype: torch.dtype) -> Case:
         parameters = {"formula": self.formula, "n": n, "dtype": dtype_name(dtype)}
         return Case(_Sized(self, n, dtype), self.name, parameters, f"{self.formula}, {n}x{n} {dtype_name(dtype)}")
-
-
-def _described(operand: Any) -> TensorSpec | type:
-    if not isinstance(operand, Tensor):
-        return type(operand)
-    offset = int(operand.storage_offset()) % (VECTOR_BYTES // operand.element_size())
-    return TensorSpec(tuple(operand.shape), operand.stride(), operand.dtype, offset)
 
 
 class _Sized(Elementwise):
