@@ -6,12 +6,15 @@ from typing import NamedTuple
 import torch
 from support import assert_same_bits
 
+from triton_ops.ops.tensors import spec_of
 from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Tile
-from triton_ops.ops.topk.eager import problem_of
 from triton_ops.ops.topk.planning import plan_topk
+from triton_ops.ops.topk.tuning import TopkCall
 from triton_ops.perf.verify import expected_topk, has_same_bits
 from triton_ops.reference import as_bits
+from triton_ops.runtime.device import gpu_of
 from triton_ops.runtime.execution import bind
+from triton_ops.runtime.rows import VECTOR_BYTES
 
 _GUARD = 64
 _POISON = 0x5A
@@ -73,6 +76,11 @@ def plan_for(shape, k, dtype=torch.float32, dim=-1, largest=True, sorted=True, c
     """The plan for a contiguous tensor that need not exist."""
     like = torch.empty(shape, dtype=dtype, device="meta")
     return plan_topk(problem_of(like, k, dim, largest, sorted), config)
+
+
+def problem_of(input, *arguments):
+    spec = spec_of(input.shape, input.stride(), input.dtype, input.data_ptr() % VECTOR_BYTES == 0)
+    return TopkCall(spec, *arguments).problem(gpu_of(input.device).multiprocessors)
 
 
 def is_exact(result, input, *arguments):

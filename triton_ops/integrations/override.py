@@ -83,7 +83,5 @@ def _is_ours(shape: torch.Size, dtype: torch.dtype, k: int, dim: int, sorted: bo
 
 
 def _suits(input: torch.Tensor, values: torch.Tensor, indices: torch.Tensor) -> bool:
-    return (values.dtype, indices.dtype) == (
-        input.dtype,
-        torch.int64,
-    ) and input.device == values.device == indices.device
+    has_dtypes = values.dtype == input.dtype and indices.dtype == torch.int64
+    return has_dtypes and input.device == values.device == indices.device

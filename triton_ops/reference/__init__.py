@@ -11,7 +11,7 @@ from triton_ops.reference.fused import (
     topk_mask,
 )
 from triton_ops.reference.pointwise import pointwise
-from triton_ops.reference.topk import as_bits, topk, unfilled_value
+from triton_ops.reference.topk import as_bits, signed_like, topk, unfilled_value
 
 __all__ = [
     "as_bits",
@@ -23,6 +23,7 @@ __all__ = [
     "route_backward",
     "route_scores",
     "scores_of",
+    "signed_like",
     "topk",
     "topk_mask",
     "unfilled_value",

@@ -51,6 +51,11 @@ def unfilled_value(dtype: torch.dtype, largest: bool, by: str) -> float:
     return limits.min if largest or (by == "abs" and dtype.is_signed) else limits.max
 
 
+def signed_like(dtype: torch.dtype) -> torch.dtype:
+    """The signed integer dtype of the same width."""
+    return {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
+
+
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """A view as integers, on which no operation can alter a NaN or confuse the two zeros."""
-    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
+    return tensor.view(signed_like(tensor.dtype))

@@ -29,9 +29,8 @@ def gather_log_softmax(logits: Tensor, indices: Tensor, temperature: float) -> t
     result_specs(GatherLogSoftmaxCall, logits, indices, temperature)
     rows = ShardedRows(logits, mesh_of("gather_log_softmax", logits, indices))
     if not rows.cuts:
-        return rows.result(
-            library.gather_log_softmax(rows.local, rows.part_of(indices), temperature)[0], indices.shape
-        ), None
+        log_probs, _ = library.gather_log_softmax(rows.local, rows.part_of(indices), temperature)
+        return rows.result(log_probs, indices.shape), None
     chosen = rows.part_of(indices).long().contiguous()
     held = rows.own_values(chosen).float().masked_fill(~rows.holds(chosen), -torch.inf)
     if rows.length:

@@ -14,6 +14,9 @@ from triton_ops.ops.topk.api import topk
 from triton_ops.reference import as_bits
 from triton_ops.runtime.integers import ceil_div, clamp
 
+# Later versions of torch warn of the second name.
+_gather_from_group = getattr(collectives, "all_gather_single", collectives.all_gather_tensor)
+
 
 class _Cut(NamedTuple):
     """One dimension of the mesh shares out a row, or the part that an earlier cut left to these ranks."""
@@ -98,4 +101,4 @@ class ShardedRows:
     def _all_gather(self, tensor: Tensor, cut: _Cut) -> Tensor:
         if tensor.numel() == 0:
             return tensor.new_empty(len(cut.sizes), *tensor.shape)
-        return collectives.wait_tensor(collectives.all_gather_tensor(tensor[None], 0, (self.mesh, cut.mesh_dim)))
+        return collectives.wait_tensor(_gather_from_group(tensor[None], 0, (self.mesh, cut.mesh_dim)))

@@ -37,10 +37,10 @@ class TopkMaskCall(FusedCall):
     tensors, numbers = 1, 1
 
     def __str__(self) -> str:
-        return call_line(self.op, self.input, self.k, self._selection.ranking_options)
+        return call_line(self.op, self.input, self.k, self.selection.ranking_options)
 
     @property
-    def _selection(self) -> TopkCall:
+    def selection(self) -> TopkCall:
         return TopkCall(self.input, self.k, self.dim, sorted=False, by=self.by)
 
     @property
@@ -63,7 +63,7 @@ class TopkMaskCall(FusedCall):
         return reference.topk_mask(input, fill, self.k, self.dim, self.by, self.keep_ties)
 
     def core(self, multiprocessors: int) -> Problem:
-        return self._selection.problem(multiprocessors)
+        return self.selection.problem(multiprocessors)
 
     def plan(self, core: Problem, config: Config | None) -> Plan:
         scratch, fill, input = Scratch(), Number(1, self._fill_encoder), buffer_of(core.dtype, 0, core.src)
@@ -71,7 +71,7 @@ class TopkMaskCall(FusedCall):
         if self.k == 0:
             filling = _keep_at((input, self.input), kept, result, fill, self.dim, core.multiprocessors, gather=False)
             return Plan(None, (filling,), 0)
-        config, winners = config or choose_config(core), self._selection.result
+        config, winners = config or choose_config(core), self.selection.result
         values = scratch.take(core.dtype, core.rows * core.k)
         indices = scratch.take(torch.int64, values.numel) if self.keep_ties else kept[0]
         steps: list[Step] = topk_steps(core, config, Operands(input, values, indices), scratch)

@@ -80,6 +80,11 @@ def _unrounded_if(condition: bool, value: Value, dtype: torch.dtype, **encoding:
     return _rounded(value, torch.float32 if condition and dtype in HALF_DTYPES else dtype, **encoding)
 
 
+def _parameter_dtype(context: Context, dtype: torch.dtype) -> torch.dtype:
+    """What `alpha` or a bound must fit in."""
+    return torch.float32 if context.on_gpu and dtype in HALF_DTYPES else dtype
+
+
 def _kept_on_cpu(context: Context, b: Value) -> bool:
     return not context.on_gpu and b.tier != Tier.TENSOR
 
@@ -112,7 +117,7 @@ def summed(subtract: bool) -> Lowering:
             raise RuntimeError(f"{context.function}: alpha is a bool, which needs a bool result, not {dtype}")
         if alpha.dtype.is_floating_point and not dtype.is_floating_point:
             raise RuntimeError(f"{context.function}: alpha is a float, which needs a float result, not {dtype}")
-        fits = torch.float32 if context.on_gpu and dtype in HALF_DTYPES else dtype
+        fits = _parameter_dtype(context, dtype)
         return cast(apply(functions.add_scaled, *terms, _rounded(alpha, fits, fits=fits, negate=subtract)), dtype)
 
     return lower
@@ -197,7 +202,7 @@ def clamp(*limiters: Any) -> Lowering:
 
     def lower(context: Context, input: Value, *bounds: Value) -> Value:
         dtype = common_dtype(input, *bounds)
-        fits = torch.float32 if context.on_gpu and dtype in HALF_DTYPES else dtype
+        fits = _parameter_dtype(context, dtype)
         value = _rounded(input, dtype)
         for limiter, bound in zip(limiters, bounds, strict=True):
             value = apply(

@@ -11,7 +11,6 @@ from triton_ops.configs.notation import TensorSpec
 from triton_ops.ops.checks import check_device
 from triton_ops.ops.tensors import spec_of
 from triton_ops.ops.topk.checks import check_lengths, result_shape
-from triton_ops.ops.topk.configs import Problem
 from triton_ops.ops.topk.tuning import TOPK, TopkCall
 from triton_ops.runtime.device import gpu_of, runs_kernels
 from triton_ops.runtime.execution import bind
@@ -40,16 +39,6 @@ def empty_result(input: torch.Tensor, size: Sequence[int]) -> Pair:
     return input.new_empty(size), input.new_empty(size, dtype=torch.int64)
 
 
-def problem_of(input: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Problem:
-    spec = _as_rows(input.shape, input.stride(), input.dtype, input.data_ptr() % VECTOR_BYTES == 0)
-    return TopkCall(spec, k, dim, largest, sorted).problem(gpu_of(input.device).multiprocessors)
-
-
-def _as_rows(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, aligned: bool) -> TensorSpec:
-    """A 0-d tensor is one row of one element."""
-    return spec_of(shape or (1,), strides or (1,), dtype, aligned)
-
-
 @overrides.plan_cache
 def _prepare(
     layout: tuple[torch.Size, tuple[int, ...], torch.dtype, bool],
@@ -61,15 +50,17 @@ def _prepare(
     by: str,
     lengths: TensorSpec | None,
 ) -> Callable[..., Pair]:
-    shape, _, dtype, _ = layout
+    shape, strides, dtype, aligned = layout
     check_device("topk", "input", device)
     size = result_shape(shape, dtype, k, dim)
     if lengths:
         check_lengths(lengths.shape, lengths.dtype, shape, dim)
     if 0 in size:
         return lambda input, *_: empty_result(input, size)
-    # Only a 0-d input gets here with k = 0, and torch gives it back whole.
-    call = TopkCall(_as_rows(*layout), max(k, 1), dim, largest, sorted, by, lengths)
+    # A 0-d input is one row of one element. Only it gets here with k = 0, and torch gives it back whole.
+    call = TopkCall(
+        spec_of(shape or (1,), strides or (1,), dtype, aligned), max(k, 1), dim, largest, sorted, by, lengths
+    )
     for listener in overrides.listeners:
         listener(call)
     if device.type == "meta":

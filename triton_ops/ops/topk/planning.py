@@ -21,7 +21,6 @@ from triton_ops.runtime.integers import ceil_div, ceil_pow2
 from triton_ops.runtime.plan import Buffer, Launch, Plan, Scratch, Step, TorchCall, launch
 from triton_ops.runtime.rows import packed_rows, places_grid
 
-_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WIDE_BLOCK = 4 * COPY_BLOCK
 
 
@@ -133,7 +132,7 @@ def _select_then_sort(problem: Problem, config: Config, operands: Operands, scra
     rows, k = problem.rows, problem.k
     if k >= 2**31:
         raise RuntimeError(f"topk: k = {k} is too many to sort: the limit is 2**31 - 1, unless sorted=False")
-    total, key_type = rows * k, _SIGNED[problem.dtype.itemsize]
+    total, key_type = rows * k, reference.signed_like(problem.dtype)
     winners, columns, keys, sorted_keys, order = (
         scratch.take(dtype, total) for dtype in (problem.dtype, problem.column_dtype, key_type, key_type, torch.int64)
     )

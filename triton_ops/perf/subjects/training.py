@@ -12,7 +12,6 @@ from triton_ops.ops.fused.in_top_k import InTopKCall
 from triton_ops.ops.fused.log_softmax import GatherLogSoftmaxCall, TopkLogSoftmaxCall
 from triton_ops.ops.fused.mask import TopkMaskCall
 from triton_ops.ops.fused.route import RouteCall
-from triton_ops.ops.topk.tuning import TopkCall
 from triton_ops.perf import data, verify
 from triton_ops.perf.subjects.base import Results, Subject
 from triton_ops.perf.subjects.topk import Topk
@@ -44,7 +43,7 @@ class Mask(_TrainingOp):
 
     def __init__(self, call: TopkMaskCall) -> None:
         super().__init__(call)
-        self._selection = Topk(TopkCall(call.input, call.k, call.dim, sorted=False, by=call.by))
+        self._selection = Topk(call.selection)
 
     def _other_inputs(self, input: Tensor) -> list[Any]:
         return [0]  # the fill
