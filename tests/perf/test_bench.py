@@ -10,8 +10,10 @@ from topk_support import is_exact
 from typer.testing import CliRunner
 
 from triton_ops import topk
+from triton_ops.cli.bench_cases import FAMILIES, built_in_cases
 from triton_ops.cli.main import app
 from triton_ops.perf import verify
+from triton_ops.perf.data import DATA_KINDS
 from triton_ops.perf.subjects import topk as topk_subject
 from triton_ops.perf.workloads.grid import workloads as grid_workloads
 
@@ -56,6 +58,20 @@ def test_the_grid_suite_runs():
     result = bench("--suite", " Grid", "--quick")
     assert result.exit_code == 0, result.output
     assert {(case["name"], case["status"]) for case in saved_run()["results"]} == {("grid", "exact")}
+
+
+def test_the_hard_data_suite_adds_each_kind_once():
+    cases = built_in_cases(["workloads", "hard-data"], ["topk"], [], ["randn", "relu"], quick=True, backward=False)
+    kinds = [case.data for case in cases if case.name == cases[0].name]
+    assert sorted(kinds) == sorted(DATA_KINDS)
+
+
+@pytest.mark.parametrize("op", FAMILIES)
+def test_the_tiny_calls_run_and_are_titled_by_their_op(op):
+    for title, calls in FAMILIES[op].tiny_calls(DEVICE).items():
+        assert title.partition(",")[0] == op
+        ours, theirs = calls["triton_ops"](), calls["torch"]()
+        torch.testing.assert_close(ours[0], theirs[0])
 
 
 def test_the_grid_spans_the_sizes_in_every_dtype_direction_and_order():
@@ -142,7 +158,8 @@ def test_the_check_covers_every_part_of_a_large_input(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--quick --suite grids", "not one of workloads, grid"),
+        ("--quick --suite grids", "not one of workloads, hard-data, grid"),
+        ("--quick --baseline cub", "'cub' is not one of torch, torch.compile"),
         ("--quick --suite grid --op fused", "only topk"),
         ("--input missing.pt", "missing.pt"),
         ("--input saved.pt --k 61", "k = 61"),

@@ -68,14 +68,18 @@ def test_nothing_to_compare_and_bad_percentages_are_no_pass():
         assert (result.exit_code, "must be a percentage" in result.output) == (2, True)
 
 
-@pytest.mark.parametrize("path", [FORMAT_1, ROOT / "bench" / "h100-grid.json"], ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [FORMAT_1, ROOT / "bench" / "h100.json"], ids=lambda path: path.name)
 def test_files_of_format_1_open_whole(path):
     stored, loaded = json.loads(path.read_text()), asdict(load_run(path))
     assert all(
         each.items() <= read.items() for each, read in zip(stored.pop("results"), loaded["results"], strict=True)
     )
     assert stored.items() <= {"format_version": 1, **loaded}.items()
-    assert load_run(path).results[0].timing.noise_us == pytest.approx(loaded["results"][0]["gpu_us"][OURS] / 100)
+
+
+def test_a_time_that_was_stored_without_its_noise_has_one_percent():
+    timing = load_run(FORMAT_1).results[0].timing
+    assert timing.noise_us == pytest.approx(timing.us / 100)
 
 
 @pytest.mark.parametrize(

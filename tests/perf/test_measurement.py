@@ -33,7 +33,7 @@ def _with_no_gpu_clock(monkeypatch):
 def test_a_tuned_case_is_timed_with_the_default_config_too(folder, configs_run):
     store(folder, LINE, Block(warps=2))
     _, with_backward = cases_of(call_of(LINE), ["randn"])
-    result = measurement.measure(dataclasses.replace(with_backward, is_compiled=False), DEVICE, timed=True)
+    result = measurement.measure(dataclasses.replace(with_backward, baselines=(TORCH,)), DEVICE, timed=True)
     assert (result.status, result.gpu_us, result.default_us) == ("exact", {OURS: 1000, TORCH: 2000}, 3000)
     assert [(plan["config"], plan["origin"]) for plan in result.plans] == [("block warps=2", "own entry")]
     assert configs_run[0] == configs_run[-1] != configs_run[-2]

@@ -49,6 +49,7 @@ def test_markdown_leads_with_the_verdict_and_every_loss():
     assert re.search(r"loser.*\+100\.0% .*torch\.compile.*\n.*tied.*\+1\.0% \(noise\)", verdict)
     assert re.search("Exact results: 4 of 5.*crashed.*failed", verdict, re.DOTALL)
     assert re.search(r"could not run.*tied.*torch\.compile", verdict, re.DOTALL)
+    assert "| fuse | 2 | 0.70x | 0.50x | 1.49x | 0.50x in 1 |" in verdict
     assert "was 3.00 in geometric mean" in page
     assert "| 125% |" in page  # 2.5 TB/s
     assert not re.search(r"(?<!\\)(<script|\$|\[a)|\x07", page)

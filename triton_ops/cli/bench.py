@@ -14,16 +14,17 @@ from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
 from triton_ops.cli import gpus
-from triton_ops.cli.bench_cases import FAMILIES, built_in_cases, own_cases, saved_cases
+from triton_ops.cli.bench_cases import FAMILIES, built_in_cases, own_cases, saved_cases, with_baselines
 from triton_ops.cli.calls import Lists, describing_calls
 from triton_ops.cli.tables import print_run
 from triton_ops.cli.terminal import new_console, refusing_bad_input, say
 from triton_ops.configs.notation import Flags
-from triton_ops.perf.case import Case
+from triton_ops.perf.case import BASELINES, Case
 from triton_ops.perf.data import DATA_KINDS
 from triton_ops.perf.labels import printable
 from triton_ops.perf.measurement import measure
-from triton_ops.perf.results import Run
+from triton_ops.perf.peers import imported_versions
+from triton_ops.perf.results import OURS, Run
 from triton_ops.perf.results_file import save_run
 from triton_ops.perf.timing import copy_tb_per_s, wall_microseconds
 
@@ -42,7 +43,7 @@ def bench(
     quick: Annotated[bool, typer.Option("--quick", help="Run a few workloads. With no GPU, only check.")] = False,
     suite: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="workloads, or the grid of top-k sizes. [default: workloads]"),
+        typer.Option(metavar="NAME", help="workloads, hard-data, grid (of top-k sizes), or all. [default: workloads]"),
     ] = None,
     families: Annotated[
         list[str] | None,
@@ -55,9 +56,13 @@ def bench(
     backward: Annotated[
         bool, typer.Option("--backward", help="Time every workload, or the --input, with its backward pass too.")
     ] = False,
+    baselines: Annotated[
+        list[str] | None,
+        typer.Option("--baseline", metavar="NAME", help=f"Time only this one of {', '.join(BASELINES)}. Repeatable."),
+    ] = None,
     output: Annotated[Path, typer.Option(dir_okay=False, help="The JSON file.")] = Path("triton-ops-bench.json"),
 ) -> None:
-    """Check each result against the reference, then time it beside torch and torch.compile.
+    """Check each result against the reference, then time it beside torch, torch.compile and installed peers.
 
     It runs the built-in workloads, or your own calls: an op and its --shape, a list --from FILE, or an --input. Exits
     with 1 if a result is wrong, or a case failed or ran out of memory.
@@ -79,6 +84,7 @@ def bench(
             cases = own_cases(op, flags, lists or [], data or [], device)
         else:
             cases = built_in_cases(suite or [], families or [], workload or [], data or [], quick, backward)
+        cases = with_baselines(cases, baselines or [])
         _check_output(output, {"--input": [input] if input else [], "--from": lists or []})
 
     run = _run(cases, device, output)
@@ -114,11 +120,14 @@ def _run(cases: Sequence[Case], device: torch.device, output: Path) -> Run:
         for case in cases:
             progress.update(task, description=escape(printable(case.name)), refresh=True)
             run.results.append(measure(case, device, timed))
+            run.versions.update(imported_versions())
             save_run(run, output)
             progress.advance(task)
         progress.update(task, description="done")
     for op in dict.fromkeys(case.op for case in cases) if timed else ():
-        calls = FAMILIES[op].tiny_calls(device)
-        run.wall_us[op] = dict(zip(calls, wall_microseconds(list(calls.values())), strict=True))
+        implementations = {OURS, *(name for case in cases for name in case.baselines)}
+        for title, calls in FAMILIES[op].tiny_calls(device).items():
+            wanted = {name: call for name, call in calls.items() if name in implementations}
+            run.wall_us[title] = dict(zip(wanted, wall_microseconds(list(wanted.values())), strict=True))
         save_run(run, output)
     return run

@@ -1,6 +1,7 @@
 """From the options of `triton-ops bench` to its cases. Bad options raise ValueError."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,8 +10,9 @@ from triton_ops.cli.calls import check_interpretable, chosen_calls
 from triton_ops.cli.saved_tensor import load_tensor
 from triton_ops.configs.notation import Flags, check_flags, parse_ints, quoted
 from triton_ops.ops.topk.checks import check_types, result_shape
-from triton_ops.perf.case import Case, cases_of
-from triton_ops.perf.data import DATA_KINDS, USUAL_DATA
+from triton_ops.perf.case import BASELINES, Case, cases_of
+from triton_ops.perf.data import DATA_KINDS, HARD_DATA, USUAL_DATA
+from triton_ops.perf.peers import PEERS, is_installed
 from triton_ops.perf.workloads import chains, elementwise, grid, topk, training
 from triton_ops.runtime.device import INTERPRETED
 
@@ -35,12 +37,14 @@ def built_in_cases(
             *_passes(elementwise.cases(few, timed), backward),
             *chains.cases(few, timed, backward),
         ],
+        "hard-data": topk.cases(few, timed, HARD_DATA),
         "grid": grid.cases(quick, timed, kinds),
     }
     wanted_suites = _chosen("--suite", suites or ["workloads"], list(by_suite))
-    cases = [case for name in wanted_suites for case in by_suite[name] if case.op in wanted_ops]
+    listed = [case for name in wanted_suites for case in by_suite[name] if case.op in wanted_ops]
+    cases = list({(case.name, case.summary): case for case in listed}.values())  # --data can repeat the hard data
     if not cases:
-        raise ValueError("--op leaves no case: the grid has only topk")
+        raise ValueError("--op leaves no case: these suites have only topk")
     wanted = _chosen("--workload", names or ["all"], list(dict.fromkeys(case.name for case in cases)))
     return [case for case in cases if case.name in wanted]
 
@@ -72,6 +76,14 @@ def saved_cases(path: Path, flags: Flags, backward: bool, device: torch.device) 
     k = k if "k" in flags else min(50, n)
     workload = topk.Workload(path.name, tuple(tensor.shape), k, tensor.dtype, sorted, dim, largest)
     return _passes(workload.cases([tensor]), backward)
+
+
+def with_baselines(cases: Sequence[Case], typed: Sequence[str]) -> list[Case]:
+    wanted = _chosen("--baseline", typed or ["all"], BASELINES)
+    for name in PEERS if wanted is not BASELINES else ():
+        if name in wanted and not is_installed(name):
+            raise ValueError(f"--baseline {name} is not installed")
+    return [replace(case, baselines={*case.baselines} & {*wanted}) for case in cases]
 
 
 def _passes(cases: list[Case], backward: bool) -> list[Case]:

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from triton_ops.cli.terminal import new_table, say
-from triton_ops.perf.results import OURS, Result, Run, mean_lead
+from triton_ops.perf.results import Result, Run, mean_lead
 
 
 def print_run(run: Run, console: Console) -> None:
@@ -33,9 +33,11 @@ def _remarks(run: Run, op: str) -> Iterator[str]:
     for group, results in run.compared().items():
         losses = sum(result.lead < 1 for result in results)
         yield f"{group}: {mean_lead(results):.2f}x in geometric mean, slower in {losses} of {len(results)}"
-    if wall := run.wall_us.get(op):
-        others = " and ".join(f"{time:.1f} µs for {name}" for name, time in wall.items() if name != OURS)
-        yield f"Wall time on a tiny input: {wall[OURS]:.1f} µs, against {others}"
+    for title, wall in run.wall_us.items():
+        if title.partition(",")[0] == op:
+            yield f"{title}: wall time on a tiny input is " + ", ".join(
+                f"{us:.1f} µs for {name}" for name, us in wall.items()
+            )
 
 
 def _table(op: str, results: list[Result]) -> Table:

@@ -1,6 +1,6 @@
 """One thing to measure, whatever the op."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,9 +10,15 @@ from torch import Tensor
 
 from triton_ops.configs.space import Call
 from triton_ops.perf.data import USUAL_DATA, make_input
+from triton_ops.perf.peers import PEERS
 from triton_ops.perf.results import COMPILED, OURS, TORCH
 from triton_ops.perf.subjects import subject_of
 from triton_ops.perf.subjects.base import Results, Subject
+
+BASELINES = (TORCH, COMPILED, *PEERS)
+
+# Calls so small that only the host's work counts, by title and implementation. A title starts with the op.
+TinyCalls = dict[str, dict[str, Callable[[], object]]]
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,7 @@ class Case:
     parameters: Mapping[str, Any]  # stored with the result, so plain JSON values
     summary: str  # the parameters, for a table
     data: str | Tensor = USUAL_DATA  # a kind of data, or the one input itself
-    is_compiled: bool = True  # whether `torch.compile` is a baseline
+    baselines: Collection[str] = BASELINES  # those that are wanted, of which some may not have this call
     family: str | None = None  # where it is not the subject's
 
     @property
@@ -56,9 +62,12 @@ class Case:
     def implementations(self) -> dict[str, Callable[..., Results]]:
         """Each takes the inputs."""
         subject = self.subject
-        functions: dict[str, Callable[..., Results]] = {OURS: subject.ours, TORCH: subject.baseline}
-        if self.is_compiled:
-            functions[COMPILED] = lambda *inputs: subject.compiled(*inputs)  # the compiler takes seconds to import
+        baselines = {
+            TORCH: subject.baseline,
+            COMPILED: lambda *inputs: subject.compiled(*inputs),  # the compiler takes seconds to import
+            **({} if self.is_backward else subject.peers()),
+        }
+        functions = {OURS: subject.ours} | {name: each for name, each in baselines.items() if name in self.baselines}
         return {
             name: partial(self._with_gradients, each) if self.is_backward else each for name, each in functions.items()
         }

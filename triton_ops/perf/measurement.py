@@ -44,6 +44,7 @@ def _error_of(function: Callable[..., Any], inputs: Sequence[Any]) -> str:
     """A baseline may need more memory than there is, or refuse operands that we take."""
     try:
         function(*inputs)
+        torch.cuda.synchronize()
     except Exception as error:
         return _described(error)
     return ""

@@ -59,7 +59,10 @@ class Result:
     @property
     def lead(self) -> float:
         """The speed-up over the fastest baseline."""
-        return self.gpu_us[self.fastest_baseline] / self.gpu_us[OURS]
+        return self.lead_over(self.fastest_baseline)
+
+    def lead_over(self, baseline: str) -> float:
+        return self.gpu_us[baseline] / self.gpu_us[OURS]
 
     @property
     def tb_per_s(self) -> float | None:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,11 @@ _MAX_BYTES = 100_000_000
 
 
 def save_run(run: Run, path: Path) -> None:
-    document = {"format_version": FORMAT_VERSION, "versions": run.versions, **asdict(run)}
-    path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+    """A case to a line. This runs after each of a thousand cases, and `json` is many times slower when it indents."""
+    fields: dict[str, Any] = {"format_version": FORMAT_VERSION, **vars(run)}
+    cases = ",\n".join(json.dumps(vars(result)) for result in fields.pop("results"))
+    lines = "".join(f'"{name}": {json.dumps(value)},\n' for name, value in fields.items())
+    path.write_text(f'{{\n{lines}"results": [\n{cases}\n]\n}}\n', encoding="utf-8")
 
 
 def load_run(path: Path) -> Run:

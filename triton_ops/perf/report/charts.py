@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import matplotlib
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-_GAIN, _LOSS = "#2b6cb0", "#c53030"
+_GAIN, _LOSS, _PALE = "#2b6cb0", "#c53030", "#bcd6f0"
 _WIDTH = 9  # inches
 _STYLE: Any = {
     "text.parse_math": False,  # a label with $ in it stays text
@@ -31,16 +32,35 @@ class Panel(NamedTuple):
     lines: Mapping[str, tuple[Points, Points]]  # ours and the baseline's
 
 
+class Bar(NamedTuple):
+    label: str
+    speedup: float
+    baseline: str  # the fastest
+    over_torch: float
+
+
 @_styled
-def speedup_bars(labels: Sequence[str], speedups: Sequence[float], x_label: str) -> str:
+def speedup_bars(bars: Sequence[Bar], x_label: str) -> str:
     """Bars grow from 1, so that a loss points the other way."""
-    figure = _figure(0.8 + 0.2 * len(labels))
-    axes, colours = figure.subplots(), [_GAIN if each >= 1 else _LOSS for each in speedups]
-    bars = axes.barh(range(len(labels)), [each - 1 for each in speedups], left=1, color=colours)
-    axes.bar_label(bars, [f"{each:.2f}x" for each in speedups], padding=3)
-    axes.set_yticks(range(len(labels)), labels)
-    axes.set(xscale="log", xlabel=x_label, ylim=(len(labels) - 0.4, -0.6))
-    axes.set_xlim(min(1, *speedups) / 1.3, max(1, *speedups) * 1.4)
+    figure = _figure(1.0 + 0.2 * len(bars))
+    axes, places = figure.subplots(), range(len(bars))
+    labels, speedups, _, over_torch = zip(*bars, strict=True)
+    axes.barh(places, [each - 1 for each in over_torch], left=1, color=_PALE)
+    colours = [_GAIN if each >= 1 else _LOSS for each in speedups]
+    axes.barh(places, [each - 1 for each in speedups], left=1, color=colours)
+    for place, bar in enumerate(bars):
+        text = (
+            f" {bar.over_torch:.1f}x torch," * (bar.over_torch != bar.speedup) + f" {bar.speedup:.2f}x {bar.baseline}"
+        )
+        axes.text(max(1, bar.over_torch), place, text, va="center", size=8)
+    keys = {"over the fastest baseline": _GAIN, "over eager torch": _PALE}
+    figure.legend(
+        [Patch(color=each) for each in keys.values()], keys, loc="outside upper right", ncols=2, frameon=False
+    )
+    axes.set_yticks(places, labels)
+    axes.set(xscale="log", xlabel=x_label, ylim=(len(bars) - 0.4, -0.6))
+    least, most = min(1, *speedups) / 1.1, max(1.2, *over_torch)
+    axes.set_xlim(least, most * (most / least) ** 0.55)  # room for the text
     axes.axvline(1, color="black", linewidth=0.8)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     return _svg(figure)

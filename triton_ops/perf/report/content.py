@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from triton_ops.perf.labels import label_of
 from triton_ops.perf.report import charts, grid
 from triton_ops.perf.report.blocks import Block, Chart, Section, Table
-from triton_ops.perf.results import OURS, Result, Run, mean_lead
+from triton_ops.perf.results import OURS, TORCH, Result, Run, mean_lead
 
 _MOST_BARS = 100
 _METHOD = (
     "Each result was compared with a reference before it was timed, and a wrong one was not timed. The baselines ran"
-    " in the same process on the same data, and were not checked.",
+    " in the same process on the same data, and were not checked. FlashInfer and FlagGems are baselines for top-k where"
+    " they are installed and have the call.",
     "GPU time is the median of 7 replays of a CUDA graph, which makes the call on several copies of the input. The L2"
     " cache is flushed before each replay, and the implementations take turns. The figure after ± is the median"
     " distance from the median, and at least 1%. Two times are within the noise if they differ by less than their two"
@@ -37,7 +38,7 @@ def sections_of(run: Run) -> list[Section]:
         "Tuned against default": _tuning(timed),
         "Host time": _host_time(run),
         "Method": _method(run),
-        "The workloads in figures": _figures(timed, run.copy_tb_per_s),
+        "The workloads in figures": _figures(groups, run.copy_tb_per_s),
     }
     return [Section(title, listed) for title, blocks in sections.items() if (listed := list(blocks))]
 
@@ -51,11 +52,8 @@ def _verdict(run: Run, timed: Sequence[Result], groups: dict[str, list[Result]])
             f"triton-ops is {mean_lead(timed):.2f} times as fast as the fastest baseline, in geometric mean."
             f" It is slower in {len(losses)} of {len(timed)} timed cases, and in {beyond_noise} by more than the noise."
         )
-        rows = [
-            [label_of(name), str(len(each)), f"{mean_lead(each):.2f}x", f"{min(result.lead for result in each):.2f}x"]
-            for name, each in groups.items()
-        ]
-        yield Table(["Group"], ["Cases", "Speed-up", "Least"], rows)
+        yield "The mean speed-up over the fastest baseline of each case, the least, and the mean over each baseline:"
+        yield _means(groups, _baselines(timed))
     else:
         yield "Nothing was timed in this run."
     yield f"Exact results: {len(run.results) - len(faulty)} of {len(run.results)}."
@@ -70,6 +68,27 @@ def _verdict(run: Run, timed: Sequence[Result], groups: dict[str, list[Result]])
             [_title(r), _shortfall(r), r.fastest_baseline, _time(r, OURS), _time(r, r.fastest_baseline)] for r in losses
         ]
         yield Table(["Case"], ["Ours takes", "Than", "Ours, µs", "Its µs"], rows)
+
+
+def _baselines(results: Sequence[Result]) -> list[str]:
+    return list(dict.fromkeys(name for result in results for name in result.gpu_us if name != OURS))
+
+
+def _means(groups: dict[str, list[Result]], baselines: Sequence[str]) -> Table:
+    def mean_over(baseline: str, results: Sequence[Result]) -> str:
+        leads = [result.lead_over(baseline) for result in results if baseline in result.gpu_us]
+        return (
+            f"{statistics.geometric_mean(leads):.2f}x" + f" in {len(leads)}" * (len(leads) < len(results))
+            if leads
+            else ""
+        )
+
+    rows = [
+        [label_of(name), str(len(each)), f"{mean_lead(each):.2f}x", f"{min(result.lead for result in each):.2f}x"]
+        + [mean_over(baseline, each) for baseline in baselines]
+        for name, each in groups.items()
+    ]
+    return Table(["Group"], ["Cases", "Speed-up", "Least", *map(label_of, baselines)], rows)
 
 
 def _title(result: Result) -> str:
@@ -89,13 +108,14 @@ def _time(result: Result, name: str) -> str:
 
 
 def _speedups(groups: dict[str, list[Result]]) -> Iterator[Block]:
+    def bar(result: Result) -> charts.Bar:
+        over_torch = result.lead_over(TORCH) if TORCH in result.gpu_us else result.lead
+        return charts.Bar(label_of(_title(result)), result.lead, label_of(result.fastest_baseline), over_torch)
+
     for name, results in groups.items():
         if len(results) <= _MOST_BARS and results[0].name != "grid":
-            labels = [label_of(_title(result)) for result in results]
-            baselines = {baseline for result in results for baseline in result.gpu_us} - {OURS}
-            baseline = label_of(baselines.pop()) if len(baselines) == 1 else "the fastest baseline"
-            axis = f"{label_of(name)}: speed-up over {baseline}"
-            yield Chart(axis, charts.speedup_bars(labels, [result.lead for result in results], axis))
+            title = f"{label_of(name)}: speed-up"
+            yield Chart(title, charts.speedup_bars(list(map(bar, results)), title))
 
 
 def _bandwidth(groups: dict[str, list[Result]], copy_rate: float | None) -> Iterator[Block]:
@@ -128,17 +148,25 @@ def _method(run: Run) -> Iterator[Block]:
     yield from _METHOD
 
 
-def _figures(timed: Sequence[Result], copy_rate: float | None) -> Iterator[Block]:
-    def row(result: Result) -> list[str]:
-        baseline, wall, peak = result.fastest_baseline, result.wall_us.get(OURS), result.peak_bytes.get(OURS)
+def _figures(groups: dict[str, list[Result]], copy_rate: float | None) -> Iterator[Block]:
+    def row(result: Result, baselines: Sequence[str]) -> list[str]:
+        wall, peaks = result.wall_us, {name: nbytes / 1e6 for name, nbytes in result.peak_bytes.items()}
         return [
-            *(_title(result), "; ".join(f"{plan['config']} ({plan['origin']})" for plan in result.plans)),
-            *(baseline, _time(result, OURS), _time(result, baseline), f"{result.lead:.2f}x"),
+            _title(result),
+            "; ".join(f"{plan['config']} ({plan['origin']})" for plan in result.plans),
+            _time(result, OURS),
+            *(f"{result.gpu_us[name]:.1f}" if name in result.gpu_us else "" for name in baselines),
+            f"{result.lead:.2f}x",
             f"{result.tb_per_s / copy_rate:.0%}" if result.tb_per_s and copy_rate else "",
-            "" if wall is None else f"{wall:.1f}",
-            "" if peak is None else f"{peak / 1e6:.1f}",
+            *(
+                " / ".join(f"{each[name]:.1f}" for name in (OURS, result.fastest_baseline) if name in each)
+                for each in (wall, peaks)
+            ),
         ]
 
-    if rows := [row(result) for result in timed if result.name != "grid"]:
-        figures = ["Baseline", "Ours, µs", "Its µs", "Speed-up", "Of a copy", "Wall, µs", "Peak, MB"]
-        yield Table(["Case", "Plan"], figures, rows)
+    for group, results in groups.items():
+        if results[0].name != "grid":
+            baselines = _baselines(results)
+            figures = ["Ours", *map(label_of, baselines), "Speed-up", "Of a copy", "Wall", "Peak, MB"]
+            yield f"{label_of(group)}. Times are in µs. Wall and peak are ours, then the fastest baseline's."
+            yield Table(["Case", "Plan"], figures, [row(result, baselines) for result in results])

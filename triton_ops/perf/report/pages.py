@@ -36,8 +36,8 @@ def write_markdown(title: str, sections: Sequence[Section], path: Path) -> None:
 
 def _table(table: Table) -> str:
     rule = ["---"] * len(table.texts) + ["--:"] * len(table.figures)
-    lines = [[*table.texts, *table.figures], rule, *([_escaped(cell) for cell in row] for row in table.rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    lines = [[*table.texts, *table.figures], rule, *table.rows]
+    return "\n".join(f"| {' | '.join(map(_escaped, line))} |" for line in lines)
 
 
 def _escaped(text: str) -> str:

@@ -38,6 +38,10 @@ class Subject(abc.ABC):
     def expected(self, *inputs: Any) -> Results:
         """The reference's `results`, which torch can differentiate."""
 
+    def peers(self) -> dict[str, Callable[..., Results]]:
+        """Other libraries' versions of it, which have no gradient."""
+        return {}
+
     def is_right(self, result: Tensor, expected: Tensor) -> bool:
         return has_same_bits(result, expected)
 

@@ -1,6 +1,7 @@
 """A call of `topk`."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from triton_ops import reference, topk
 from triton_ops.ops.topk.tuning import TopkCall
 from triton_ops.perf import data, verify
+from triton_ops.perf.peers import peers_of
 from triton_ops.perf.subjects.base import Results, Subject
 
 
@@ -43,6 +45,9 @@ class Topk(Subject):
         if call.by == "abs":
             values = input.gather(call.dim, indices)
         return values, indices.masked_fill(indices >= lengths, -1) if call.lengths else indices
+
+    def peers(self) -> dict[str, Callable[..., Results]]:
+        return peers_of(self.call)
 
     def expected(self, *inputs: Any) -> Results:
         input, *lengths = inputs

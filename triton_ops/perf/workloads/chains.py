@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triton_ops.configs.notation import contiguous, dtype_name
-from triton_ops.perf.case import Case
+from triton_ops.perf.case import Case, TinyCalls
 from triton_ops.perf.data import USUAL_DATA
 from triton_ops.perf.results import COMPILED, OURS, TORCH
 from triton_ops.perf.subjects.chain import Chain
@@ -39,9 +39,12 @@ class Workload:
     masks: int = 0
     numbers: tuple[float, ...] = ()
     is_rounded: bool = True
+    is_transposed: bool = False  # the last tensor
 
     def subject(self, shape: tuple[int, ...], dtype: torch.dtype) -> Chain:
         tensors = [contiguous(shape, dtype)] * self.floats + [contiguous(shape, torch.bool)] * self.masks
+        if self.is_transposed:
+            tensors[-1] = tensors[-1]._replace(strides=(1, shape[0]))
         return Chain(self.function, tensors, self.numbers, self.is_rounded)
 
     def cases(self, n: int, dtype: torch.dtype) -> list[Case]:
@@ -55,6 +58,7 @@ WORKLOADS = (
     Workload("select-chain", "where(a > b, a * b, a - b)", product_or_difference, is_rounded=False),
     _LOSS,
     Workload("swiglu", "x * silu(y)", swiglu),
+    Workload("swiglu-transposed", "x * silu(y.T)", swiglu, is_transposed=True),
 )
 
 
@@ -67,9 +71,12 @@ def cases(quick: bool, timed: bool, backward: bool) -> list[Case]:
     return [case for each in WORKLOADS for dtype in (torch.bfloat16, torch.float32) for case in each.cases(8192, dtype)]
 
 
-def tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:
-    """Calls so small that only the host's work counts."""
+def tiny_calls(device: torch.device) -> TinyCalls:
     subject = _LOSS.subject((4, 64), torch.float32)
     functions = {OURS: subject.fused, TORCH: clipped_loss, COMPILED: torch.compile(clipped_loss, dynamic=False)}
-    inputs = subject.make_inputs(USUAL_DATA, device)
-    return {name: partial(function, *inputs) for name, function in functions.items()}
+    first, *others = subject.make_inputs(USUAL_DATA, device)
+    firsts = {"fuse": first, "fuse, recording a gradient": first.detach().requires_grad_()}
+    return {
+        title: {name: partial(function, each, *others) for name, function in functions.items()}
+        for title, each in firsts.items()
+    }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from triton_ops.ops.pointwise.eager import keys_of, signatures_of
 from triton_ops.ops.pointwise.inference import infer
 from triton_ops.ops.pointwise.table import OPS
 from triton_ops.ops.pointwise.tuning import PointwiseCall, call_of
-from triton_ops.perf.case import Case
+from triton_ops.perf.case import Case, TinyCalls
 from triton_ops.perf.results import OURS, TORCH
 from triton_ops.perf.subjects.elementwise import Elementwise
 
@@ -93,7 +94,12 @@ def cases(quick: bool, timed: bool) -> list[Case]:
     return [each.case(n, dtype) for each in WORKLOADS for n, dtype in SIZES]
 
 
-def tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:
-    """Calls so small that only the host's work counts."""
-    a, b = torch.randn(4, 64, device=device), torch.randn(4, 64, device=device)
-    return {OURS: lambda: triton_ops.add(a, b), TORCH: lambda: torch.add(a, b)}
+def tiny_calls(device: torch.device) -> TinyCalls:
+    a, b, out = (torch.randn(4, 64, device=device) for _ in range(3))
+    leaf = a.detach().requires_grad_()
+    functions: dict[str, Callable[..., Tensor]] = {OURS: triton_ops.add, TORCH: torch.add}
+    return {
+        "elementwise": {name: partial(add, a, b) for name, add in functions.items()},
+        "elementwise, with out": {name: partial(add, a, b, out=out) for name, add in functions.items()},
+        "elementwise, recording a gradient": {name: partial(add, leaf, b) for name, add in functions.items()},
+    }

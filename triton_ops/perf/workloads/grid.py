@@ -7,6 +7,8 @@ from dataclasses import replace
 import torch
 
 from triton_ops.perf.case import Case
+from triton_ops.perf.peers import FLASHINFER
+from triton_ops.perf.results import TORCH
 from triton_ops.perf.workloads.topk import Workload
 
 _ROWS = (1, 64, 4096, 65536)
@@ -34,4 +36,4 @@ def workloads() -> list[Workload]:
 def cases(quick: bool, timed: bool, kinds: Sequence[str]) -> list[Case]:
     chosen = workloads() if timed else [each for each in workloads() if each.shape[0] == 1 and each.shape[1] <= 1024]
     listed = [case for workload in chosen[:: _QUICK_STEP if quick else 1] for case in workload.cases(kinds)]
-    return [replace(case, is_compiled=False) for case in listed]  # or torch.compile would run for every cell
+    return [replace(case, baselines=(TORCH, FLASHINFER)) for case in listed]  # the others compile for every cell

@@ -1,6 +1,6 @@
 """The top-k workloads of the benchmark."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ from torch import bfloat16, float32
 from triton_ops import topk
 from triton_ops.configs.notation import contiguous, dtype_name
 from triton_ops.ops.topk.tuning import TopkCall
-from triton_ops.perf.case import Case
+from triton_ops.perf.case import Case, TinyCalls
 from triton_ops.perf.data import USUAL_DATA
 from triton_ops.perf.results import OURS, TORCH
 from triton_ops.perf.subjects.topk import Topk
@@ -95,7 +95,6 @@ def cases(quick: bool, timed: bool, kinds: Sequence[str]) -> list[Case]:
     return [case for workload in chosen for case in workload.cases(kinds)]
 
 
-def tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:
-    """Calls so small that only the host's work counts."""
+def tiny_calls(device: torch.device) -> TinyCalls:
     input = torch.randn(4, 64, device=device)
-    return {OURS: lambda: topk(input, 4), TORCH: lambda: torch.topk(input, 4)}
+    return {"topk": {OURS: lambda: topk(input, 4), TORCH: lambda: torch.topk(input, 4)}}

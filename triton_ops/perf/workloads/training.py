@@ -1,6 +1,5 @@
 """The training ops' workloads of the benchmark."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,7 +7,7 @@ import torch
 
 from triton_ops.configs.space import Call
 from triton_ops.ops.tuning import parse_line
-from triton_ops.perf.case import Case
+from triton_ops.perf.case import Case, TinyCalls
 from triton_ops.perf.results import OURS, TORCH
 from triton_ops.perf.subjects import subject_of
 
@@ -65,8 +64,7 @@ def cases(quick: bool, timed: bool, backward: bool) -> list[Case]:
     return [case for passes in by_workload.values() for case in passes]
 
 
-def tiny_calls(device: torch.device) -> dict[str, Callable[[], object]]:
-    """Calls so small that only the host's work counts."""
+def tiny_calls(device: torch.device) -> TinyCalls:
     subject = subject_of(parse_line("moe_route --shape 4x64 --k 4")[0])
     inputs = subject.make_inputs("randn", device)
-    return {OURS: partial(subject.ours, *inputs), TORCH: partial(subject.baseline, *inputs)}
+    return {"fused": {OURS: partial(subject.ours, *inputs), TORCH: partial(subject.baseline, *inputs)}}
