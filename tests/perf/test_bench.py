@@ -123,7 +123,8 @@ def test_backward_adds_a_case_where_there_is_a_gradient():
     assert bench("--input", "saved.pt", "--backward").exit_code == 0
     assert outcomes() == [(None, False, "exact"), (None, True, "exact")]
     assert bench("--quick", "--workload", "compare", "--workload", "add-row", "--backward").exit_code == 0
-    assert outcomes() == [(None, False, "exact"), (None, False, "exact"), (None, True, "exact")]
+    passes = {(case["name"], case["parameters"].get("backward", False)) for case in saved_run()["results"]}
+    assert passes == {("compare", False), ("add-row", False), ("add-row", True)}
 
 
 def test_a_wrong_result_fails_the_run_and_is_not_timed(monkeypatch):

@@ -11,14 +11,15 @@ from store_support import call_of
 from triton_ops.cli.bench_cases import with_baselines
 from triton_ops.perf import peers
 from triton_ops.perf.case import cases_of
-from triton_ops.perf.peers import FLAG_GEMS, FLASHINFER
+from triton_ops.perf.peers import FLAG_GEMS, FLASHINFER, FLASHINFER_STABLE
 from triton_ops.perf.results import OURS, TORCH
+from triton_ops.perf.workloads.topk import Workload
 
 
 @pytest.fixture(autouse=True)
 def _installed(monkeypatch):
     functions = {
-        FLASHINFER: {"top_k": lambda input, k, sorted, deterministic=False: torch.topk(input, k, sorted=sorted)},
+        FLASHINFER: {"top_k": lambda input, k, sorted, **options: torch.topk(input, k, sorted=sorted)},
         FLAG_GEMS: {"topk": torch.topk},
     }
     for name, members in functions.items():
@@ -30,9 +31,10 @@ def _installed(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "names"),
     [
-        ("--shape 2x3x64 --k 4", [FLASHINFER, FLAG_GEMS]),
+        ("--shape 2x3x64 --k 4", [FLASHINFER, FLASHINFER_STABLE, FLAG_GEMS]),
         ("--shape 64 --k 4 --dtype bf16 --smallest", [FLAG_GEMS]),
-        ("--shape 2x9000 --k 1000", [FLASHINFER]),
+        ("--shape 2x9000 --k 1000", [FLASHINFER, FLASHINFER_STABLE]),
+        ("--shape 9000 --k 3000", [FLASHINFER]),
         ("--shape 64x8 --k 4 --dim 0", []),
         ("--shape 2x64 --k 4 --dtype int32", []),
         ("--shape 2x64 --k 4 --by abs", []),
@@ -45,6 +47,14 @@ def test_a_peer_takes_only_the_calls_that_it_has(flags, names):
     for function in functions.values():
         assert function(input)[0].flatten().equal(input.topk(call.k, largest=call.largest).values.flatten())
     assert peers.imported_versions() == {FLASHINFER: "1.2", FLAG_GEMS: "1.2"}
+
+
+def test_flashinfer_gets_no_row_that_would_hang_it(monkeypatch):
+    gpu = types.SimpleNamespace(multi_processor_count=132, shared_memory_per_block_optin=227 * 1024)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: gpu)
+    for n, is_taken in ((2**22, True), (2**23, False)):
+        assert (FLASHINFER in peers.peers_of(Workload("", (1, n), 9, torch.float32).call)) == is_taken
 
 
 def test_chosen_baselines_run_where_they_have_the_pass():

@@ -7,10 +7,11 @@ from dataclasses import replace
 import torch
 
 from triton_ops.perf.case import Case
-from triton_ops.perf.peers import FLASHINFER
+from triton_ops.perf.peers import FLASHINFER, FLASHINFER_STABLE
 from triton_ops.perf.results import TORCH
 from triton_ops.perf.workloads.topk import Workload
 
+_BASELINES = (TORCH, FLASHINFER, FLASHINFER_STABLE)  # the others would compile for every cell
 _ROWS = (1, 64, 4096, 65536)
 _LENGTHS = (8, 129, 1024, 8191, 65536, 500001, 2**22)
 _DTYPES = (torch.float32, torch.bfloat16, torch.int64)
@@ -36,4 +37,4 @@ def workloads() -> list[Workload]:
 def cases(quick: bool, timed: bool, kinds: Sequence[str]) -> list[Case]:
     chosen = workloads() if timed else [each for each in workloads() if each.shape[0] == 1 and each.shape[1] <= 1024]
     listed = [case for workload in chosen[:: _QUICK_STEP if quick else 1] for case in workload.cases(kinds)]
-    return [replace(case, baselines=(TORCH, FLASHINFER)) for case in listed]  # the others compile for every cell
+    return [replace(case, baselines=_BASELINES) for case in listed]
