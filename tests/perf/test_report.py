@@ -10,6 +10,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from support import ROOT
 from typer.testing import CliRunner
 
 from triton_ops.cli.main import app
@@ -33,7 +34,7 @@ def _in_a_folder_with_results(tmp_path, monkeypatch):
         Result("topk", "grid", cell, "", "exact", 10**6, {OURS: 100, TORCH: 101}, plans=plans),
         Result("topk", "crashed", {}, "", "failed", error=HOSTILE),
     ]
-    save_run(Run(HOSTILE, results, {"topk": {OURS: 16.5}}, copy_tb_per_s=2.0), Path("my run.json"))
+    save_run(Run(HOSTILE, results, {"topk": {OURS: 16.5, HOSTILE: 1}}, copy_tb_per_s=2.0), Path("my run.json"))
 
 
 def report(*arguments):
@@ -109,3 +110,8 @@ def test_bad_files_are_named_and_nothing_is_lost(arguments, message):
     result = report(*arguments)
     assert (result.exit_code, message in result.output) == (2, True), result.output
     assert Path("saved.html").read_bytes() == Path("my run.json").read_bytes()
+
+
+def test_the_published_report_is_that_of_the_published_results():
+    assert report(ROOT / "bench" / "h100.json", "--output", "h100.md").exit_code == 0
+    assert Path("h100.md").read_bytes() == (ROOT / "bench" / "report" / "h100.md").read_bytes()

@@ -48,19 +48,18 @@ def speedup_bars(bars: Sequence[Bar], x_label: str) -> str:
     axes.barh(places, [each - 1 for each in over_torch], left=1, color=_PALE)
     colours = [_GAIN if each >= 1 else _LOSS for each in speedups]
     axes.barh(places, [each - 1 for each in speedups], left=1, color=colours)
-    for place, bar in enumerate(bars):
-        text = (
-            f" {bar.over_torch:.1f}x torch," * (bar.over_torch != bar.speedup) + f" {bar.speedup:.2f}x {bar.baseline}"
-        )
-        axes.text(max(1, bar.over_torch), place, text, va="center", size=8)
+    notes = axes.secondary_yaxis("right")
+    notes.set_ticks(places, [f"{bar.speedup:.2f}x {bar.baseline}" for bar in bars])
+    notes.tick_params(length=0)
     keys = {"over the fastest baseline": _GAIN, "over eager torch": _PALE}
     figure.legend(
         [Patch(color=each) for each in keys.values()], keys, loc="outside upper right", ncols=2, frameon=False
     )
     axes.set_yticks(places, labels)
     axes.set(xscale="log", xlabel=x_label, ylim=(len(bars) - 0.4, -0.6))
-    least, most = min(1, *speedups) / 1.1, max(1.2, *over_torch)
-    axes.set_xlim(least, most * (most / least) ** 0.55)  # room for the text
+    axes.set_xlim(min(1, *speedups) / 1.05, max(2, *over_torch) * 1.05)
+    axes.grid(axis="x", color="#e2e8f0")
+    axes.set_axisbelow(True)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     return _svg(figure)
@@ -81,13 +80,13 @@ def roofline(groups: Mapping[str, Points], copy_rate: float | None) -> str:
 
 @_styled
 def time_lines(panels: Sequence[Panel]) -> str:
-    figure = _figure(3.6)
+    figure = _figure(4)
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         for label, (ours, theirs) in panel.lines.items():
             (line,) = axes.plot(*zip(*ours, strict=True), marker="o", markersize=3, label=label)
             axes.plot(*zip(*theirs, strict=True), color=line.get_color(), linestyle="--", linewidth=1)
         axes.set(xscale="log", yscale="log", title=panel.title, xlabel=panel.x_label, ylabel="µs")
-        axes.legend()
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=4, frameon=False, columnspacing=0.8)
     return _svg(figure)
 
 

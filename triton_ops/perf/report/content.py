@@ -1,7 +1,7 @@
 """What the report says, with the verdict first."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from triton_ops.perf.labels import label_of
 from triton_ops.perf.report import charts, grid
@@ -39,6 +39,7 @@ def sections_of(run: Run) -> list[Section]:
         "Host time": _host_time(run),
         "Method": _method(run),
         "The workloads in figures": _figures(groups, run.copy_tb_per_s),
+        "Plans": _plans(timed),
     }
     return [Section(title, listed) for title, blocks in sections.items() if (listed := list(blocks))]
 
@@ -110,7 +111,8 @@ def _time(result: Result, name: str) -> str:
 def _speedups(groups: dict[str, list[Result]]) -> Iterator[Block]:
     def bar(result: Result) -> charts.Bar:
         over_torch = result.lead_over(TORCH) if TORCH in result.gpu_us else result.lead
-        return charts.Bar(label_of(_title(result)), result.lead, label_of(result.fastest_baseline), over_torch)
+        label = label_of(_title(result).removesuffix(", with backward"))  # the axis says so
+        return charts.Bar(label, result.lead, label_of(result.fastest_baseline), over_torch)
 
     for name, results in groups.items():
         if len(results) <= _MOST_BARS and results[0].name != "grid":
@@ -137,9 +139,13 @@ def _tuning(timed: Sequence[Result]) -> Iterator[Block]:
 
 
 def _host_time(run: Run) -> Iterator[Block]:
-    if rows := [[op, name, f"{us:.1f}"] for op, times in run.wall_us.items() for name, us in times.items()]:
-        yield "Wall time of one eager call on a tiny input."
-        yield Table(["Op", "Implementation"], ["µs"], rows)
+    if names := list(dict.fromkeys(name for times in run.wall_us.values() for name in times)):
+        yield "Wall time of one eager call on a tiny input, in µs."
+        yield Table(["Call"], names, [[title, *_cells(times, names)] for title, times in run.wall_us.items()])
+
+
+def _cells(amounts: Mapping[str, float], names: Sequence[str]) -> list[str]:
+    return [f"{amounts[name]:.1f}" if name in amounts else "" for name in names]
 
 
 def _method(run: Run) -> Iterator[Block]:
@@ -150,18 +156,11 @@ def _method(run: Run) -> Iterator[Block]:
 
 def _figures(groups: dict[str, list[Result]], copy_rate: float | None) -> Iterator[Block]:
     def row(result: Result, baselines: Sequence[str]) -> list[str]:
-        wall, peaks = result.wall_us, {name: nbytes / 1e6 for name, nbytes in result.peak_bytes.items()}
+        pair, megabytes = [OURS, result.fastest_baseline], {name: n / 1e6 for name, n in result.peak_bytes.items()}
         return [
-            _title(result),
-            "; ".join(f"{plan['config']} ({plan['origin']})" for plan in result.plans),
-            _time(result, OURS),
-            *(f"{result.gpu_us[name]:.1f}" if name in result.gpu_us else "" for name in baselines),
-            f"{result.lead:.2f}x",
+            *(_title(result), _time(result, OURS), *_cells(result.gpu_us, baselines), f"{result.lead:.2f}x"),
             f"{result.tb_per_s / copy_rate:.0%}" if result.tb_per_s and copy_rate else "",
-            *(
-                " / ".join(f"{each[name]:.1f}" for name in (OURS, result.fastest_baseline) if name in each)
-                for each in (wall, peaks)
-            ),
+            *(" / ".join(_cells(each, pair)) if each else "" for each in (result.wall_us, megabytes)),
         ]
 
     for group, results in groups.items():
@@ -169,4 +168,9 @@ def _figures(groups: dict[str, list[Result]], copy_rate: float | None) -> Iterat
             baselines = _baselines(results)
             figures = ["Ours", *map(label_of, baselines), "Speed-up", "Of a copy", "Wall", "Peak, MB"]
             yield f"{label_of(group)}. Times are in µs. Wall and peak are ours, then the fastest baseline's."
-            yield Table(["Case", "Plan"], figures, [row(result, baselines) for result in results])
+            yield Table(["Case"], figures, [row(result, baselines) for result in results])
+
+
+def _plans(timed: Sequence[Result]) -> Iterator[Block]:
+    if rows := [[_title(r), plan["config"], plan["origin"]] for r in timed if r.name != "grid" for plan in r.plans]:
+        yield Table(["Case", "Config", "From"], [], rows)
