@@ -93,7 +93,9 @@ def processes_in_session(session):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
 def test_a_stopped_sweep_keeps_its_results_and_leaves_no_process(folder, stop):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores Ctrl-C
     process = start("-m triton_ops tune add", shapes(200))
+    signal.signal(signal.SIGINT, inherited)
     assert "[1/200" in process.stdout.readline()
     (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
     output = process.communicate(timeout=60)[0]

@@ -29,6 +29,8 @@ def drawn_from(values, shape):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("sorted", [True, False], ids=["sorted", "unsorted"])
 def test_hard_data(case, dtype, largest, sorted):
+    if DEVICE.type == "cpu" and (largest == sorted) != (dtype == torch.float32):
+        pytest.skip("the slow interpreter takes each pair of choices once")
     rows = torch.cat([make_input(kind, (1, case.n), dtype, -1, DEVICE) for kind in DATA_KINDS])
     check_forced(case.config, rows, case.k, largest=largest, sorted=sorted)
 

@@ -35,9 +35,8 @@ def _remarks(run: Run, op: str) -> Iterator[str]:
         yield f"{group}: {mean_lead(results):.2f}x in geometric mean, slower in {losses} of {len(results)}"
     for title, wall in run.wall_us.items():
         if title.partition(",")[0] == op:
-            yield f"{title}: wall time on a tiny input is " + ", ".join(
-                f"{us:.1f} µs for {name}" for name, us in wall.items()
-            )
+            times = ", ".join(f"{us:.1f} µs for {name}" for name, us in wall.items())
+            yield f"{title}: wall time on a tiny input is {times}"
 
 
 def _table(op: str, results: list[Result]) -> Table:

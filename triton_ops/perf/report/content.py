@@ -78,11 +78,8 @@ def _baselines(results: Sequence[Result]) -> list[str]:
 def _means(groups: dict[str, list[Result]], baselines: Sequence[str]) -> Table:
     def mean_over(baseline: str, results: Sequence[Result]) -> str:
         leads = [result.lead_over(baseline) for result in results if baseline in result.gpu_us]
-        return (
-            f"{statistics.geometric_mean(leads):.2f}x" + f" in {len(leads)}" * (len(leads) < len(results))
-            if leads
-            else ""
-        )
+        count = f" in {len(leads)}" * (len(leads) < len(results))
+        return f"{statistics.geometric_mean(leads):.2f}x{count}" if leads else ""
 
     rows = [
         [label_of(name), str(len(each)), f"{mean_lead(each):.2f}x", f"{min(result.lead for result in each):.2f}x"]
