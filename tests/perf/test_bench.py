@@ -70,8 +70,8 @@ def test_the_hard_data_suite_adds_each_kind_once():
 def test_the_tiny_calls_run_and_are_titled_by_their_op(op):
     for title, calls in FAMILIES[op].tiny_calls(DEVICE).items():
         assert title.partition(",")[0] == op
-        ours, theirs = calls["triton_ops"](), calls["torch"]()
-        torch.testing.assert_close(ours[0], theirs[0])
+        ours = calls["triton_ops"]()[0].clone()  # the two may share an `out`
+        torch.testing.assert_close(ours, calls["torch"]()[0])
 
 
 def test_the_grid_spans_the_sizes_in_every_dtype_direction_and_order():
@@ -123,6 +123,7 @@ def test_backward_adds_a_case_where_there_is_a_gradient():
     assert bench("--input", "saved.pt", "--backward").exit_code == 0
     assert outcomes() == [(None, False, "exact"), (None, True, "exact")]
     assert bench("--quick", "--workload", "compare", "--workload", "add-row", "--backward").exit_code == 0
+    assert {status for *_, status in outcomes()} == {"exact"}
     passes = {(case["name"], case["parameters"].get("backward", False)) for case in saved_run()["results"]}
     assert passes == {("compare", False), ("add-row", False), ("add-row", True)}
 

@@ -124,8 +124,8 @@ def _run(cases: Sequence[Case], device: torch.device, output: Path) -> Run:
             save_run(run, output)
             progress.advance(task)
         progress.update(task, description="done")
+    implementations = {OURS, *(name for case in cases for name in case.baselines)}
     for op in dict.fromkeys(case.op for case in cases) if timed else ():
-        implementations = {OURS, *(name for case in cases for name in case.baselines)}
         for title, calls in FAMILIES[op].tiny_calls(device).items():
             wanted = {name: call for name, call in calls.items() if name in implementations}
             run.wall_us[title] = dict(zip(wanted, wall_microseconds(list(wanted.values())), strict=True))

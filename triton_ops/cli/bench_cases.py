@@ -80,9 +80,9 @@ def saved_cases(path: Path, flags: Flags, backward: bool, device: torch.device) 
 
 def with_baselines(cases: Sequence[Case], typed: Sequence[str]) -> list[Case]:
     wanted = _chosen("--baseline", typed or ["all"], BASELINES)
-    for name in PEERS if wanted is not BASELINES else ():
-        if name in wanted and not is_installed(name):
-            raise ValueError(f"--baseline {name} is not installed")
+    missing = [name for name in PEERS if name in wanted and not is_installed(name)]
+    if missing and wanted is not BASELINES:  # "all" means those that are installed
+        raise ValueError(f"--baseline {missing[0]} is not installed")
     return [replace(case, baselines={*case.baselines} & {*wanted}) for case in cases]
 
 
