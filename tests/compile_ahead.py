@@ -94,6 +94,7 @@ def fused_plans():
         TopkLogSoftmaxCall(tokens, 2),
         KeepCall(logits, indices, None, -1, "value"),
         RouteCall(tokens, contiguous((24,), torch.float32), 2, "sigmoid", 2, return_scores=True, return_counts=True),
+        RouteCall(tokens, None, 2, "softmax", 2),
         RouteBackwardCall(weights, tokens, tokens, experts, "softmax", normalize=True),
     ]
     yield from (call.plan(call.core(132), None) for call in calls)

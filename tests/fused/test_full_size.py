@@ -68,12 +68,13 @@ def test_routers(seed):
     top_groups, score = generator.randint(1, groups), generator.choice(["softmax", "sigmoid"])
     k, tokens = generator.randint(1, min(top_groups * size, 10)), generator.choice([100, 2000, 20001])
     bias, grad = torch.randn(groups * size, device=DEVICE) / 10, torch.randn(tokens, k, device=DEVICE)
+    bias = None if seed % 2 else bias
     options = {"score": score, "bias": bias, "groups": groups, "top_groups": top_groups}
     for x in every_kind((tokens, groups * size), generator.choice([torch.float32, torch.bfloat16])):
         *routing, gradient = with_gradient(
             lambda x: moe_route(x, k, return_scores=True, return_counts=True, **options), x, [grad]
         )
-        weights, experts = reference.route_scores(routing[2], bias, 1, k, groups, top_groups, 2, True)
+        weights, experts = reference.route_scores(x, routing[2], bias, 1, k, groups, top_groups, 2, True)
         assert_close(routing[2], reference.scores_of(x, score))
         assert_same_bits(routing[1], experts)
         assert_close(routing[0], weights)

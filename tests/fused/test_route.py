@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import warnings
 
 import pytest
 import torch
@@ -16,26 +17,38 @@ from triton_ops.ops.checks import FLOAT_DTYPES
 from triton_ops.ops.topk.configs import Tile
 
 each_score = pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+pytestmark = pytest.mark.filterwarnings("ignore:moe_route. with k=1")
 
 
-def oracle_experts(choice, k, groups=1, top_groups=1, group_top=2):
+def oracle_experts(logits, scores, bias, k, groups=1, top_groups=1, group_top=2):
     """One token at a time."""
 
     def best(values, count):
         return values.sort(descending=True, stable=True).indices[:count]
 
-    def of_token(row):
+    def key(value):
+        return (True, 0) if value.isnan() else (False, value.item())
+
+    def rank(row, row_scores):
+        top = best(row, group_top)
+        if bias is not None:
+            return [key(functools.reduce(torch.add, row[top]))]
+        total = functools.reduce(torch.add, row_scores[top])
+        return [key(total)] * (group_top > 1) + [key(row[top[-1 if total > group_top - 0.5 else 0]])]
+
+    def of_token(row, row_scores):
         members = torch.arange(len(row)).view(groups, -1)
-        ranks = torch.stack([functools.reduce(torch.add, row[each][best(row[each], group_top)]) for each in members])
-        eligible = members[best(ranks, top_groups).sort().values].flatten()
+        kept = sorted(range(groups), key=lambda at: rank(row[members[at]], row_scores[members[at]]), reverse=True)
+        eligible = members[sorted(kept[:top_groups])].flatten()
         return eligible[best(row[eligible], k)]
 
-    experts = torch.stack([of_token(row) for row in choice.detach().cpu().reshape(-1, choice.shape[-1])])
-    return experts.view(*choice.shape[:-1], k).to(DEVICE)
+    choice = logits.float() if bias is None else scores + bias.float()
+    rows = (each.detach().cpu().reshape(-1, choice.shape[-1]) for each in (choice, scores))
+    return torch.stack(list(map(of_token, *rows))).view(*choice.shape[:-1], k).to(DEVICE)
 
 
 def check(logits, k, score="softmax", bias=None, normalize=True, scale=1.0, **grouping):
-    """The experts must be exactly the best by the scores returned. The rest is compared with float64 autograd."""
+    """The experts must be exactly the best by the logits and the scores returned. The rest is compared with float64."""
 
     def ours(x):
         options = {"score": score, "bias": bias, "normalize": normalize, "scale": scale, **grouping}
@@ -49,7 +62,7 @@ def check(logits, k, score="softmax", bias=None, normalize=True, scale=1.0, **gr
 
     grads = [torch.randn(*logits.shape[:-1], size, device=DEVICE) for size in (k, logits.shape[-1])]
     weights, scores, experts, counts, gradient = with_gradient(ours, logits, grads)
-    assert_same_bits(experts, oracle_experts(scores if bias is None else scores + bias.float(), k, **grouping))
+    assert_same_bits(experts, oracle_experts(logits, scores, bias, k, **grouping))
     assert_same_bits(counts, experts.flatten().bincount(minlength=logits.shape[-1]))
     assert (weights.dtype, scores.dtype, gradient.dtype) == (torch.float32, torch.float32, logits.dtype)
     expected = with_gradient(exact, logits.double(), [each.double() for each in grads])
@@ -57,7 +70,7 @@ def check(logits, k, score="softmax", bias=None, normalize=True, scale=1.0, **gr
         assert_close(actual, wanted)
 
     sizes = {"groups": 1, "top_groups": 1, "group_top": 2} | grouping
-    assert_same_bits(reference.route_scores(scores, bias, scale, k, normalize=normalize, **sizes)[1], experts)
+    assert_same_bits(reference.route_scores(logits, scores, bias, scale, k, normalize=normalize, **sizes)[1], experts)
     assert_close(reference.route_backward(*grads, logits, experts, scale, score, normalize), expected[2])
 
 
@@ -113,6 +126,56 @@ def test_the_guess_is_corrected_by_the_dropped_bits(alike):
     assert routing.experts.tolist() == [list(range(alike - 1, alike - 7, -1))]
 
 
+@pytest.mark.parametrize(
+    ("score", "logits", "expected"),
+    [
+        ("sigmoid", [18, 19, 25, 30], [3, 2]),
+        ("sigmoid", [-200, -150, -120, -130], [2, 3]),
+        ("sigmoid", [1e-9, 3e-9, 0, 2e-9], [1, 3]),
+        ("softmax", [-300, 0, -250, -200], [1, 3]),
+        ("softmax", [1e-9, 3e-9, 0, 2e-9], [1, 3]),
+    ],
+)
+def test_with_no_bias_the_logits_decide_where_the_scores_round_alike(score, logits, expected):
+    logits = torch.tensor([logits], dtype=torch.float32, device=DEVICE)
+    assert moe_route(logits, 2, score=score).experts.tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("score", "logits", "group_top", "expected"),
+    [
+        ("sigmoid", [18, 19, 20, 21, 25, 30], 1, [5, 4, 3, 2]),
+        ("sigmoid", [18, 40, 19, 25, 20, 21], 2, [3, 5, 4, 2]),  # the lower of two keeps a sum from 2
+        ("sigmoid", [-200, -201, -150, -300, -120, -400], 2, [4, 2, 3, 5]),
+        ("softmax", [0, -1, -300, -301, -200, -400], 2, [0, 1, 4, 5]),
+    ],
+)
+def test_and_so_they_do_between_groups(score, logits, group_top, expected):
+    logits = torch.tensor([logits], dtype=torch.float32, device=DEVICE)
+    routing = moe_route(logits, 4, score=score, groups=3, top_groups=2, group_top=group_top)
+    assert routing.experts.tolist() == [expected]
+
+
+@each_score
+@pytest.mark.parametrize("group_top", [1, 3])
+def test_no_bias_on_hard_data(score, group_top):
+    logits = torch.cat(
+        [hard_rows(48), torch.randn(3, 48, device=DEVICE) * 3 + torch.tensor([[30], [-120], [0]], device=DEVICE)]
+    )
+    check(logits, 5, score, groups=6, top_groups=2, group_top=group_top)
+
+
+def test_one_normalised_expert_warns_once_that_it_has_no_gradient():
+    logits = torch.randn(3, 4, device=DEVICE, requires_grad=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("default", "moe_route")
+        moe_route(logits.detach(), 1), moe_route(logits, 1, normalize=False), moe_route(logits, 2)
+        assert not caught
+        weights = [moe_route(logits, 1).weights for _ in range(3)]
+    assert ["k=1 and normalize=True" in str(each.message) for each in caught] == [True]
+    assert weights[0].tolist() == [[1]] * 3
+
+
 def test_scores_that_underflow_give_no_nan():
     def weights(x):
         return moe_route(x, 2, score="sigmoid").weights
@@ -128,7 +191,7 @@ def test_a_gradient_from_one_result_alone_and_none_for_the_bias(used, score):
     routing = moe_route(logits, 3, score=score, bias=bias, return_scores=True)
     getattr(routing, used).square().sum().backward()
     scores = reference.scores_of(logits, score)
-    expected = {"weights": reference.route_scores(scores, bias, 1, 3, 1, 1, 1, True)[0], "scores": scores}[used]
+    expected = {"weights": reference.route_scores(logits, scores, bias, 1, 3, 1, 1, 1, True)[0], "scores": scores}[used]
     assert_close(logits.grad, *torch.autograd.grad(expected.square().sum(), logits))
     assert bias.grad is None
 

@@ -72,6 +72,7 @@ def scores_of(logits: Tensor, score: str) -> Tensor:
 
 
 def route_scores(
+    logits: Tensor,
     scores: Tensor,
     bias: Tensor | None,
     scale: float,
@@ -81,17 +82,36 @@ def route_scores(
     group_top: int,
     normalize: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The weights and the experts."""
-    choice = scores.detach() if bias is None else scores.detach() + bias.detach().float()
+    """The weights and the experts, given the `scores` of the `logits`."""
+    choice = logits.detach().float() if bias is None else scores.detach() + bias.detach().float()
     eligible = torch.arange(choice.shape[-1], device=choice.device).expand(choice.shape)
     if groups > 1:
-        best, _ = topk(choice.unflatten(-1, (groups, -1)), group_top, -1, largest=True, sorted=True)
-        ranks = functools.reduce(torch.add, best.unbind(-1))  # best first, which fixes the rounding
-        _, kept = topk(ranks, top_groups, -1, largest=True, sorted=False)
+        best, members = topk(choice.unflatten(-1, (groups, -1)), group_top, -1, largest=True, sorted=True)
+        if bias is None:
+            kept = _top_groups_by_logit(
+                best, scores.detach().unflatten(-1, (groups, -1)).gather(-1, members), top_groups
+            )
+        else:
+            _, kept = topk(_sum_in_order(best), top_groups, -1, largest=True, sorted=False)
         eligible = eligible.unflatten(-1, (groups, -1)).take_along_dim(kept[..., None], -2).flatten(-2)
     experts = eligible.gather(-1, topk(choice.gather(-1, eligible), k, -1, largest=True, sorted=True)[1])
     weights = scores.gather(-1, experts)
     return (weights / _weight_sum(weights) if normalize else weights) * scale, experts
+
+
+def _top_groups_by_logit(logits: Tensor, scores: Tensor, top_groups: int) -> Tensor:
+    """Of each group's best logits and their scores. Sums that round alike go by a logit."""
+    (groups, group_top), totals = logits.shape[-2:], _sum_in_order(scores)
+    decisive = logits[..., -1].where(totals > group_top - 0.5, logits[..., 0])
+    _, order = topk(decisive, groups, -1, largest=True, sorted=True)
+    if group_top > 1:
+        order = order.gather(-1, topk(totals.gather(-1, order), groups, -1, largest=True, sorted=True)[1])
+    return order[..., :top_groups].sort().values
+
+
+def _sum_in_order(terms: Tensor) -> Tensor:
+    """First to last, which fixes the rounding."""
+    return functools.reduce(torch.add, terms.unbind(-1))
 
 
 def _weight_sum(weights: Tensor) -> Tensor:

@@ -55,35 +55,60 @@ def _expert_in(start: tl.tensor, lane: tl.tensor, EXPERTS: tl.constexpr) -> tupl
 
 @triton.jit
 def _choice_keys(
-    scores: tl.tensor, bias_ptr: tl.tensor, biases: Rows, expert: tl.tensor, exists: tl.tensor
+    logits: tl.tensor, scores: tl.tensor, bias_ptr: tl.tensor, biases: Rows, expert: tl.tensor, exists: tl.tensor
 ) -> tl.tensor:
-    if bias_ptr is not None:
-        scores += convert(tl.load(at(bias_ptr, biases, expert), exists), tl.float32)
-    return to_key(scores, largest())
+    """With no bias the logits have the scores' order, and keep it where the scores round alike."""
+    if bias_ptr is None:
+        return to_key(convert(logits, tl.float32), largest())
+    else:
+        return to_key(scores + convert(tl.load(at(bias_ptr, biases, expert), exists), tl.float32), largest())
 
 
 @triton.jit
-def _in_top_groups(keys: tl.tensor, top_groups: tl.tensor, group_top: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
-    """Whether each slot's group is one of the best. Both selections go by rounds, as in `best_columns`."""
-    ROWS: tl.constexpr = keys.shape[1]
-    SPAN: tl.constexpr = keys.shape[2]
-    GROUPS: tl.constexpr = EXPERTS.slots // EXPERTS.slots_per_group
-    DEPTH: tl.constexpr = EXPERTS.slots_per_group // SPAN
-    member = tl.arange(0, DEPTH)[None, :, None, None] * SPAN + tl.arange(0, SPAN)[None, None, None, :]
-    packed = (tl.reshape(keys, (GROUPS, DEPTH, ROWS, SPAN)).to(tl.uint64) << 32) | member.to(tl.uint64)
-    best = tl.max(tl.max(packed, 1, keep_dims=True), 3, keep_dims=True)
-    total, taken = float_of_key((best >> 32).to(tl.uint32), tl.float32), 1
-    while taken < group_top:
-        best += tl.max(tl.max(packed - best, 1, keep_dims=True), 3, keep_dims=True)
-        total, taken = total + float_of_key((best >> 32).to(tl.uint32), tl.float32), taken + 1
+def _choice_score(
+    packed: tl.tensor, peak: tl.tensor, inverse_sum: tl.tensor, BY_LOGIT: tl.constexpr, SOFTMAX: tl.constexpr
+) -> tl.tensor:
+    value = float_of_key((packed >> 32).to(tl.uint32), tl.float32)
+    return score(value, peak[None], inverse_sum[None], SOFTMAX) if BY_LOGIT else value
 
-    group = tl.arange(0, GROUPS)[:, None, None, None]
-    ranks = tl.where(group < EXPERTS.groups, to_key(total, largest()), 0).to(tl.uint64) << 32
-    ranks |= (group ^ (GROUPS - 1)).to(tl.uint64)
-    last, taken = tl.max(ranks, 0, keep_dims=True), 1
+
+@triton.jit
+def _group_ranks(
+    keys: tl.tensor,
+    group_top: tl.tensor,
+    peak: tl.tensor,
+    inverse_sum: tl.tensor,
+    BY_LOGIT: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+) -> tl.tensor:
+    """A key for each group's sum. `keys` is (groups, depth, rows, span)."""
+    DEPTH: tl.constexpr = keys.shape[1]
+    SPAN: tl.constexpr = keys.shape[3]
+    member = tl.arange(0, DEPTH)[None, :, None, None] * SPAN + tl.arange(0, SPAN)[None, None, None, :]
+    packed = (keys.to(tl.uint64) << 32) | member.to(tl.uint64)
+    first = tl.max(tl.max(packed, 1, keep_dims=True), 3, keep_dims=True)
+    last, total, taken = first, _choice_score(first, peak, inverse_sum, BY_LOGIT, SOFTMAX), 1
+    while taken < group_top:  # by rounds, as in `best_columns`
+        last += tl.max(tl.max(packed - last, 1, keep_dims=True), 3, keep_dims=True)
+        total, taken = total + _choice_score(last, peak, inverse_sum, BY_LOGIT, SOFTMAX), taken + 1
+    ranks = to_key(total, largest())
+    if BY_LOGIT:
+        # Equal sums go by the logit that rounding hid the most of: near 1 the lowest, and otherwise the highest.
+        decisive = tl.where(total > group_top - 0.5, last, first) >> 32
+        ranks = (tl.where(group_top > 1, ranks, 0).to(tl.uint64) << 32) | decisive
+    return ranks
+
+
+@triton.jit
+def _in_top_groups(ranks: tl.tensor, top_groups: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    """Each round takes the first of the best groups that are left."""
+    group = tl.arange(0, ranks.shape[0])[:, None, None, None]
+    left, taken = tl.where(group < EXPERTS.groups, ranks + 1, 0), 0
     while taken < top_groups:
-        last, taken = last + tl.max(ranks - last, 0, keep_dims=True), taken + 1
-    return tl.reshape(tl.broadcast_to(ranks >= last, packed.shape), keys.shape)
+        is_best = left == tl.max(left, 0, keep_dims=True)
+        left = tl.where(group == tl.min(tl.where(is_best, group, EXPERTS.groups), 0, keep_dims=True), 0, left)
+        taken += 1
+    return left == 0
 
 
 @triton.jit
@@ -129,10 +154,12 @@ def route_kernel(
         scores_row = start_of(scores_ptr, all_scores, first_row + row)
         tl.store(scores_row + expert, scores, exists & (first_row + row < src.total))
 
-    keys = tl.reshape(tl.where(exists, _choice_keys(scores, bias_ptr, biases, expert, exists), 0), x.shape)
-    eligible = tl.reshape(exists, x.shape)
+    keys = tl.where(exists, _choice_keys(tl.ravel(x), scores, bias_ptr, biases, expert, exists), 0)
+    keys, eligible = tl.reshape(keys, x.shape), tl.reshape(exists, x.shape)
     if EXPERTS.groups > 1:
-        eligible &= _in_top_groups(keys, top_groups, group_top, EXPERTS)
+        grouped = tl.reshape(keys, (SLOTS // EXPERTS.slots_per_group, EXPERTS.slots_per_group // SPAN, ROWS, SPAN))
+        ranks = _group_ranks(grouped, group_top, peak, inverse_sum, bias_ptr is None, SOFTMAX)
+        eligible &= tl.reshape(tl.broadcast_to(_in_top_groups(ranks, top_groups, EXPERTS), grouped.shape), x.shape)
     keys = tl.where(eligible, keys + _ELIGIBLE, 0)
 
     row, place = first_row + tl.arange(0, ROWS * PLACES) // PLACES, tl.arange(0, ROWS * PLACES) % PLACES
@@ -141,8 +168,9 @@ def route_kernel(
     winners, weights, exactly = tl.zeros(place.shape, tl.int32), tl.zeros(place.shape, tl.float32), True
     if PLACES <= _MOST_PLACES_TO_GUESS:
         winners = _expert_in(best_columns(keys >> log2(SLOTS), k, PLACES), 0, EXPERTS)[0]
-        weights = score(tl.load(at(row_start, src, winners)), peak, inverse_sum, SOFTMAX)
-        chosen = _choice_keys(weights, bias_ptr, biases, winners, None) + _ELIGIBLE
+        logits = tl.load(at(row_start, src, winners))
+        weights = score(logits, peak, inverse_sum, SOFTMAX)
+        chosen = _choice_keys(logits, weights, bias_ptr, biases, winners, None) + _ELIGIBLE
         exactly = _guessed_wrong(keys, chosen, k, PLACES)
     if exactly:
         winners = _expert_in(best_columns(keys.to(tl.uint64), k, PLACES), 0, EXPERTS)[0]

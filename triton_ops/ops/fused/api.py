@@ -115,11 +115,11 @@ def moe_route(
 
     Args:
         logits: Floats of shape (..., experts), with up to 1024 experts.
-        k: How many experts a token gets. Ties go to the lowest.
+        k: How many experts a token gets. With no bias they are those of the highest logits. Ties go to the lowest.
         score: "softmax" or "sigmoid" of the logits.
         bias: Floats of shape (experts,), added to the scores for choosing but not for weighing.
         groups: Divides the experts into so many equal runs.
-        top_groups: How many of the best groups a token may choose from.
+        top_groups: How many of the best groups a token may choose from. Set it whenever you set `groups`.
         group_top: A group ranks by the sum of so many of its best biased scores.
         normalize: Divides a token's weights by their sum.
         scale: A Python number that multiplies the weights.

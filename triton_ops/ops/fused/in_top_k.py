@@ -30,7 +30,12 @@ class InTopKCall(FusedCall):
     tensors = 2
 
     def __str__(self) -> str:
-        return call_line(self.op, self.predictions, self.k, {})
+        return call_line(
+            self.op,
+            self.predictions,
+            self.k,
+            {f"--ties {self.ties}": self.ties != "index", "--finite-only": self.finite_only},
+        )
 
     def results(self) -> list[TensorSpec]:
         check_has_rows(self.op, "predictions", self.predictions, REAL_DTYPES)

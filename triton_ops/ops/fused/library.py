@@ -1,5 +1,6 @@
 """The training ops as torch sees them: their schemas and their derivatives."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,7 +60,13 @@ def _keep_gradients(ctx: Any, grad: Tensor | None, *_: object) -> tuple[Tensor |
 
 
 def _remember_route(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    logits, _, scale, _, score, *_, normalize, ctx.has_scores, _ = inputs
+    logits, _, scale, k, score, *_, normalize, ctx.has_scores, _ = inputs
+    if normalize and logits.requires_grad and type(k) is int and k == 1:
+        warnings.warn(
+            "moe_route: with k=1 and normalize=True every weight is `scale`, so the weights give the logits no "
+            "gradient. Pass normalize=False to train the router through them",
+            stacklevel=1,  # so that it is shown once, wherever the calls are
+        )
     _, experts, scores, counts = output
     _save(ctx, (logits, experts), (scale, score, normalize), (experts, counts, *([] if ctx.has_scores else [scores])))
 

@@ -37,7 +37,7 @@ class TopkMaskCall(FusedCall):
     tensors, numbers = 1, 1
 
     def __str__(self) -> str:
-        return call_line(self.op, self.input, self.k, self.selection.ranking_options)
+        return call_line(self.op, self.input, self.k, self.selection.ranking_options | {"--keep-ties": self.keep_ties})
 
     @property
     def selection(self) -> TopkCall:

@@ -12,6 +12,7 @@ from triton_ops.kernels.fused.route_backward import route_backward_kernel
 from triton_ops.ops.checks import FLOAT_DTYPES, check_dtype
 from triton_ops.ops.fused.call import FusedCall, float32_bits
 from triton_ops.ops.fused.checks import check_has_rows
+from triton_ops.ops.sizes import can_be_equal
 from triton_ops.ops.tensors import buffer_of, rows_of
 from triton_ops.ops.topk.configs import Tile
 from triton_ops.runtime.device import WARP
@@ -47,6 +48,11 @@ class Tokens:
         return self.tile(threads, 1 if self.is_latency_bound else clamp(32 // slots, 1, 4))
 
 
+def usual_group_top(logits: TensorSpec, groups: int) -> int:
+    """What a call's line of text means when it leaves `--group-top` out."""
+    return 1 if logits.shape[-1:] == (groups,) else 2
+
+
 @dataclass(frozen=True)
 class RouteCall(FusedCall):
     """The scores and the counts are empty unless they are asked for."""
@@ -69,6 +75,11 @@ class RouteCall(FusedCall):
             f"--score {self.score}": self.score != "softmax",
             "--bias": self.bias is not None,
             f"--groups {self.groups} --top-groups {self.top_groups}": self.groups > 1,
+            f"--group-top {self.group_top}": self.groups > 1
+            and self.group_top != usual_group_top(self.logits, self.groups),
+            "--unnormalized": not self.normalize,
+            "--return-scores": self.return_scores,
+            "--return-counts": self.return_counts,
         }
         return call_line(self.op, self.logits, self.k, options)
 
@@ -78,7 +89,7 @@ class RouteCall(FusedCall):
         self._check_sizes(experts)
         if self.bias:
             check_dtype(self.op, "bias", self.bias.dtype, FLOAT_DTYPES)
-            if self.bias.shape != (experts,):
+            if len(self.bias.shape) != 1 or not can_be_equal(self.bias.shape[0], experts):
                 raise RuntimeError(f"{self.op}: bias has shape {list(self.bias.shape)}, but must have [{experts}]")
         return [
             contiguous((*tokens, self.k), torch.float32),
@@ -105,12 +116,14 @@ class RouteCall(FusedCall):
 
     def reference(self, *operands: Any) -> tuple[torch.Tensor, ...]:
         logits, bias, scale = operands
-        return self.results_from(reference.scores_of(logits, self.score), bias, scale)
+        return self.results_from(logits, reference.scores_of(logits, self.score), bias, scale)
 
-    def results_from(self, scores: torch.Tensor, bias: torch.Tensor | None, scale: float) -> tuple[torch.Tensor, ...]:
+    def results_from(
+        self, logits: torch.Tensor, scores: torch.Tensor, bias: torch.Tensor | None, scale: float
+    ) -> tuple[torch.Tensor, ...]:
         """The reference's, for these scores."""
         sizes = (self.k, self.groups, self.top_groups, self.group_top)
-        weights, experts = reference.route_scores(scores, bias, scale, *sizes, self.normalize)
+        weights, experts = reference.route_scores(logits, scores, bias, scale, *sizes, self.normalize)
         counts = experts.flatten().bincount(minlength=scores.shape[-1]) if self.return_counts else experts.new_empty(0)
         return weights, experts, scores if self.return_scores else scores.new_empty(0), counts
 

@@ -49,11 +49,16 @@ class Mask(_TrainingOp):
         return [0]  # the fill
 
     def ours(self, *inputs: Any) -> Results:
-        return (triton_ops.topk_mask(inputs[0], self.call.k, self.call.dim, fill=inputs[1], by=self.call.by),)
+        call, (input, fill) = self.call, inputs
+        return (triton_ops.topk_mask(input, call.k, call.dim, fill=fill, by=call.by, keep_ties=call.keep_ties),)
 
     def baseline(self, *inputs: Any) -> Results:
-        values, indices = self._selection.baseline(inputs[0])
-        return (torch.full_like(*inputs).scatter_(self.call.dim, indices, values),)
+        call, (input, fill) = self.call, inputs
+        values, indices = self._selection.baseline(input)
+        if call.keep_ties:
+            ranked, winners = (each.abs() if call.by == "abs" else each for each in (input, values))
+            return (input.masked_fill(ranked < winners.amin(call.dim, keepdim=True), fill),)
+        return (torch.full_like(input, fill).scatter_(call.dim, indices, values),)
 
 
 class InTopK(_TrainingOp):
@@ -63,12 +68,21 @@ class InTopK(_TrainingOp):
         return [data.borderline_targets(input, self.call.k)]
 
     def ours(self, *inputs: Any) -> Results:
-        predictions, targets = inputs
-        return (triton_ops.in_top_k(predictions, targets, self.call.k),)
+        call, (predictions, targets) = self.call, inputs
+        return (triton_ops.in_top_k(predictions, targets, call.k, ties=call.ties, finite_only=call.finite_only),)
 
     def baseline(self, *inputs: Any) -> Results:
-        predictions, targets = inputs
-        return ((predictions.topk(min(self.call.k, predictions.shape[-1])).indices == targets[..., None]).any(-1),)
+        call, (predictions, targets) = self.call, inputs
+        if call.ties == "index":
+            hits = (predictions.topk(min(call.k, predictions.shape[-1])).indices == targets[..., None]).any(-1)
+        else:
+            own = predictions.gather(-1, targets[..., None])
+            hits = (
+                (predictions > own).sum(-1) < call.k
+                if call.ties == "include"
+                else (predictions >= own).sum(-1) <= call.k
+            )
+        return (hits & predictions.isfinite().all(-1) if call.finite_only else hits,)
 
 
 class _Softmax(_TrainingOp):
@@ -111,7 +125,7 @@ class Route(_Softmax):
 
     def ours(self, *inputs: Any) -> Results:
         call, (logits, bias, scale) = self.call, inputs
-        return triton_ops.moe_route(
+        routing = triton_ops.moe_route(
             logits,
             call.k,
             score=call.score,
@@ -119,8 +133,17 @@ class Route(_Softmax):
             groups=call.groups,
             top_groups=call.top_groups,
             group_top=call.group_top,
+            normalize=call.normalize,
             scale=scale,
-        )[:2]
+            return_scores=call.return_scores,
+            return_counts=call.return_counts,
+        )
+        return self._asked_for(*routing)
+
+    def _asked_for(self, weights: Tensor, experts: Tensor, scores: Any, counts: Any) -> Results:
+        if self.call.return_counts:
+            return weights, experts, scores if self.call.return_scores else weights.new_empty(0), counts
+        return (weights, experts, scores) if self.call.return_scores else (weights, experts)
 
     def baseline(self, *inputs: Any) -> Results:
         call, (logits, bias, _) = self.call, inputs
@@ -134,11 +157,18 @@ class Route(_Softmax):
         weights, experts = choice.topk(call.k)
         if bias is not None or call.groups > 1:
             weights = scores.gather(-1, experts)
-        return weights / weights.sum(-1, keepdim=True), experts
+        counts = None
+        if call.return_counts:
+            counts = experts.new_zeros(logits.shape[-1]).scatter_add_(
+                0, experts.flatten(), torch.ones_like(experts).flatten()
+            )
+        return self._asked_for(
+            weights / weights.sum(-1, keepdim=True) if call.normalize else weights, experts, scores, counts
+        )
 
     def expected(self, *inputs: Any) -> Results:
         """The settled scores decide, and the reference's carry the gradient."""
         call, (logits, bias, scale) = self.call, inputs
         scores = reference.scores_of(logits, call.score)
         settled = verify.settled_scores(logits.detach(), call.score, call.groups) + (scores - scores.detach())
-        return call.results_from(settled, bias, scale)
+        return call.results_from(logits, settled, bias, scale)
