@@ -77,7 +77,7 @@ _EXACT = [
 ]
 # Not where gradients are summed: a cast shows the order of the sum, and the backward of torch 2.11's clamp fails.
 _UNSUMMED = [("ttt", _settled(torch.clamp))]
-_UNSUMMED += [("t", operator.methodcaller(name)) for name in ("float", "bfloat16", "half", "double")]
+_UNSUMMED += [("t", getattr(torch.Tensor, name)) for name in ("float", "bfloat16", "half", "double")]
 if ON_GPU:  # the CPU's vector loops for these are inexact, as is the interpreter's float64 fma
     _EXACT += [("tt", lambda a, b: a.add(b, alpha=3))]
     _EXACT += [("t", torch.sqrt), ("tn", lambda a, b: (a + 0.5) % b), ("tn", lambda a, b: (a + 0.5).fmod(b))]
@@ -115,4 +115,16 @@ def random_function(seed, arguments, length, summed=False):
             values.append(replaced.get(op, op)(*(values[at] for at in positions)))
         return [values[at] for at in outputs]
 
-    return lambda *arguments: run(arguments, {}), lambda *arguments: run(arguments, _ALONE)
+    # Written out, its trace is reused. As a loop over these steps it may be traced on every call.
+    names = [f"v{at}" for at in range(len(values))]
+    lines = [
+        f"def written({', '.join(names[: len(arguments)])}):",
+        f"{names[len(arguments)]}, {names[len(arguments) + 1]} = 2, -0.3",
+    ]
+    for number, (_, positions) in enumerate(steps):
+        lines.append(f"{names[number - length]} = op{number}({', '.join(names[at] for at in positions)})")
+    namespace = {f"op{number}": op for number, (op, _) in enumerate(steps)}
+    exec("\n    ".join([*lines, f"return [{', '.join(names[at] for at in outputs)}]"]), namespace)
+    return namespace["written"] if seed % 4 else lambda *arguments: run(arguments, {}), lambda *arguments: run(
+        arguments, _ALONE
+    )

@@ -206,7 +206,6 @@ def never_ends(x):
         (lambda x: torch.where(x > 0), "where with these arguments"),
         (lambda x: x if x > 0 else -x, r"a Python `if`.* Use torch\.where"),
         (lambda x: math.exp(x), r"math\.exp of a tensor\. Use torch"),
-        (lambda x, n=2: x * float(n), r"float\(\) or int\(\) of a number argument"),
         (lambda x: x.to("cpu"), "a cast to 'cpu'"),
         (lambda x: x + torch.ones(3), "a tensor that is no argument.* Pass it in"),
         (lambda x: torch.ones(3) * x, "a tensor that is no argument"),

@@ -10,6 +10,7 @@ from pointwise_support import ON_GPU, assert_like_torch, edge_values
 import triton_ops
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+pytestmark = pytest.mark.filterwarnings("ignore:fuse.*is traced again")
 each_seed = pytest.mark.parametrize("seed", range(64 if ON_GPU else 24))
 
 

@@ -175,3 +175,32 @@ def test_run_refuses_bad_files(script, monkeypatch, arguments, message):
     result = CliRunner().invoke(app, ["run", *arguments])
     assert (result.exit_code, message in result.output) == (2, True), result.output
     assert [path.read_text() for path in sorted(script.parent.glob("*.py"))] == before
+
+
+RECORDED = """
+import torch, triton_ops
+x, targets = torch.randn(4, 64), torch.zeros(4, dtype=torch.int64)
+x.topk(5, largest=False)
+triton_ops.moe_route(x, 2, groups=4, top_groups=2, group_top=1, normalize=False, return_scores=True, return_counts=True)
+triton_ops.topk_mask(x, 3, keep_ties=True)
+triton_ops.in_top_k(x, targets, 3, ties="exclude", finite_only=True)
+"""
+
+
+def test_run_records_cpu_calls_and_every_option_for_the_other_commands(tmp_path):
+    (script := tmp_path / "train.py").write_text(RECORDED)
+    result = run_python("-m", "triton_ops", "run", "--record", shapes := tmp_path / "shapes.txt", script)
+    assert result.returncode == 0, result.stderr
+    lines = shapes.read_text().splitlines()[1:]
+    assert [line.partition(" --dtype float32 ")[2] for line in lines] == [
+        "--smallest",
+        "--groups 4 --top-groups 2 --group-top 1 --unnormalized --return-scores --return-counts",
+        "--keep-ties",
+        "--ties exclude --finite-only",
+    ]
+    for line in lines:
+        assert CliRunner().invoke(app, ["explain", *line.split()]).output.splitlines()[0] == line
+    measured = CliRunner().invoke(
+        app, ["bench", "--from", str(shapes), "--backward", "--output", str(tmp_path / "results.json")]
+    )
+    assert measured.exit_code == 0, measured.output

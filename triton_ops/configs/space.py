@@ -39,6 +39,7 @@ class Space:
     key_of: Callable[[Any], Key]  # of a problem
     objection: Callable[[Any, Any], str | None]  # why a config is illegal for a problem, if it is
     plan: Callable[[Any, Any], Any]  # of a problem, by a config or with None by the heuristic
+    outline: Callable[[tuple[int, ...], int, str], Key | None]  # see `keys.py`
     may_borrow: Callable[[Any, Any], bool] = lambda config, problem: True  # a neighbour's legal config
     lender: tuple[str, "Space"] | None = None  # an op with the same keys and configs, whose entries also serve
 

@@ -11,8 +11,9 @@ import torch
 
 from triton_ops.ops.checks import REAL_DTYPES
 from triton_ops.ops.dispatch import untraced
+from triton_ops.ops.memory import check_memory, is_plain
 from triton_ops.ops.topk.api import write_out
-from triton_ops.ops.topk.eager import topk_eager
+from triton_ops.ops.topk.eager import prepare, topk_eager
 from triton_ops.runtime.device import INTERPRETED
 
 _switching = threading.Lock()
@@ -47,14 +48,40 @@ def _switch(on: bool) -> ExitStack:
 
 
 def _override() -> torch.library.Library:
+    return _replace_kernels(["CUDA"] * torch.backends.cuda.is_built() + ["CPU"] * INTERPRETED, _topk)
+
+
+@functools.cache
+def listen_on_cpu() -> torch.library.Library:
+    """Lets `record_shapes` hear of `torch.topk` on CPU tensors, for good. torch's own kernel still computes it."""
+    return _replace_kernels(["CPU"] * (not INTERPRETED), _topk_overheard)
+
+
+def _replace_kernels(keys: list[str], replacement: Callable[..., Any]) -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
-    for key in ["CUDA"] * torch.backends.cuda.is_built() + ["CPU"] * INTERPRETED:
+    for key in keys:
         for name in ("topk", "topk.values"):
-            kernel = functools.partial(_topk, torch.library.get_kernel(f"aten::{name}", key).call_boxed)
+            kernel = functools.partial(replacement, torch.library.get_kernel(f"aten::{name}", key).call_boxed)
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 library.impl(name, kernel, key, with_keyset=True, allow_override=True)
     return library
+
+
+@untraced
+def _topk_overheard(
+    original: Callable[..., Any],
+    keyset: Any,
+    input: torch.Tensor,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    **out: torch.Tensor,
+) -> Any:
+    if _is_ours(input.shape, input.dtype, k, dim, sorted) and is_plain(input):
+        prepare(input, k, dim, largest, sorted)
+    return original(keyset, input, k, dim, largest, sorted, **out)
 
 
 @untraced
@@ -71,6 +98,7 @@ def _topk(
     """A bad call goes to the `original` too, so that it raises torch's own error."""
     if not _is_ours(input.shape, input.dtype, k, dim, sorted) or (out and not _suits(input, **out)):
         return original(keyset, input, k, dim, largest, sorted, **out)
+    check_memory("topk", ("input", *out), (input, *out.values()))
     result = topk_eager(input, k, dim, largest, sorted)
     return write_out(result, (out["values"], out["indices"])) if out else result
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from triton_ops.configs.notation import dtype_name
+from triton_ops.ops.memory import PLAIN_TYPES
+from triton_ops.ops.symbol import Symbol
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -56,11 +58,9 @@ def check_choice(function: str, name: str, value: object, choices: Sequence[str]
 
 
 def check_tensor(function: str, name: str, value: object) -> None:
+    if type(value) not in PLAIN_TYPES and isinstance(value, Symbol | torch.fx.Proxy):
+        raise NotImplementedError(f"fuse does not support {function}, nor does torch.fx. Do it outside the function")
     if not isinstance(value, torch.Tensor):
-        if isinstance(value, torch.fx.Proxy):
-            raise NotImplementedError(
-                f"fuse does not support {function}, nor does torch.fx. Do it outside the function"
-            )
         raise TypeError(f"{function}: {name} must be a Tensor, not {type(value).__name__}")
     check_dense(function, name, value)
 

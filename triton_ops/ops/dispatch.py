@@ -1,5 +1,8 @@
 """The ways into an op. torch's dispatcher costs more than a small launch, so a call takes it only when it must."""
 
+import functools
+import hashlib
+import pathlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -10,17 +13,31 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch._C._functorch import TransformType, get_interpreter_stack
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
+from triton_ops.ops.memory import PLAIN_TYPES
 
 # For what compiled code may reach after a graph break. Unlike `torch.compiler.disable`, it imports Dynamo late.
 untraced = _disable_dynamo
 
 # Takes a registered op's name and its arguments. `triton_ops.integrations` sets it, as imports point the other way.
 on_dtensors: Callable[..., Any]
+
+
+def mark_cacheable(function: Callable[..., Any]) -> None:
+    """Lets AOTAutograd cache a graph that calls `function`, whose arguments must determine all that it does."""
+    from torch._inductor import config
+
+    config.unsafe_marked_cacheable_functions[f"{function.__module__}.{function.__name__}"] = _source_digest()
+
+
+@functools.cache
+def _source_digest() -> str:
+    files = sorted(pathlib.Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 def has_dtensor(operands: Iterable[Any]) -> bool:
@@ -41,18 +58,18 @@ def is_observed() -> bool:
     )
 
 
-def is_plain(value: Any) -> bool:
-    """Whether this is a tensor whose memory holds its values, as that of a subclass or a negated view may not."""
-    return type(value) in PLAIN_TYPES and not value.is_neg()
-
-
 def needs_autograd(tensor: torch.Tensor) -> bool:
     return (tensor.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
 
 
 def is_transforming() -> bool:
     """Whether `torch.func` or forward-mode autograd is at work. A registered op's own autograd supports neither."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return (_are_functorch_transforms_active() and not _is_functionalizing()) or forward_ad._current_level >= 0
+
+
+def _is_functionalizing() -> bool:
+    """That transform takes a registered op, and no `autograd.Function`."""
+    return any(each.key() == TransformType.Functionalize for each in get_interpreter_stack())
 
 
 class Entries(NamedTuple):

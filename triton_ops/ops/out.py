@@ -5,10 +5,14 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from triton_ops.ops.memory import check_memory
+
 
 def check_writable(function: str, name: str, out: torch.Tensor, device: torch.device) -> None:
     if out.device != device:
         raise RuntimeError(f"{function}: {name} must be on {device} like the input, but it is on {out.device}")
+    if not torch.compiler.is_compiling():
+        check_memory(function, [name], [out])
     strides = out.stride()
     if 0 in strides and out.numel() > 0 and any(out.size(d) > 1 and strides[d] == 0 for d in range(out.ndim)):
         raise RuntimeError(f"{function}: {name} is expanded, so several of its elements share one memory location")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from triton_ops.integrations.dtensor import elementwise, log_softmax, selection
+from triton_ops.ops.dispatch import mark_cacheable
 
 # By the name of the registered op, whose arguments each takes.
 _BY_OP: dict[str, Callable[..., Any]] = {
@@ -23,6 +24,17 @@ _BY_OP: dict[str, Callable[..., Any]] = {
 }
 
 
-@torch.compiler.allow_in_graph  # the compiler runs it on fake tensors, and records the local ops and the collectives
 def run(op: str, *arguments: Any) -> Any:
+    return _run_on_rank(op, _rank_in_graph() if torch.compiler.is_dynamo_compiling() else None, *arguments)
+
+
+@torch.compiler.assume_constant_result
+def _rank_in_graph() -> tuple[int, int]:
+    """Ranks share AOTAutograd's cache, and each has its own offsets and groups built into its graph."""
+    mark_cacheable(_run_on_rank)
+    return torch.distributed.get_rank(), torch.distributed.get_world_size()
+
+
+@torch.compiler.allow_in_graph  # the compiler runs it on fake tensors, and records the local ops and the collectives
+def _run_on_rank(op: str, rank: tuple[int, int] | None, *arguments: Any) -> Any:
     return _BY_OP[op](*arguments)

@@ -65,10 +65,7 @@ def _by_reference(program: Program, results: Sequence[Inferred]) -> Run:
     @torch.no_grad()
     def run(operands: Sequence[Any]) -> Sequence[torch.Tensor]:
         check_numbers(operands)
-        values = dict(zip(program.operands, operands, strict=True))
-        for name, step in program.steps.items():
-            values[name] = reference.pointwise(step.op, *step.arguments_from(values))
-        pairs = zip(program.results, results, strict=True)
-        return tuple(with_strides(values[name], layout.strides) for name, (_, layout) in pairs)
+        pairs = zip(program.evaluate(operands, reference.pointwise), results, strict=True)
+        return tuple(with_strides(tensor, layout.strides) for tensor, (_, layout) in pairs)
 
     return run

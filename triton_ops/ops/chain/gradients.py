@@ -116,9 +116,10 @@ def _apply(edge: _Edge, factor: Any, values: Mapping[str, Any]) -> Any:
 def _unmasked(grad: Any, chosen: Any) -> _Gradient:
     """Takes `where(condition, grad, 0)` apart. A plain 0 would not survive: 0 times an infinite derivative is NaN."""
     node = grad.node
-    if node.op != "call_method" or node.target != "where" or 0 not in node.args[1:]:
+    if node.target != "where" or 0 not in node.arguments[1:]:
         return _Gradient(grad, chosen)
-    is_reversed = node.args[1] == 0
-    condition, inner = (TensorSymbol(each, grad.tracer) for each in (node.args[0], node.args[1 + is_reversed]))
-    condition = condition.logical_not() if is_reversed else condition.bool()
-    return _Gradient(inner, condition if chosen is None else chosen & condition)
+    is_reversed = node.arguments[1] == 0
+    parts = node.arguments[0], node.arguments[1 + is_reversed]
+    condition, inner = (TensorSymbol(each, grad.tracer, needs_gradient=False) for each in parts)
+    taken = condition.logical_not() if is_reversed else condition.bool()
+    return _Gradient(inner, taken if chosen is None else chosen & taken)

@@ -12,9 +12,12 @@ from triton_ops.ops.chain.chain import Chain
 from triton_ops.ops.chain.eager import Run, prepare
 from triton_ops.ops.chain.gradients import Derivatives
 from triton_ops.ops.chain.program import Program, infer_results, parse
-from triton_ops.ops.dispatch import has_dtensor, is_observed, is_plain, is_transforming, untraced
+from triton_ops.ops.chain.tracing import may_need_gradient
+from triton_ops.ops.dispatch import has_dtensor, is_observed, is_transforming, untraced
+from triton_ops.ops.memory import check_memory, is_plain
 from triton_ops.ops.pointwise.calling import EACH_OP
 from triton_ops.ops.pointwise.inference import signature_of
+from triton_ops.ops.sizes import is_same_shape
 
 _NAME = "triton_ops::fuse"
 
@@ -28,7 +31,7 @@ def bind(program: Program, operands: Sequence[Any]) -> Run:
     count = program.tensor_count
 
     def through_op(operands: Sequence[Any]) -> Sequence[torch.Tensor]:
-        return tuple(torch.ops.triton_ops.fuse.default(program.text, list(operands[:count]), list(operands[count:])))
+        return tuple(torch.ops.triton_ops.fuse.default(*_packed(program, operands)))
 
     is_direct = not is_observed() and all(map(is_plain, operands[:count]))
     if not is_direct and (torch.compiler.is_compiling() or not is_transforming()):
@@ -38,6 +41,19 @@ def bind(program: Program, operands: Sequence[Any]) -> Run:
         return run
     apply = _Transformable.apply if is_transforming() else _Differentiable.apply
     return lambda operands: apply(tape, run, *operands)
+
+
+def _packed(program: Program, operands: Sequence[Any]) -> tuple[str, list[torch.Tensor], list[Any]]:
+    """The registered op's arguments. `torch.export.save` takes only a list of numbers of one type, and no empty one."""
+    if torch.compiler.is_exporting():
+        program, operands = program.with_constant_numbers(operands)
+    count = program.tensor_count
+    return program.text, list(operands[:count]), list(operands[count:]) or [0]
+
+
+def _unpacked(text: str, tensors: list[torch.Tensor], numbers: list[Any]) -> tuple[Program, Sequence[Any]]:
+    program = parse(text)
+    return program, (*tensors, *numbers)[: len(program.operands)]
 
 
 _derivatives = functools.lru_cache(maxsize=4096)(Derivatives)
@@ -60,10 +76,7 @@ class _Tape:
 
     def __init__(self, program: Program, operands: Sequence[Any]) -> None:
         tensors = dict(zip(program.operands[: program.tensor_count], operands, strict=False))
-        # Forward mode and `torch.func` do not say which operands they differentiate.
-        wanted = [
-            name for name, x in tensors.items() if x.requires_grad or (is_transforming() and x.is_floating_point())
-        ]
+        wanted = [name for name, x in tensors.items() if may_need_gradient(x)]
         self.derivatives = _derivatives(program, frozenset(wanted))
         self._shapes = {name: x.shape for name, x in tensors.items()}
         self._needed = [program.operands.index(name) for name in self.derivatives.needed_operands]
@@ -86,9 +99,9 @@ class _Tape:
         kept = dict(zip(self._tensors + self._numbers, (*ctx.saved_tensors, *ctx.numbers), strict=True))
         known, totals = [kept[at] for at in self._needed], [None] * len(self.derivatives.program.operands)
         while (shape := next((grad.shape for grad in grads if grad is not None), None)) is not None:
-            alike = [grad if grad is not None and grad.shape == shape else None for grad in grads]
+            alike = [grad if grad is not None and is_same_shape(grad.shape, shape) else None for grad in grads]
             grads = [grad if taken is None else None for grad, taken in zip(grads, alike, strict=True)]
-            broadcast = tuple([name for name, each in self._shapes.items() if each != shape])
+            broadcast = tuple([name for name, each in self._shapes.items() if not is_same_shape(each, shape)])
             terms = _backward_chain(self.derivatives, broadcast).call((*known, *alike))
             totals[: len(self._shapes)] = map(_sum, totals, terms, self._shapes.values())
         return totals
@@ -134,12 +147,20 @@ class _Transformable(_Differentiable):
 
 
 def _run(text: str, tensors: list[torch.Tensor], numbers: list[float]) -> list[torch.Tensor]:
-    operands = (*tensors, *numbers)
-    return list(prepare(parse(text), operands)(operands))
+    program, operands = _unpacked(text, tensors, numbers)
+    check_memory(program.function, program.operands, tensors)
+    return list(prepare(program, operands)(operands))
+
+
+def _run_in_steps(text: str, tensors: list[torch.Tensor], numbers: list[float]) -> list[torch.Tensor]:
+    """For the batches of `is_grads_batched`. torch loops over those for any op but one that takes a list."""
+    program, operands = _unpacked(text, tensors, numbers)
+    return program.evaluate(operands, lambda op, *arguments: getattr(EACH_OP, op)(*arguments))
 
 
 def _fake(text: str, tensors: list[torch.Tensor], numbers: list[Any]) -> list[torch.Tensor]:
-    return [each.result.empty() for each in infer_results(parse(text), [*map(signature_of, (*tensors, *numbers))])]
+    program, operands = _unpacked(text, tensors, numbers)
+    return [each.result.empty() for each in infer_results(program, [*map(signature_of, operands)])]
 
 
 def _vmap(info: Any, dims: Sequence[Any], text: str, tensors: list[torch.Tensor], numbers: list[Any]) -> Batched:
@@ -165,15 +186,14 @@ def _fills_with(operands: set[str], program: Program) -> bool:
 
 
 def _remember(ctx: Any, inputs: Sequence[Any], output: list[torch.Tensor]) -> None:
-    text, tensors, numbers = inputs
-    _Tape(parse(text), tensors).remember(ctx, (*tensors, *numbers), output)
+    program, operands = _unpacked(*inputs)
+    _Tape(program, operands).remember(ctx, operands, output)
+    ctx.has_numbers = bool(inputs[2])
 
 
 def _backward(ctx: Any, grads: list[torch.Tensor | None]) -> tuple[Any, ...]:
-    program = ctx.tape.derivatives.program
-    gradients = list(ctx.tape.backward(ctx, grads))
-    # To torch, an empty list is one of tensors.
-    return None, gradients[: program.tensor_count], None if gradients[program.tensor_count :] else []
+    gradients = ctx.tape.backward(ctx, grads)[: ctx.tape.derivatives.program.tensor_count]
+    return None, list(gradients), None if ctx.has_numbers else []  # to torch, an empty list is one of tensors
 
 
 torch.library.define(
@@ -182,6 +202,7 @@ torch.library.define(
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
 )
 torch.library.impl(_NAME, "default", _run)
+torch.library.impl(_NAME, "Batched", _run_in_steps)
 torch.library.register_fake(_NAME, _fake)
 torch.library.register_vmap(_NAME, _vmap)
 torch.library.register_autograd(_NAME, _backward, setup_context=_remember)

@@ -2,13 +2,14 @@
 
 import functools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from triton_ops.configs.notation import dtype_name
+from triton_ops.ops.checks import NUMBER_TYPES
 from triton_ops.ops.pointwise.inference import Inferred, Layout, Signature, Source, infer, tier_of
 from triton_ops.ops.pointwise.table import STEPS
 from triton_ops.ops.pointwise.values import Literal
@@ -67,6 +68,21 @@ class Program:
         steps, dtypes = ({name: each[name] for name in each if name in needed} for each in (self.steps, self.dtypes))
         operands = [name for name in self.operands if name in needed]
         return parse(Program(self.function, operands, steps, results, dtypes).text)  # type: ignore[arg-type]
+
+    def with_constant_numbers(self, operands: Sequence[Any]) -> tuple["Program", list[Any]]:
+        """The program with these Python numbers built in, and the operands that it still takes."""
+        named = dict(zip(self.operands, operands, strict=True))
+        others = {name: each for name, each in named.items() if type(each) not in NUMBER_TYPES}
+        arguments = named | {name: name for name in (*others, *self.steps)}
+        steps = {name: Instruction(step.op, step.arguments_from(arguments)) for name, step in self.steps.items()}
+        return replace(self, operands=list(others), steps=steps), list(others.values())
+
+    def evaluate(self, operands: Sequence[Any], run_step: Callable[..., Any]) -> list[Any]:
+        """The results, a step at a time. `run_step` takes the name of an op and its operands."""
+        values = dict(zip(self.operands, operands, strict=True))
+        for name, step in self.steps.items():
+            values[name] = run_step(step.op, *step.arguments_from(values))
+        return [values[name] for name in self.results]
 
 
 @functools.lru_cache(maxsize=4096)

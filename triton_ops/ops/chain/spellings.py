@@ -1,9 +1,11 @@
 """Python's operators, and torch's functions and methods, as elementwise ops. Parameters have torch's names."""
 
+import contextlib
+import contextvars
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -33,27 +35,44 @@ OPERATORS: dict[Callable[..., Any], str] = {
 }
 
 
+# Another library's op may have the name of one of torch's.
+_KNOWN_MODULES = ("_operator", "torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._ops.aten")
+
+_refusals: contextvars.ContextVar[list[Exception]] = contextvars.ContextVar("refusals")
+
+
 def refuse(what: str, advice: str = _OUTSIDE) -> NoReturn:
-    raise NotImplementedError(f"fuse does not support {what}. {advice}")
+    error = NotImplementedError(f"fuse does not support {what}. {advice}")
+    _refusals.get([]).append(error)
+    raise error
 
 
-def is_spelling(name: str) -> bool:
-    return name.removesuffix("_") in _SPELLINGS
+@contextlib.contextmanager
+def no_refusal_ignored() -> Iterator[None]:
+    """A function that catches one would go on by a way that it does not take in eager torch."""
+    token = _refusals.set([])
+    try:
+        yield
+        if _refusals.get():
+            raise _refusals.get()[0]
+    finally:
+        _refusals.reset(token)
 
 
 def apply_spelling(target: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """`target` is an operator, a torch function or the name of a method."""
     name = target if isinstance(target, str) else OPERATORS.get(target, target.__name__)
-    if target is operator.getitem:
-        refuse("indexing")
-    if getattr(target, "__module__", None) == "math":
+    module = "torch" if isinstance(target, str) else getattr(target, "__module__", None)
+    if module == "math":
         refuse(f"math.{name} of a tensor", "Use torch's function")
-    if not is_spelling(name):
-        refuse(name)
+    if name == "custom_function_call":
+        refuse(f"the autograd.Function {arguments[0].__name__} under torch.func")
+    if name.removesuffix("_") not in SPELLED_NAMES or module not in _KNOWN_MODULES:
+        refuse(str(target) if isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket) else name)
     if target in OPERATORS and not is_tensor(arguments[0]):
         return _reflected(name, *arguments)
     if target == "where":
-        return _checked(name, lambda self, condition, other: api.where(condition, self, other), arguments, keywords)
+        return _checked(name, _where_method, arguments, keywords)
     keywords = dict(keywords)
     in_place = keywords.pop("inplace", False) or name.endswith("_")
     result = _checked(name, _SPELLINGS[name.removesuffix("_")], arguments, keywords)
@@ -61,11 +80,22 @@ def apply_spelling(target: Any, arguments: Sequence[Any], keywords: Mapping[str,
 
 
 def _checked(name: str, spelling: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    try:
-        inspect.signature(spelling).bind(*arguments, **keywords)
-    except TypeError as error:
-        refuse(f"{name} with these arguments ({error})")
+    if mismatch := _mismatch(spelling, len(arguments), tuple(keywords)):
+        refuse(f"{name} with these arguments ({mismatch})")
     return spelling(*arguments, **keywords)
+
+
+@functools.lru_cache(maxsize=1024)
+def _mismatch(spelling: Callable[..., Any], positional: int, keywords: Sequence[str]) -> str | None:
+    try:
+        inspect.signature(spelling).bind(*range(positional), **dict.fromkeys(keywords))
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+def _where_method(self: Any, condition: Any, other: Any) -> Any:
+    return api.where(condition, self, other)
 
 
 def _reflected(name: str, number: Any, tensor: Any) -> Any:
@@ -113,7 +143,7 @@ def _bitwise_not(input: Any) -> Any:
 
 def _detach(input: Any) -> Any:
     result = EACH_OP.detach(input)
-    input.is_shared = result.is_shared = True
+    input.is_aliased = result.is_aliased = True
     return result
 
 
@@ -177,3 +207,4 @@ _ALIASES = {
     "type_as": "to",
 }
 _SPELLINGS |= {alias: _SPELLINGS[name] for alias, name in _ALIASES.items()}
+SPELLED_NAMES = frozenset(_SPELLINGS)

@@ -1,118 +1,183 @@
-"""Runs a function on symbols, and records what it does as an fx graph of three kinds of node.
+"""Runs a function on symbols, and records what it does: the kernel's steps, and the host's work, such as `1 - eps`."""
 
-- `placeholder`: an argument.
-- `call_method`, with the name of an op: a step of the kernel.
-- `call_function`: work for the host on every call, such as `1 - eps`.
-"""
-
+import collections
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch import fx
+from torch.autograd import forward_ad
 
-from triton_ops.ops.chain.spellings import apply_spelling, refuse
-from triton_ops.ops.chain.symbols import NumberSymbol, Symbol, TensorSymbol, symbols_accepted
-from triton_ops.ops.checks import ELEMENTWISE_DTYPES, as_operand, check_dtype
+from triton_ops.ops.chain.spellings import apply_spelling, no_refusal_ignored, refuse
+from triton_ops.ops.chain.symbols import Node, NumberSymbol, TensorSymbol
+from triton_ops.ops.checks import ELEMENTWISE_DTYPES, NUMBER_TYPES, as_operand, check_dtype
+from triton_ops.ops.dispatch import is_transforming
 from triton_ops.ops.pointwise.calling import call
+from triton_ops.ops.pointwise.derivatives import DERIVATIVES
 from triton_ops.ops.pointwise.inference import Layout, Signature, common_device, infer, signature_of
 from triton_ops.ops.pointwise.table import STEPS, Op
+from triton_ops.ops.symbol import Symbol
 
 
-class Tracer(fx.proxy.GraphAppendingTracer):
-    def __init__(self, max_nodes: float) -> None:
-        super().__init__(fx.Graph())
-        self._max_nodes, self._had_grad, self._device = max_nodes, torch.is_grad_enabled(), torch.device("cpu")
+class Tracer:
+    """A trace that is `reused` gives the function symbols for its numbers too, and builds constants into the kernel.
+
+    Any other serves one call. The function gets its numbers as they are, and all numbers reach the kernel as
+    arguments, because any of them may differ in the next call.
+    """
+
+    def __init__(self, max_nodes: float, reused: bool = True) -> None:
+        self.nodes: list[Node] = []
+        self.is_reused = reused
+        self._room, self._max_nodes, self._names = max_nodes, max_nodes, collections.Counter[str]()
+        self._had_grad, self._device, self._is_over = torch.is_grad_enabled(), torch.device("cpu"), False
+        self._has_tangents = forward_ad._current_level >= 0 and forward_ad._is_fwd_grad_enabled()
 
     def run(self, function: Callable[..., Any], named: Sequence[tuple[str, Any]], keywords: Sequence[str]) -> Any:
         """The function's results for these arguments, of which the last are passed by `keywords`."""
-        symbols = [self._placeholder(name, value) for name, value in named]
-        tensors = {each.node.name: each.layout for each in symbols if isinstance(each, TensorSymbol)}
-        self._device = common_device("fuse", tensors)
+        symbols = [self._argument(name, value) for name, value in named]
+        self._device = common_device("fuse", {node.name: node.layout for node in self.nodes if node.layout})
+        if not self.is_reused:  # so that `a is b` holds where it would
+            by_identity = {id(value): symbol for (_, value), symbol in zip(named, symbols, strict=True)}
+            symbols = [by_identity[id(value)] for _, value in named]
         count = len(symbols) - len(keywords)
         passed = dict(zip(keywords, symbols[count:], strict=True))
-        for name, default in _unused_defaults(function, count, keywords).items():
-            passed[name] = self._on_host(type(default), [default])  # so that passing another value compiles nothing
-        with symbols_accepted(function):
-            return function(*symbols[:count], **passed)
+        for name, default in _unused_defaults(function, count, keywords).items() if self.is_reused else ():
+            passed[name] = self._passed(default)  # so that passing another value compiles nothing
+        try:
+            with no_refusal_ignored():
+                return function(*symbols[:count], **passed)
+        finally:
+            self._is_over = True
 
-    def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> Any:
-        """Everything that is done to a symbol ends here."""
-        if target is call:
-            return self._step(*args)
-        is_python = getattr(target, "__module__", None) in ("_operator", "math")
-        if is_python and not any(isinstance(each, TensorSymbol | torch.Tensor) for each in args):
-            return self._on_host(functools.partial(target, **kwargs) if kwargs else target, args)
-        return apply_spelling(target, [self.checked(each) for each in args], kwargs)
+    def apply(self, target: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """`target` is an operator, a function or the name of a method."""
+        self._check_not_over()
+        is_python = getattr(target, "__module__", None) in ("_operator", "math", "builtins")
+        if not is_python or any(isinstance(each, torch.Tensor) for each in arguments):
+            return apply_spelling(target, [self.checked(each) for each in arguments], keywords)
+        if keywords:
+            names, count, function = tuple(keywords), len(arguments), target
+            target = lambda *given: function(*given[:count], **dict(zip(names, given[count:], strict=True)))  # noqa: E731
+        node = self._on_host(target, (*arguments, *keywords.values()))
+        if signature_of(node.example) in NUMBER_TYPES or isinstance(node.example, np.number | np.bool_):
+            return NumberSymbol(node, self)
+        node.is_guard = True
+        return node.example
 
-    def guard(self, outcome_of: Callable[[Any], Any], number: NumberSymbol) -> Any:
-        node = self._on_host(outcome_of, [number]).node
-        node.meta["required"] = node.meta["example"]
-        return node.meta["example"]
+    def guard(self, outcome_of: Callable[..., Any], *arguments: Any) -> Any:
+        if self._is_over:  # a number that the function kept
+            return outcome_of(*map(_example, arguments))
+        node = self._on_host(outcome_of, arguments)
+        node.is_guard = True
+        return node.example
+
+    def step(self, op: Op, operands: Sequence[Any], out: Any = None) -> TensorSymbol:
+        self._check_not_over()
+        if out is not None:
+            refuse(f"out= in {op.function}", "Return the result")
+        operands = [self._operand(op, name, each) for name, each in zip(op.operands, operands, strict=True)]
+        result = _result_of(op, torch.get_default_dtype(), *map(_signature, operands))
+        if op.function == "select":  # the backward pass looks for `where`
+            condition = self.step(STEPS[op.name.removeprefix("select_")], operands[:2])
+            return self.step(STEPS["where"], [condition, *operands[2:]])
+        # Eager torch computes on the CPU with what comes from 0-d CPU tensors alone.
+        target = op.name if result.device == self._device else lambda *values: call(op, values)
+        node = self._add(Node(op.function, target, [*map(_node_of, operands)], result))
+        symbol = TensorSymbol(node, self, result.dtype.is_floating_point and self._passes_gradient(op, operands))
+        return self.step(STEPS["detach"], [symbol]) if self.is_without_grad() and op.name != "detach" else symbol
 
     def is_without_grad(self) -> bool:
         return self._had_grad and not torch.is_grad_enabled()
 
     def checked(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) or (isinstance(value, Symbol) and value.tracer is not self):
+        if value.tracer is not self if isinstance(value, Symbol) else isinstance(value, torch.Tensor):
             refuse("a tensor that is no argument of the function", "Pass it in, or write a constant as a Python number")
+        if isinstance(value, TensorSymbol) and value.needs_gradient | self._had_grad:
+            value.check_history()
         return value
 
-    def _placeholder(self, name: str, value: Any) -> Any:
-        node = self.graph.placeholder(name)
+    def _check_not_over(self) -> None:
+        if self._is_over:
+            refuse("using a value that a function kept from an earlier call", "Return it from the function")
+
+    def _passes_gradient(self, op: Op, operands: Sequence[Any]) -> bool:
+        """Refuses where the program, which is differentiated whole or not at all, would differ from eager torch."""
+        pairs, formulas = zip(op.operands, operands, strict=True), DERIVATIVES.get(op.name, ())
+        if not any(name in formulas and isinstance(x, TensorSymbol) and x.needs_gradient for name, x in pairs):
+            return False
+        if self._has_tangents:
+            if self.is_without_grad() or not forward_ad._is_fwd_grad_enabled():
+                refuse("no_grad or an autograd.Function under forward-mode differentiation", "Use detach")
+            return True
+        if torch.is_grad_enabled() and not self._had_grad:
+            refuse("enable_grad in a call that records no gradient", "Put it around the call")
+        return torch.is_grad_enabled()
+
+    def _argument(self, name: str, value: Any) -> Any:
         signature = signature_of(value)
-        if isinstance(signature, Layout):
-            check_dtype("fuse", name, signature.dtype, ELEMENTWISE_DTYPES)
-            rank = min(len(signature.shape), 1)  # all that a dtype can depend on
-            symbol = self._tensor(node, signature._replace(shape=(1,) * rank, strides=(1,) * rank))
-            symbol.is_shared = True
-            return symbol
-        node.meta["example"] = value
-        return NumberSymbol(node, self) if signature in (bool, int, float) else value
+        if not isinstance(signature, Layout):
+            node = self._add(Node(name, example=value))
+            is_number = signature in NUMBER_TYPES or isinstance(value, int | float | np.number)
+            return NumberSymbol(node, self) if is_number and self.is_reused else value
+        check_dtype("fuse", name, signature.dtype, ELEMENTWISE_DTYPES)
+        rank = min(len(signature.shape), 1)  # all that a dtype can depend on
+        node = self._add(Node(name, layout=signature._replace(shape=(1,) * rank, strides=(1,) * rank)))
+        symbol = TensorSymbol(node, self, may_need_gradient(value))
+        symbol.is_aliased = True
+        return symbol
 
-    def _tensor(self, node: fx.Node, layout: Layout) -> TensorSymbol:
-        node.meta["layout"] = layout
-        return TensorSymbol(node, self)
+    def _operand(self, op: Op, name: str, value: Any) -> Any:
+        if isinstance(self.checked(value), TensorSymbol):
+            return value
+        number = as_operand(op.function, name, _example(value))
+        if not isinstance(value, NumberSymbol):
+            return number if self.is_reused and type(number) in NUMBER_TYPES else self._passed(number)
+        is_converted = type(number) is not type(value.node.example)
+        return NumberSymbol(self._on_host(type(number), [value]), self) if is_converted else value
 
-    def _node(self, kind: str, target: Any, arguments: Sequence[Any], name: str) -> fx.Node:
-        if len(self.graph.nodes) >= self._max_nodes:
+    def _passed(self, number: Any) -> NumberSymbol:
+        """As an argument of the kernel, where a constant would be compiled in."""
+        self._room += 1
+        return NumberSymbol(self._add(Node("number", lambda: number, example=number)), self)
+
+    def _on_host(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Node:
+        example = function(*map(_example, arguments))
+        return self._add(Node("number", function, [*map(_node_of, arguments)], example=example))
+
+    def _add(self, node: Node) -> Node:
+        if len(self.nodes) >= self._room:
             refuse(f"more than {self._max_nodes} arguments and operations", "Split the function")
-        arguments = tuple(each.node if isinstance(each, Symbol) else each for each in arguments)
-        return self.graph.create_node(kind, target, arguments, name=name)
-
-    def _on_host(self, function: Callable[..., Any], arguments: Sequence[Any]) -> NumberSymbol:
-        example = function(*(each.example if isinstance(each, NumberSymbol) else each for each in arguments))
-        node = self._node("call_function", function, arguments, "number")
-        node.meta["example"] = example
-        return NumberSymbol(node, self)
-
-    def _step(self, op: Op, operands: Sequence[Any], out: Any = None) -> TensorSymbol:
-        if out is not None:
-            refuse(f"out= in {op.function}", "Return the result")
-        named = zip(op.operands, map(self.checked, operands), strict=True)
-        operands = [each if isinstance(each, Symbol) else as_operand(op.function, name, each) for name, each in named]
-        result = infer(
-            op, [_signature(op, name, each) for name, each in zip(op.operands, operands, strict=True)]
-        ).result
-        if op.function == "select":  # the backward pass looks for `where`
-            condition = self._step(STEPS[op.name.removeprefix("select_")], operands[:2])
-            return self._step(STEPS["where"], [condition, *operands[2:]])
-        if result.device == self._device:
-            node = self._node("call_method", op.name, operands, op.function)
-        else:  # on 0-d CPU tensors alone, which eager torch also computes with on the CPU
-            node = self._node("call_function", lambda *values: call(op, values), operands, op.function)
-        symbol = self._tensor(node, result)
-        return self._step(STEPS["detach"], [symbol]) if self.is_without_grad() and op.name != "detach" else symbol
+        self._names[node.name] += 1
+        if self._names[node.name] > 1:
+            node.name += f".{self._names[node.name]}"  # no argument has a dot in its name
+        self.nodes.append(node)
+        return node
 
 
-def _signature(op: Op, name: str, operand: Any) -> Signature:
-    if isinstance(operand, TensorSymbol):
-        return operand.layout
-    return signature_of(
-        as_operand(op.function, name, operand.example if isinstance(operand, NumberSymbol) else operand)
-    )
+def may_need_gradient(tensor: torch.Tensor) -> bool:
+    """Forward mode and `torch.func` do not say which tensors they differentiate."""
+    return tensor.requires_grad or (is_transforming() and tensor.is_floating_point())
+
+
+@functools.lru_cache(maxsize=4096)
+def _result_of(op: Op, default_dtype: torch.dtype, *signatures: Signature) -> Layout:
+    result = infer(op, signatures).result
+    return result._replace(strides=tuple(result.strides))
+
+
+def _example(value: Any) -> Any:
+    return value.node.example if isinstance(value, NumberSymbol) else value
+
+
+def _node_of(value: Any) -> Any:
+    return value.node if isinstance(value, Symbol) else value
+
+
+def _signature(operand: Any) -> Signature:
+    return operand.node.layout if isinstance(operand, TensorSymbol) else signature_of(_example(operand))
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

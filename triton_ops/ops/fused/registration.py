@@ -9,9 +9,10 @@ import torch
 from triton_ops.configs.notation import TensorSpec
 from triton_ops.ops import dispatch
 from triton_ops.ops.batching import batch_first, one_by_one, sample_of
-from triton_ops.ops.dispatch import has_dtensor, is_observed, is_plain, make_entries, needs_autograd
+from triton_ops.ops.dispatch import has_dtensor, is_observed, make_entries, needs_autograd
 from triton_ops.ops.fused.call import FusedCall
 from triton_ops.ops.fused.eager import run_eagerly
+from triton_ops.ops.memory import check_memory, is_plain
 from triton_ops.ops.tensors import spec_of
 
 
@@ -64,13 +65,17 @@ def define(
         results = run_eagerly(kind, *arguments)
         return results[0] if single else results
 
+    def dispatched(*arguments: Any) -> Any:
+        check_memory(kind.op, (each.name for each in op._schema.arguments), arguments[:count])
+        return eager(*arguments)
+
     def fake(*arguments: Any) -> Any:
         first, results = next(x for x in arguments if x is not None), result_specs(kind, *arguments)
         tensors = tuple(first.new_empty(each.shape, dtype=each.dtype) for each in results)
         return tensors[0] if single else tensors
 
     torch.library.define(name, schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
-    torch.library.impl(name, "default", eager)
+    torch.library.impl(name, "default", dispatched)
     torch.library.register_fake(name, fake)
     op = getattr(torch.ops.triton_ops, kind.op).default
     torch.library.register_vmap(name, functools.partial(_vmap, kind, op))

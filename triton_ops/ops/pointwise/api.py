@@ -9,6 +9,7 @@ from torch import Tensor
 from triton_ops.ops.pointwise.calling import call
 from triton_ops.ops.pointwise.opcode import Opcode, name_of
 from triton_ops.ops.pointwise.table import BINARY_NAMES, OPS
+from triton_ops.ops.symbol import Symbol
 
 Operand = Tensor | float
 
@@ -46,8 +47,8 @@ def sub(a: Operand, b: Operand, *, alpha: float = 1, out: Tensor | None = None) 
     return call(OPS["sub_scaled"], (a, b, _number("sub", alpha)), out)
 
 
-def _number(function: str, alpha: Operand) -> float:
-    if not isinstance(alpha, Tensor):
+def _number(function: str, alpha: Operand) -> Operand:
+    if not isinstance(alpha, Tensor) or isinstance(alpha, Symbol):
         return alpha
     if alpha.ndim > 0 or alpha.requires_grad or not alpha.is_cpu:
         raise TypeError(f"{function}: alpha must be a number, or a 0-d CPU tensor that needs no gradient")
@@ -77,7 +78,7 @@ def _autocast_dtypes(a: Operand, b: Operand, out: Tensor | None) -> list[torch.d
     """The dtypes of the operands that autocast has a say in."""
     if out is not None or not torch.is_autocast_enabled("cuda"):
         return []
-    return [x.dtype for x in (a, b) if isinstance(x, Tensor | torch.fx.Proxy) and x.is_cuda]
+    return [x.dtype for x in (a, b) if isinstance(x, Tensor) and x.is_cuda]
 
 
 class BinaryFunction(Protocol):

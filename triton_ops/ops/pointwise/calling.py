@@ -11,20 +11,14 @@ from torch.autograd import forward_ad
 from triton_ops.ops import dispatch
 from triton_ops.ops.batching import aligned, keeps_meaning, one_by_one
 from triton_ops.ops.checks import NUMBER_TYPES, as_operand, check_dense
-from triton_ops.ops.dispatch import (
-    PLAIN_TYPES,
-    has_dtensor,
-    is_observed,
-    is_plain,
-    is_transforming,
-    make_entries,
-    needs_autograd,
-)
+from triton_ops.ops.dispatch import has_dtensor, is_observed, is_transforming, make_entries, needs_autograd
+from triton_ops.ops.memory import address_of, check_memory, is_plain
 from triton_ops.ops.out import refuse_autograd
 from triton_ops.ops.pointwise.derivatives import DERIVATIVES, needs
 from triton_ops.ops.pointwise.eager import prepare, prepare_out, run_eager, run_eager_into
 from triton_ops.ops.pointwise.inference import infer, signature_of
 from triton_ops.ops.pointwise.table import STEPS, Op
+from triton_ops.ops.symbol import Symbol
 
 _NAME = "triton_ops::pointwise"
 _SLOTS = 4
@@ -38,18 +32,18 @@ def call(op: Op, operands: Sequence[Any], out: torch.Tensor | None = None) -> to
             kind = type(x)
             if kind in NUMBER_TYPES:
                 keys.append(kind)
-            elif kind not in PLAIN_TYPES or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()):
+            elif (address := address_of(x)) is None or (x.requires_grad and torch.is_grad_enabled()):
                 break
             else:
                 try:
-                    keys.append((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15))
-                except RuntimeError:  # a sparse or nested tensor, for which `_checked` has a better message
+                    keys.append((x.shape, x.stride(), x.dtype, x.device, address & 15))
+                except RuntimeError:  # a nested tensor, for which `_checked` has a better message
                     break
         else:
             return prepare(*keys)(operands)
     for x in operands:
-        if isinstance(x, torch.fx.Proxy):  # `fuse` is tracing
-            return x.tracer.create_proxy("call_function", call, (op, operands, out), {})  # type: ignore[return-value]
+        if isinstance(x, Symbol):
+            return x.tracer.step(op, operands, out)
     return _call_with_care(op, _checked(op, operands), out)
 
 
@@ -104,6 +98,11 @@ def _from_slots(slots: Sequence[Any]) -> list[Any]:
 
 def _run(name: str, *slots: Any) -> torch.Tensor:
     return run_eager(STEPS[name], _from_slots(slots))
+
+
+def _run_dispatched(name: str, *slots: Any) -> torch.Tensor:
+    check_memory(STEPS[name].function, STEPS[name].operands, _from_slots(slots))
+    return _run(name, *slots)
 
 
 def _fake(name: str, *slots: Any) -> torch.Tensor:
@@ -183,7 +182,7 @@ _parameters = ", ".join(f"Tensor? tensor{slot}, Scalar? number{slot}" for slot i
 torch.library.define(
     _NAME, f"(str op, {_parameters}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 )
-torch.library.impl(_NAME, "default", _run)
+torch.library.impl(_NAME, "default", _run_dispatched)
 torch.library.register_fake(_NAME, _fake)
 torch.library.register_vmap(_NAME, _vmap)
 _entries = make_entries(torch.ops.triton_ops.pointwise.default, _run, _remember, _backward, _jvp)

@@ -17,6 +17,7 @@ from triton_ops.configs.notation import dtype_name
 from triton_ops.ops.checks import FLOAT_DTYPES
 from triton_ops.ops.pointwise.lowering import HALF_DTYPES
 from triton_ops.ops.pointwise.table import BINARY_NAMES
+from triton_ops.ops.symbol import taking_symbols
 
 Formula = Callable[..., Any]
 
@@ -25,7 +26,7 @@ _SHARES_TIES = torch.__version__ >= "2.14"  # which changed the gradients of fmi
 
 def is_tensor(value: Any) -> bool:
     """Or the symbol of one."""
-    return hasattr(value, "dtype")
+    return isinstance(value, torch.Tensor)
 
 
 def _same(f: Any, grad: Any) -> Any:
@@ -58,7 +59,7 @@ def _pow_by_exponent(f: Any, grad: Any, a: Any, b: Any, result: Any) -> Any:
         return f.mul(grad, f.where(flat, 0, f.mul(result, f.log(a, b))))
     if a == 0:
         return f.mul(grad, f.select_ge(b, 0, 0, f.mul(result, -math.inf)))
-    return f.mul(grad, f.mul(result, math.log(a) if a > 0 else math.nan))
+    return f.mul(grad, f.mul(result, taking_symbols(math.log)(a) if a > 0 else math.nan))
 
 
 def _atan2(f: Any, numerator: Any, a: Any, b: Any) -> Any:

@@ -9,6 +9,7 @@ from triton_ops.ops.checks import ELEMENTWISE_DTYPES, SYMBOLIC_TYPES, check_devi
 from triton_ops.ops.pointwise.lowering import Context
 from triton_ops.ops.pointwise.table import Op
 from triton_ops.ops.pointwise.values import Literal, Operand, Tier, Value
+from triton_ops.ops.sizes import can_be_equal, depends_on_data, is_known, typical
 from triton_ops.runtime.strides import axis_order, broadcast_strides, dense_strides, is_dense
 
 
@@ -83,9 +84,9 @@ def _shape(op: Op, tensors: dict[str, Layout]) -> tuple[int, ...]:
     shape = [1] * max((len(tensor.shape) for tensor in tensors.values()), default=0)
     for tensor in tensors.values():
         for axis, size in enumerate(tensor.shape, len(shape) - len(tensor.shape)):
-            if shape[axis] == 1:
+            if is_known(shape[axis] == 1):
                 shape[axis] = size
-            elif size != 1 and size != shape[axis]:
+            elif not is_known(size == 1) and not can_be_equal(size, shape[axis]):
                 shapes = ", ".join(f"{name} has shape {list(each.shape)}" for name, each in tensors.items())
                 sizes = f"size {shape[axis]} must match size {size} at dimension {axis}"
                 raise RuntimeError(f"{op.function}: the operands do not broadcast: {shapes}, and {sizes}")
@@ -94,6 +95,15 @@ def _shape(op: Op, tensors: dict[str, Layout]) -> tuple[int, ...]:
 
 def _strides(op: Op, shape: tuple[int, ...], signatures: Sequence[Signature]) -> Sequence[int]:
     """The result has no gaps, and its axes are in the order of the operands' own."""
+    if depends_on_data([size for each in signatures if isinstance(each, Layout) for size in (*each[0], *each[1])]):
+        likes = [
+            x._replace(shape=typical(x.shape), strides=typical(x.strides)) if isinstance(x, Layout) else x
+            for x in signatures
+        ]
+        strides = _strides(op, typical(shape), likes)
+        axes = sorted(range(len(shape)), key=lambda axis: (strides[axis], typical(shape)[axis]))
+        at_least_one: list[Any] = [torch.sym_max(size, 1) for size in shape]
+        return dense_strides(at_least_one, axes)
     row_major, channels_last = range(len(shape))[::-1], (1, 3, 2, 0)
     if 0 in shape or op.name == "masked_fill" or (op.function == "pow" and not isinstance(signatures[0], Layout)):
         return dense_strides([size or 1 for size in shape], row_major)

@@ -8,7 +8,7 @@ from triton_ops.ops.pointwise.table import BINARY_NAMES
 
 
 class Opcode(enum.IntEnum):
-    """The numbers of MNN's `BinaryOpOperation`, so that a graph exported from there maps across."""
+    """The numbers of MNN's `BinaryOpOperation`. The results are torch's, which differ from MNN's in a few cases."""
 
     ADD = 0
     SUB = 1

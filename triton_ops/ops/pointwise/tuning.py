@@ -1,6 +1,8 @@
 """The elementwise ops for the config store: a call as text, its key, and which configs are legal."""
 
+import itertools
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,6 +23,7 @@ from triton_ops.runtime.plan import Buffer
 _NUMBERS = {"pyfloat": float, "pyint": int, "pybool": bool}
 _COMPARISONS = frozenset(("eq", "ne", "gt", "ge", "lt", "le"))
 _MOST_PER_THREAD = 64
+_OPERAND_SHAPE = re.compile("=([1-9][0-9]*(?:x[0-9]+)*)")
 
 
 @dataclass(frozen=True)
@@ -161,6 +164,21 @@ def _key_of(problem: Problem) -> Key:
     return Key(family, (problem.numel, problem.sizes[0]), (tuple(each.dtype for each in tensors), tuple(functions)))
 
 
+def _outline(shape: tuple[int, ...], k: int, words: str) -> Key | None:
+    """Axes run together for as long as each operand is broadcast along all of them or along none."""
+    parts, full = _OPERAND_SHAPE.split(words), []
+    for text in parts[1::2]:
+        sizes = list(map(int, text.split("x")))
+        if len(sizes) > len(shape) or any(
+            own not in (1, size) for own, size in zip(sizes[::-1], shape[::-1], strict=False)
+        ):
+            return None
+        full.append((False,) * (len(shape) - len(sizes)) + tuple([size > 1 for size in sizes]))
+    axes = [([each[axis] for each in full], size) for axis, size in enumerate(shape) if size > 1]
+    fastest = math.prod([size for _, size in itertools.takewhile(lambda axis: axis[0] == axes[-1][0], axes[::-1])])
+    return Key((*parts[::2], *full, *[text.count("x") for text in parts[1::2]]), (math.prod(shape), fastest))
+
+
 def _objection(config: Config, problem: Problem) -> str | None:
     """A legal config is exact and compiles in seconds."""
     if fault := malformation(config):
@@ -183,4 +201,5 @@ POINTWISE = Space(
     key_of=_key_of,
     objection=_objection,
     plan=plan_pointwise,
+    outline=_outline,
 )

@@ -7,7 +7,8 @@ import torch
 
 from triton_ops.ops import dispatch
 from triton_ops.ops.checks import as_int, check_beside, check_choice
-from triton_ops.ops.dispatch import has_dtensor, is_observed, is_plain, needs_autograd
+from triton_ops.ops.dispatch import has_dtensor, is_observed, needs_autograd
+from triton_ops.ops.memory import is_plain
 from triton_ops.ops.out import resize_out
 from triton_ops.ops.topk.checks import RANKINGS, check_out, check_types
 from triton_ops.ops.topk.eager import Pair, topk_eager

@@ -7,6 +7,7 @@ import torch
 
 from triton_ops.ops.checks import INTEGER_DTYPES, REAL_DTYPES, check_bool, check_dtype, check_tensor
 from triton_ops.ops.out import check_writable, refuse_autograd
+from triton_ops.ops.sizes import can_be_equal, is_known
 
 RANKINGS = ("value", "abs")
 
@@ -43,7 +44,7 @@ def check_lengths(shape: Sequence[int], dtype: torch.dtype, input_shape: Sequenc
     check_dtype("topk", "lengths", dtype, INTEGER_DTYPES)
     rows = [size for axis, size in enumerate(input_shape) if axis != dim % len(input_shape)]
     pairs = zip(reversed(shape), reversed(rows), strict=False)
-    if len(shape) > len(rows) or not all(size == wanted or size == 1 for size, wanted in pairs):
+    if len(shape) > len(rows) or not all(is_known(size == 1) or can_be_equal(size, wanted) for size, wanted in pairs):
         raise RuntimeError(
             f"topk: lengths has shape {list(shape)}, which does not broadcast to {rows}, the shape of input's rows"
         )

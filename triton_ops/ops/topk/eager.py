@@ -35,6 +35,12 @@ def topk_eager(
     return _prepare(layout, input.device, k, dim, largest, sorted, by, lengths_spec)(input, lengths)
 
 
+def prepare(input: torch.Tensor, k: int, dim: int, largest: bool, sorted: bool) -> None:
+    """All of a call but its launch. Listeners hear of it here."""
+    layout = input.shape, input.stride(), input.dtype, input.data_ptr() % VECTOR_BYTES == 0
+    _prepare(layout, input.device, k, dim, largest, sorted, "value", None)
+
+
 def empty_result(input: torch.Tensor, size: Sequence[int]) -> Pair:
     return input.new_empty(size), input.new_empty(size, dtype=torch.int64)
 

@@ -6,6 +6,7 @@ import torch
 
 from triton_ops.ops.batching import batch_first
 from triton_ops.ops.dispatch import make_entries
+from triton_ops.ops.memory import check_memory
 from triton_ops.ops.topk.checks import check_lengths, result_shape
 from triton_ops.ops.topk.eager import Pair, empty_result, topk_eager
 
@@ -18,8 +19,15 @@ torch.library.define(
     # The kernels take any strides, so a compiler has no reason to copy the input first.
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),
 )
-torch.library.impl(_NAME, "default", topk_eager)
 topk_op = torch.ops.triton_ops.topk.default
+
+
+@torch.library.impl(_NAME, "default")
+def _run(
+    input: torch.Tensor, k: int, dim: int, largest: bool, sorted: bool, by: str = "value", lengths: Any = None
+) -> Pair:
+    check_memory("topk", ("input", "lengths"), (input, lengths))
+    return topk_eager(input, k, dim, largest, sorted, by, lengths)
 
 
 @torch.library.register_fake(_NAME)

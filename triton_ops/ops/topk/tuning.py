@@ -1,6 +1,8 @@
 """Top-k for the config store: a call as text, its key, and which configs are legal."""
 
 import itertools
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -105,6 +107,13 @@ def _key_of(problem: Problem) -> Key:
     return Key(family, (problem.rows, problem.n, problem.k), detail)
 
 
+def _outline(shape: tuple[int, ...], k: int, words: str) -> Key | None:
+    dim = int(match[1]) if "--dim" in words and (match := re.search("--dim ([0-9]) ", words + " ")) else -1
+    if dim >= len(shape) or (dim < 0 and "--dim" in words):
+        return None
+    return Key((words, k <= MAX_TILE_K), (math.prod(shape) // shape[dim], shape[dim], k))
+
+
 def _objection(config: Config, problem: Problem) -> str | None:
     """A legal config is exact, compiles in seconds, and keeps the promise about scratch memory."""
     if fault := malformation(config, exempt=("segments", "split")):
@@ -176,5 +185,6 @@ TOPK = Space(
     key_of=_key_of,
     objection=_objection,
     plan=plan_topk,
+    outline=_outline,
     may_borrow=_may_borrow,
 )
