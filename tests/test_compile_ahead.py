@@ -1,6 +1,9 @@
 import pytest
 from compile_ahead import TARGETS
 from support import ROOT, run_python
+from topk_support import plan_for
+
+from triton_ops.runtime.compilation import check_size
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -24,3 +27,23 @@ def test_a_kernels_cache_key_does_not_depend_on_what_the_process_did_before():
     forwards, backwards = (run_python("-c", script, step).stdout.split() for step in (1, -1))
     assert forwards == backwards
     assert len(set(forwards)) == 5
+
+
+def test_a_launch_overlaps_only_if_its_kernel_waits():
+    script = """if True:
+        from compile_ahead import TARGETS
+        from topk_support import plan_for
+        from triton_ops.runtime.compilation import variant_of
+        launch = next(each for each in plan_for((1, 65536), 4).launches if each.overlaps)
+        binary = variant_of(launch).compile(TARGETS["sm_90"])
+        print(binary.metadata.launch_pdl, "griddepcontrol.wait" in binary.asm["ptx"])
+    """
+    result = run_python("-c", script, TRITON_OVERRIDE_ARCH="sm80")
+    assert result.stdout.split() == ["False", "False"], result.stderr
+
+
+def test_rocm_is_not_given_more_threads_than_it_counts():
+    (launch,) = plan_for((2**28, 256), 200, sorted=False).launches
+    check_size(launch, TARGETS["sm_90"])
+    with pytest.raises(RuntimeError, match=r"input is too large: .* a launch on ROCm has 4294967295"):
+        check_size(launch, TARGETS["gfx942"])

@@ -48,6 +48,12 @@ def test_every_built_in_call_reads_back():
     [
         ("top-k --shape 4x8 --k 2", "op must be one of topk, .*moe_route, add.*not 'top-k'"),
         ("topk --shape 4x8", "topk needs --k"),
+        ("topk --shape 4x8 \u2013k 32", "cannot read the word '\u2013k': a flag starts with two plain hyphens"),
+        ("topk \u2014shape 4x8 --k 2", "cannot read the word '\u2014shape'"),
+        ("topk --shape 4x8 -k 2", "cannot read the word '-k'"),
+        ("topk --shape 4x8 \\", "cannot read the word .*: a call takes one line"),
+        ("topk --shape 4x8 k 2", "needs --k, and cannot read --shape '4x8 k 2'"),
+        ("topk --shape 4x8--k 2", "needs --k, and cannot read --shape '4x8--k 2'"),
         ("topk --shape 4x8 --k", "--k must be one whole number"),
         ("topk --shape 4x8 --k 2,4", "repeat the flag"),
         ("topk --shape 4x8 --k 9", "k = 9 is out of range.*n = 8"),

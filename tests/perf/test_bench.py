@@ -192,6 +192,7 @@ def test_bad_options(arguments, message):
         (b"", "was not written by torch.save"),
         (b"1,2,3\r\n", "was not written by torch.save"),
         ({"logits": torch.zeros(3)}, "holds a dict"),
+        (torch.zeros(2, 3, device="meta"), "holds a meta tensor"),
         (torch.zeros(0, 3), "nothing to choose from"),
         (torch.zeros(3, dtype=torch.bool), "dtype torch.bool"),
     ],

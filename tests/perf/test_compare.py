@@ -55,6 +55,17 @@ def test_verdicts(old, new, verdict, status):
     assert compare([old, steady], [steady, new]).exit_code == 0
 
 
+def test_many_cases_give_the_verdict_and_the_largest_changes_first():
+    old = [case(f"case-{number}", 100) for number in range(900)]
+    new = [case(f"case-{number}", 100 + (number - 450) / 10) for number in range(900)]
+    new[400] = case("case-400", status="wrong")
+    lines = compare(old, new).output.splitlines()
+    assert (lines[0].startswith("1 broken, "), len(lines) < 35, "--all" in lines[-1]) == (True, True, True)
+    listed = [int(line.split()[0][5:]) for line in lines if "case-" in line]
+    assert listed == [400, *range(899, 889, -1), *range(10)]
+    assert compare(old, new, "--all").output.count("case-") == 900
+
+
 def test_other_gpus_get_a_warning_and_labels_stay_text():
     result = compare(*[[case("[red]a\x1b[2J", 10)]] * 2, gpus=("H100", "[bold]A100"))
     assert "Warning: the GPUs differ: H100 before, and [bold]A100 now" in result.output

@@ -10,7 +10,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from support import ROOT
+from support import ROOT, run_python
 from typer.testing import CliRunner
 
 from triton_ops.cli.main import app
@@ -87,6 +87,13 @@ def test_the_page_in_a_wide_and_a_narrow_browser(tmp_path):
     document = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", document)[1]))
     assert seen == [{"overflow": 0, "drawn": 6, "scripts": 0, "title": f"triton-ops on {HOSTILE[:-1]}\\x07"}] * 2
+
+
+def test_matplotlibs_warnings_and_notes_stay_out_of_the_output():
+    results = [Result("topk", name, {}, "", "exact", 0, {OURS: 1, TORCH: 2}) for name in ("\u6a21\u578b", "W" * 300)]
+    save_run(Run("H100", results), Path("odd.json"))
+    result = run_python("-m", "triton_ops", "report", "odd.json", MPLCONFIGDIR=str(Path("odd.json") / "no folder"))
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_older_files_and_runs_with_no_gpu():

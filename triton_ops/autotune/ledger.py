@@ -8,7 +8,8 @@ import triton
 from triton_ops.autotune.sweep import Report
 from triton_ops.configs import files
 from triton_ops.configs.files import Entry
-from triton_ops.configs.lookup import point_of, why_outdated
+from triton_ops.configs.folders import why_no_folder
+from triton_ops.configs.neighbours import point_of, why_outdated
 from triton_ops.configs.space import Call, Key
 from triton_ops.ops.tuning import SPACES
 from triton_ops.runtime.device import Gpu
@@ -42,10 +43,12 @@ class Ledger:
             for call in calls
             if (entry := stored[call.op].get(self.key_of(call)))
             and entry.complete
-            and not why_outdated(entry, SPACES[call.op])
+            and not why_outdated(entry.revision, entry.triton, SPACES[call.op])
         }
 
     def check_writable(self, calls: Iterable[Call]) -> None:
+        if fault := why_no_folder(self._folder):
+            raise files.StoreError(fault)
         for op in {call.op for call in calls}:
             files.check_writable(self.path_of(op))
 

@@ -40,6 +40,13 @@ _CALL_OPTIONS = {
     "bias": _switch("--bias", "For moe_route: with a bias."),
     "groups": _values("--groups", "COUNT", "For moe_route. [default: 1]"),
     "top_groups": _values("--top-groups", "COUNT", "For moe_route. [default: 1]"),
+    "group_top": _values("--group-top", "COUNT", "For moe_route. [default: 2, or 1 for groups of one]"),
+    "unnormalized": _switch("--unnormalized", "For moe_route: normalize=False."),
+    "return_scores": _switch("--return-scores", "For moe_route."),
+    "return_counts": _switch("--return-counts", "For moe_route."),
+    "keep_ties": _switch("--keep-ties", "For topk_mask."),
+    "ties": _values("--ties", "WHICH", "For in_top_k: index, include or exclude. [default: index]"),
+    "finite_only": _switch("--finite-only", "For in_top_k."),
     "operand": _values("--operand", "NAME=TEXT", "For elementwise ops: one that differs, such as b=8192 or b=pyfloat."),
 }
 Lists = Annotated[

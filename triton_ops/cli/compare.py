@@ -11,9 +11,11 @@ import typer
 from rich.table import Table
 
 from triton_ops.cli.terminal import new_console, new_table, refusing_bad_input, say
-from triton_ops.perf.comparison import Change, changes_between
+from triton_ops.perf.comparison import VERDICTS, Change, changes_between
 from triton_ops.perf.results import Run
 from triton_ops.perf.results_file import load_run
+
+_SHOWN_WHOLE, _SHOWN_OF_EACH = 20, 10
 
 
 def compare(
@@ -22,8 +24,9 @@ def compare(
     fail_if_slower: Annotated[
         float | None, typer.Option(metavar="PCT", help="Exit with 1 if a case broke, or takes over PCT percent longer.")
     ] = None,
+    show_all: Annotated[bool, typer.Option("--all", help="List every case, not only the largest changes.")] = False,
 ) -> None:
-    """Say of each case whether it got faster, slower or stayed the same, given the noise of both runs."""
+    """Say how many cases got faster or slower, given the noise of both runs, and list the largest changes."""
     with refusing_bad_input():
         if fail_if_slower is not None and not 0 <= fail_if_slower < math.inf:
             raise ValueError(f"--fail-if-slower must be a percentage from 0 up, not {fail_if_slower:g}")
@@ -36,14 +39,28 @@ def compare(
         say(new_console(stderr=True), f"Warning: {difference}")
 
     console = new_console()
-    console.print(_table(changes))
     counts = collections.Counter(each.verdict for each in changes)
-    say(console, ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
+    say(console, ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict]))
     if ratios:
         say(console, f"Change in time, geometric mean: {statistics.geometric_mean(ratios) - 1:+.1%}")
-    if fail_if_slower is not None and (failures := sum(each.is_regression(fail_if_slower) for each in changes)):
+    failures = 0 if fail_if_slower is None else sum(each.is_regression(fail_if_slower) for each in changes)
+    if failures:
         say(console, f"Broken, or more than {fail_if_slower:g}% slower: {failures}")
-        raise typer.Exit(1)
+    shown = changes if show_all else _worth_showing(changes)
+    if shown:
+        console.print(_table(shown))
+    if len(shown) < len(changes):
+        say(console, f"--all lists the other {len(changes) - len(shown)} cases too.")
+    raise typer.Exit(1 if failures else 0)
+
+
+def _worth_showing(changes: Sequence[Change]) -> list[Change]:
+    """The worst verdicts first, and of each the largest changes."""
+    shown, by_size = [], sorted(changes, key=lambda each: -abs(math.log(each.ratio or 1)))
+    for verdict in VERDICTS:
+        most = None if len(changes) <= _SHOWN_WHOLE else _SHOWN_OF_EACH * (verdict not in ("same", "not timed"))
+        shown += [each for each in by_size if each.verdict == verdict][:most]
+    return shown
 
 
 def _differences(old: Run, new: Run) -> Iterator[str]:

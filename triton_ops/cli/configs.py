@@ -8,9 +8,9 @@ import typer
 from triton_ops.cli import gpus
 from triton_ops.cli.terminal import new_console, new_table, refusing_bad_input, say
 from triton_ops.cli.tune_output import FIGURES, config_of, figures_of
-from triton_ops.configs.files import Entry, StoreError, read
-from triton_ops.configs.folders import folders, is_shipped, stored_files
-from triton_ops.configs.lookup import why_outdated
+from triton_ops.configs.files import Entry, StoreError, folder_name, read
+from triton_ops.configs.folders import folders, is_shipped, op_of, stored_files, why_no_folder, why_stray
+from triton_ops.configs.neighbours import why_outdated
 from triton_ops.configs.space import config_text
 from triton_ops.ops.tuning import SPACES, space_of
 
@@ -27,8 +27,10 @@ def list_configs(
     if op:
         with refusing_bad_input():
             space_of(op)
-    paths = [path for path in stored_files() if op in (None, path.stem)]
-    paths = [path for path in paths if not gpu or gpus.matches(gpu, path.parent.name)]
+    for fault in filter(None, map(why_no_folder, folders().values())):
+        say(console, fault)
+    paths = [path for path in stored_files() if op in (None, op_of(path))]
+    paths = [path for path in paths if not gpu or gpus.matches(gpu, folder_name(path.parent.name))]
     for path in paths:
         entries, faults = survey(path)
         say(console, f"{path}: {len(entries)} usable")
@@ -42,15 +44,15 @@ def list_configs(
 
 def survey(path: Path) -> tuple[list[Entry], list[str]]:
     """The entries that a lookup would use, and a line for each that it would not."""
-    if path.stem not in SPACES:
-        return [], ["ignored: no op has this name"]
+    if fault := why_stray(path) if op_of(path) in SPACES else "no op has this name":
+        return [], [f"ignored: {fault}"]
     try:
         contents = read(path, SPACES[path.stem])
     except StoreError as error:
         return [], [f"unreadable: {error}"]
     entries, faults = [], [f"damaged: {fault}" for fault in contents.faults]
     for entry in contents.entries.values():
-        if reason := why_outdated(entry, SPACES[path.stem], is_shipped(path)):
+        if reason := why_outdated(entry.revision, entry.triton, SPACES[path.stem], is_shipped(path)):
             faults.append(f"outdated: {entry.call}, {config_text(entry.config)}: {reason}")
         else:
             entries.append(entry)

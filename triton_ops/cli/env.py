@@ -13,7 +13,7 @@ from torch.utils import collect_env
 import triton_ops
 from triton_ops.cli.configs import survey
 from triton_ops.cli.terminal import new_console, say
-from triton_ops.configs.folders import FOLDER_VARIABLE, folders, stored_files
+from triton_ops.configs.folders import FOLDER_VARIABLE, folders, stored_files, why_no_folder
 
 # By name, because a report goes to strangers and other variables may hold secrets.
 _VARIABLES = (
@@ -57,8 +57,11 @@ def _gpus() -> Iterator[str]:
 
 def _store() -> Iterator[str]:
     for name, folder in folders().items():
-        yield f"Configs, {name}: {folder}{'' if os.path.isdir(folder) else ' (does not exist)'}"
+        yield f"Configs, {name}: {folder}{'' if os.path.exists(folder) else ' (does not exist)'}"
+        if fault := why_no_folder(folder):
+            yield f"  {fault}"
         for path in stored_files():
-            if path.parent.parent == folder:
+            if folder in path.parents[:2]:
                 entries, faults = survey(path)
-                yield f"  {path.relative_to(folder)}: {len(entries)} usable" + f", {len(faults)} not" * bool(faults)
+                unusable = f", {len(faults)} not ({faults[0]})" if faults else ""
+                yield f"  {path.relative_to(folder)}: {len(entries)} usable" + unusable

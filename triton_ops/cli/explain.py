@@ -10,7 +10,8 @@ from triton_ops.cli.calls import describing_calls
 from triton_ops.cli.terminal import new_console, refusing_bad_input, say
 from triton_ops.configs.files import folder_name
 from triton_ops.configs.folders import folders
-from triton_ops.configs.lookup import Stored, choose
+from triton_ops.configs.lookup import choose
+from triton_ops.configs.neighbours import Stored
 from triton_ops.configs.notation import Flags
 from triton_ops.configs.space import Call, config_text, encode
 from triton_ops.ops.tuning import SPACES, calls_of

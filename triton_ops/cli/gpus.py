@@ -7,7 +7,7 @@ import torch
 import typer
 
 from triton_ops.configs.files import StoreError, folder_name, read_gpu
-from triton_ops.configs.folders import stored_files
+from triton_ops.configs.folders import stored_files, why_stray
 from triton_ops.runtime.device import DEFAULT_MULTIPROCESSORS, INTERPRETED, Gpu, gpu_of
 
 GpuName = Annotated[
@@ -27,7 +27,7 @@ def stored_gpus() -> dict[str, Gpu]:
     gpus: dict[str, Gpu] = {}
     for path in stored_files():
         with contextlib.suppress(StoreError):
-            if path.parent.name not in gpus and (gpu := read_gpu(path)):
+            if path.parent.name not in gpus and not why_stray(path) and (gpu := read_gpu(path)):
                 same_model = folder_name(gpu.name) == path.parent.name  # not so in a folder copied from another GPU's
                 gpus[path.parent.name] = gpu if same_model else gpu._replace(name=path.parent.name)
     return gpus

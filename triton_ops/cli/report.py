@@ -1,5 +1,6 @@
 """`triton-ops report`."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,7 @@ def report(
     ] = None,
 ) -> None:
     """Write a benchmark run as one HTML page, or as Markdown with SVG charts. Needs no GPU."""
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # its notes on fonts and caches, which begin on import
     from triton_ops.perf.report import content, pages  # matplotlib would slow the start of every other command
 
     with refusing_bad_input():

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from triton_ops import enable, record_shapes
+from triton_ops.integrations.override import listen_on_cpu
 
 # Whatever follows the script is the script's, `--help` included.
 SETTINGS = {"allow_interspersed_args": False}
@@ -47,6 +48,7 @@ class _SetUp:
         self._record = record
         if record:
             _for_good.enter_context(record_shapes(record))
+            listen_on_cpu()
         enable()
         multiprocessing.current_process()._config["triton_ops"] = self  # type: ignore[attr-defined]
 

@@ -15,6 +15,10 @@ def load_tensor(path: Path, device: torch.device) -> torch.Tensor:
         raise _refusal(path, f"{cause} ({type(error).__name__})") from None
     if not isinstance(saved, torch.Tensor):
         raise _refusal(path, f"holds a {type(saved).__name__}, not one tensor")
+    if saved.is_meta:
+        raise _refusal(path, "holds a meta tensor, which has a shape but no values")
+    if saved.is_nested:
+        raise _refusal(path, "holds a nested tensor, not a dense one")
     if saved.numel() == 0 or saved.ndim == 0:
         raise _refusal(path, f"holds a tensor of shape {list(saved.shape)}, which has nothing to choose from")
     return saved.detach()

@@ -1,7 +1,6 @@
 """One file of stored configs, FOLDER/GPU/OP.json: reading it, and adding to it safely."""
 
 import dataclasses
-import functools
 import json
 import os
 import re
@@ -11,9 +10,10 @@ from typing import Any
 
 from filelock import FileLock
 
-from triton_ops.configs.notation import quoted, split_line
+from triton_ops.configs.keys import KeyReader, problem_of
+from triton_ops.configs.notation import quoted
 from triton_ops.configs.space import Key, Space, encode
-from triton_ops.runtime.device import DEFAULT_MULTIPROCESSORS, Gpu
+from triton_ops.runtime.device import Gpu
 
 FORMAT_VERSION = 1
 
@@ -66,13 +66,13 @@ def path_in(folder: Path, gpu_name: str, op: str) -> Path:
 
 def read(path: Path, space: Space) -> Contents:
     """A file that does not exist holds no entries."""
-    document = _read_document(path)
+    document = read_document(path)
     if not document:
         return Contents(None, {}, [] if document is None else ["the file is empty"])
     entries, faults = {}, []
     for number, fields in enumerate(document["entries"], 1):
         try:
-            key, entry = _decode(fields, path.stem, space)
+            key, entry = decode(fields, path.stem, space)
             entries[key] = entry
         except ValueError as error:
             faults.append(f"entry {number}: {error}")
@@ -80,13 +80,13 @@ def read(path: Path, space: Space) -> Contents:
 
 
 def read_gpu(path: Path) -> Gpu | None:
-    document = _read_document(path)
+    document = read_document(path)
     return Gpu(document["gpu"], document["multiprocessors"]) if document else None
 
 
 def check_writable(path: Path) -> None:
     """Fails where `save` would, so that no sweep is run in vain."""
-    _read_document(path)
+    read_document(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with lock_beside(path):
@@ -99,13 +99,14 @@ def check_writable(path: Path) -> None:
 def save(path: Path, space: Space, gpu: Gpu, entry: Entry) -> None:
     """Replaces the entry with the same key, and keeps all else as it is, damaged entries too."""
     fields = {**dataclasses.asdict(entry), "config": encode(entry.config)}
-    key, _ = _decode(fields, path.stem, space)
+    key, _ = decode(fields, path.stem, space)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with lock_beside(path):
             header = {"format_version": FORMAT_VERSION, "gpu": gpu.name, "multiprocessors": gpu.multiprocessors}
-            document: dict[str, Any] = _read_document(path) or header
-            others = [each for each in document.pop("entries", []) if _key_or_none(each, path.stem, space) != key]
+            document: dict[str, Any] = read_document(path) or header
+            key_of = KeyReader(path.stem, space)
+            others = [each for each in document.pop("entries", []) if _key_or_none(each, key_of) != key]
             with _draft_of(path).open("w", encoding="utf-8") as draft:
                 draft.write(_as_text(document, [*others, fields]))
                 draft.flush()
@@ -132,7 +133,7 @@ def _as_text(header: dict[str, Any], entries: list[Any]) -> str:
     return "{\n" + head + ' "entries": [\n  ' + ",\n  ".join(lines) + "\n ]\n}\n"
 
 
-def _read_document(path: Path) -> dict[str, Any] | None:
+def read_document(path: Path) -> dict[str, Any] | None:
     """None for no file, and {} for an empty one, in which there is nothing to lose."""
     try:
         text = path.read_bytes()
@@ -164,27 +165,24 @@ def _fault_in(fields: dict[str, Any], kinds: dict[str, _Kind]) -> str | None:
     return None
 
 
-def _decode(fields: Any, op: str, space: Space) -> tuple[Key, Entry]:
+def check_fields(fields: Any) -> None:
+    """The quick part of `decode`."""
     if not isinstance(fields, dict):
         raise ValueError("it is not a JSON object")
     if fault := _fault_in(fields, _ENTRY_FIELDS):
         raise ValueError(fault)
-    problem, config = _problem_of(fields["call"], op, space), space.decode(fields["config"])
+
+
+def decode(fields: Any, op: str, space: Space) -> tuple[Key, Entry]:
+    check_fields(fields)
+    problem, config = problem_of(fields["call"], op, space), space.decode(fields["config"])
     if config and (objection := space.objection(config, problem)):
         raise ValueError(f"the config is illegal for {quoted(fields['call'])}: {objection}")
     return space.key_of(problem), Entry(**{name: fields[name] for name in _ENTRY_FIELDS} | {"config": config})
 
 
-def _key_or_none(fields: Any, op: str, space: Space) -> Key | None:
+def _key_or_none(fields: Any, key_of: KeyReader) -> Key | None:
     try:
-        return space.key_of(_problem_of(str(fields["call"]), op, space))
+        return key_of(str(fields["call"]))
     except (ValueError, TypeError, KeyError):
         return None
-
-
-@functools.cache
-def _problem_of(line: str, op: str, space: Space) -> Any:
-    calls = space.calls_of(*split_line(line))
-    if len(calls) != 1 or calls[0].op != op:
-        raise ValueError(f"{quoted(line)} is not one call of {op}")
-    return calls[0].problem(DEFAULT_MULTIPROCESSORS)

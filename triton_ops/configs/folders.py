@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from triton_ops.configs.files import folder_name
+
 FOLDER_VARIABLE = "TRITON_OPS_CONFIG_DIR"
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -26,5 +28,40 @@ def writable_folder() -> Path:
     return next(iter(folders().values()))
 
 
+def why_no_folder(folder: Path) -> str | None:
+    """A folder that does not exist yet is no fault, because a sweep makes it."""
+    if os.path.isfile(folder):
+        name = next(name for name, each in folders().items() if each == folder)
+        return f"{folder} ({name}) is a file, not a folder. Configs are read from FOLDER/GPU/OP.json"
+    return None
+
+
 def stored_files() -> list[Path]:
-    return [path for folder in dict.fromkeys(folders().values()) for path in sorted(folder.glob("*/*.json"))]
+    """Stray ones too."""
+    return [path for folder in dict.fromkeys(folders().values()) for path in _files_in(folder)]
+
+
+def stray_files(folder: Path, gpu_name: str, op: str) -> list[Path]:
+    """Those that seem to be meant for this GPU and op, but that no lookup reads."""
+    return [
+        path
+        for path in _files_in(folder)
+        if op_of(path) == op and why_stray(path)
+        if path.parent == folder or folder_name(path.parent.name) == folder_name(gpu_name)
+    ]
+
+
+def op_of(path: Path) -> str:
+    return path.name.lower().partition(".")[0].strip()
+
+
+def why_stray(path: Path) -> str | None:
+    if path.parent in folders().values():
+        return f"it must be in a folder that is named after its GPU, such as {folder_name('NVIDIA H100 80GB HBM3')}"
+    wanted = Path(folder_name(path.parent.name), f"{op_of(path)}.json")
+    return None if path.parts[-2:] == wanted.parts else f"its name must be exactly {wanted}"
+
+
+def _files_in(folder: Path) -> list[Path]:
+    pattern = "[!.]*.[jJ][sS][oO][nN]"
+    return sorted([*folder.glob(pattern), *folder.glob(f"*/{pattern}")])

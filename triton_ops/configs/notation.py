@@ -19,6 +19,8 @@ MAX_ELEMENTS = 2**40
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _SIZES = r"[0-9]{1,18}(?:\s*[x\u00d7]\s*[0-9]{1,18}){0,63}"
 _TENSOR = re.compile(rf"({_SIZES})(?:\s*/\s*({_SIZES}))?(?:\s*\+\s*([0-9]{{1,18}}))?")
+# A word with a backslash or with one of the dashes that editors make of "--", or a flag with one hyphen.
+_STRAY_WORD = re.compile(r"(?<!\S)(?:\S*[\\\u2010-\u2015\u2212]|-[A-Za-z])\S*")
 
 
 class TensorSpec(NamedTuple):
@@ -64,6 +66,9 @@ def quoted(text: str) -> str:
 
 
 def split_line(line: str) -> tuple[str, Flags]:
+    if stray := _STRAY_WORD.search(line):
+        hint = "a call takes one line" if "\\" in stray[0] else "a flag starts with two plain hyphens, as in --k"
+        raise ValueError(f"cannot read the word {quoted(stray[0])}: {hint}")
     op, *parts = re.split(r"\s--", " ".join(line.lower().split()))
     flags: dict[str, list[str]] = {}
     for part in parts:
@@ -79,12 +84,19 @@ def check_flags(op: str, flags: Flags, required: Collection[str], optional: Coll
             raise ValueError(f"{op} takes {known}, and not {quoted('--' + name)}")
     for name in required:
         if name not in flags:
-            raise ValueError(f"{op} needs --{name}")
+            # It may be there, run into the value before it.
+            unread = [
+                f"--{flag} {quoted(text)}"
+                for flag, texts in flags.items()
+                for text in texts
+                if re.search(r"\s[^x\d]|-\D", text)
+            ]
+            raise ValueError(f"{op} needs --{name}" + "".join(f", and cannot read {each}" for each in unread[:1]))
 
 
 def parse_switch(flags: Flags, name: str) -> bool:
-    if any(flags.get(name, ())):
-        raise ValueError(f"--{name} takes no value")
+    for text in filter(None, flags.get(name, ())):
+        raise ValueError(f"--{name} takes no value, but {quoted(text)} follows it")
     return name in flags
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from triton_ops.runtime.device import INTERPRETED, WARP
+from triton_ops.runtime.device import INTERPRETED, WARP, targets_hopper_or_later
 
 if INTERPRETED:
 
@@ -21,8 +21,7 @@ else:
 
     @tl.core.builtin
     def is_hopper_or_later(_semantic: Any = None) -> tl.constexpr:
-        options = _semantic.builder.options
-        return tl.constexpr(options.backend_name == "cuda" and int(options.arch.removeprefix("sm")) >= 90)
+        return tl.constexpr(targets_hopper_or_later(_semantic.builder.options))
 
     @tl.core.builtin
     def threads(_semantic: Any = None) -> tl.constexpr:

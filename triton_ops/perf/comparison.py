@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from triton_ops.perf.results import Result, Run
 
+VERDICTS = ("broken", "slower", "faster", "mended", "still broken", "missing", "new", "not timed", "same")
+
 
 class Change(NamedTuple):
     old: Result | None

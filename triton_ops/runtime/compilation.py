@@ -13,8 +13,9 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import ASTSource, CompiledKernel, make_backend
 
+from triton_ops.runtime.device import targets_hopper_or_later
 from triton_ops.runtime.plan import Buffer, Launch, Number
 
 TRITON_DTYPES = {
@@ -58,7 +59,7 @@ class Variant:
     def compile(self, target: GPUTarget) -> CompiledKernel:
         """Triton keeps the result on disk."""
         options = {"num_warps": self.warps, "maxnreg": self.max_registers, **_EXACT_ARITHMETIC}
-        options["launch_pdl"] = self.overlaps and target.backend == "cuda" and target.arch >= 90
+        options["launch_pdl"] = self.overlaps and targets_hopper_or_later(make_backend(target).parse_options({}))
         return triton.compile(_Source(self), target=target, options=options)
 
 
@@ -79,6 +80,13 @@ class _Source(ASTSource):  # type: ignore[misc]
 
     def hash(self) -> str:
         return hashlib.sha256(repr((_KERNELS_DIGEST, self._key)).encode()).hexdigest()
+
+
+def check_size(launch: Launch, target: GPUTarget) -> None:
+    """ROCm counts a launch's threads in 32 bits, where CUDA counts only its programs."""
+    threads = launch.programs * launch.warps * target.warp_size
+    if target.backend == "hip" and threads >= 2**32:
+        raise RuntimeError(f"input is too large: it needs {threads} GPU threads, and a launch on ROCm has {2**32 - 1}")
 
 
 def variant_of(launch: Launch) -> Variant:

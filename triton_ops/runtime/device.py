@@ -1,6 +1,6 @@
 """Facts about where the kernels run."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -29,3 +29,8 @@ def gpu_of(device: torch.device) -> Gpu:
         return Gpu("Triton interpreter", DEFAULT_MULTIPROCESSORS)
     properties = torch.cuda.get_device_properties(device)
     return Gpu(properties.name, properties.multi_processor_count)
+
+
+def targets_hopper_or_later(options: Any) -> bool:
+    """By the compiler's own options, which take `TRITON_OVERRIDE_ARCH` into account as the target does not."""
+    return options.backend_name == "cuda" and int(options.arch.removeprefix("sm")) >= 90

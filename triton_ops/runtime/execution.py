@@ -15,7 +15,7 @@ import triton
 from triton import knobs
 from triton.compiler import CompiledKernel
 
-from triton_ops.runtime.compilation import Variant, variant_of
+from triton_ops.runtime.compilation import Variant, check_size, variant_of
 from triton_ops.runtime.device import INTERPRETED
 from triton_ops.runtime.plan import Launch, Number, Operand, Plan, Step, TorchCall
 
@@ -98,6 +98,7 @@ def _bind_interpreted(launch: Launch) -> _BoundStep:
 
 def _bind_compiled(launch: Launch, device: torch.device) -> _BoundStep:
     with torch.cuda.device(device):
+        check_size(launch, triton.runtime.driver.active.get_current_target())
         kernel = _load(variant_of(launch), device)
         start_observed = kernel[(launch.programs, 1, 1)]
     (start, settings), programs = _entry_point(kernel), launch.programs

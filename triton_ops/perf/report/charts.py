@@ -1,8 +1,10 @@
 """The report's charts, as SVG."""
 
+import contextlib
 import io
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -21,7 +23,6 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-_styled = matplotlib.rc_context(_STYLE)
 
 Points = Sequence[tuple[float, float]]
 
@@ -39,7 +40,15 @@ class Bar(NamedTuple):
     over_torch: float
 
 
-@_styled
+@contextlib.contextmanager
+def _styled() -> Iterator[None]:
+    """matplotlib warns of glyphs that its font lacks, which a browser draws itself, and of crowded or empty axes."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+@_styled()
 def speedup_bars(bars: Sequence[Bar], x_label: str) -> str:
     """Bars grow from 1, so that a loss points the other way."""
     figure = _figure(1.0 + 0.2 * len(bars))
@@ -65,7 +74,7 @@ def speedup_bars(bars: Sequence[Bar], x_label: str) -> str:
     return _svg(figure)
 
 
-@_styled
+@_styled()
 def roofline(groups: Mapping[str, Points], copy_rate: float | None) -> str:
     """Points are (bytes, TB/s)."""
     figure = _figure(4)
@@ -78,7 +87,7 @@ def roofline(groups: Mapping[str, Points], copy_rate: float | None) -> str:
     return _svg(figure)
 
 
-@_styled
+@_styled()
 def time_lines(panels: Sequence[Panel]) -> str:
     figure = _figure(4)
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
@@ -90,7 +99,7 @@ def time_lines(panels: Sequence[Panel]) -> str:
     return _svg(figure)
 
 
-@_styled
+@_styled()
 def heat_map(
     rows: Sequence[str], columns: Sequence[str], panels: Mapping[str, Mapping[tuple[str, str], tuple[float, str]]]
 ) -> str:
@@ -112,7 +121,7 @@ def heat_map(
     return _svg(figure)
 
 
-@_styled
+@_styled()
 def tuning_gains(points: Points) -> str:
     """Points are (the default's µs, the speed-up over it)."""
     figure = _figure(3)

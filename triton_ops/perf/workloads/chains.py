@@ -1,7 +1,7 @@
 """The benchmark's functions for `fuse`, each beside itself undecorated and under `torch.compile`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -47,10 +47,11 @@ class Workload:
             tensors[-1] = tensors[-1]._replace(strides=(1, shape[0]))
         return Chain(self.function, tensors, self.numbers, self.is_rounded)
 
-    def cases(self, n: int, dtype: torch.dtype) -> list[Case]:
+    def cases(self, n: int, dtype: torch.dtype, rows: int | None = None) -> list[Case]:
         parameters = {"formula": self.formula, "n": n, "dtype": dtype_name(dtype), "backward": False}
-        summary = f"{self.formula}, {n}x{n} {dtype_name(dtype)}"
-        return Case(self.subject((n, n), dtype), self.name, parameters, summary).both_passes()
+        parameters |= {"rows": rows} if rows else {}
+        summary = f"{self.formula}, {rows or n}x{n} {dtype_name(dtype)}"
+        return Case(self.subject((rows or n, n), dtype), self.name, parameters, summary).both_passes()
 
 
 _LOSS = Workload("clipped-loss", "PPO's clipped loss", clipped_loss, floats=3, masks=1, numbers=(0.2,))
@@ -68,7 +69,10 @@ def cases(quick: bool, timed: bool, backward: bool) -> list[Case]:
         return [each.cases(33, torch.float32)[-1] for each in WORKLOADS]
     if quick:
         return _LOSS.cases(8192, torch.bfloat16)[: 1 + backward]
-    return [case for each in WORKLOADS for dtype in (torch.bfloat16, torch.float32) for case in each.cases(8192, dtype)]
+    large = [
+        case for each in WORKLOADS for dtype in (torch.bfloat16, torch.float32) for case in each.cases(8192, dtype)
+    ]
+    return [*large, *replace(_LOSS, name="clipped-loss-batch").cases(2048, torch.float32, rows=16)]
 
 
 def tiny_calls(device: torch.device) -> TinyCalls:
