@@ -1,0 +1,93 @@
+"""The calls behind a fingerprint: the built-in suites, and more that reach the kernels' other branches."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+import triton_ops
+from triton_ops.autotune.suites import suite
+from triton_ops.configs.notation import TensorSpec, contiguous
+from triton_ops.ops.pointwise import calling
+from triton_ops.ops.pointwise.table import OPS
+from triton_ops.ops.tuning import parse_line
+from triton_ops.perf.workloads import chains
+
+_LINES = """
+topk --shape 4096x64 --shape 4096x1001 --shape 2x70001 --k 4 --dtype int8 --dtype int32 --dtype fp16 --by abs
+topk --shape 4096x64 --shape 4096x1001 --k 4 --dtype uint8 --dtype int16 --dtype fp64 --by abs --smallest
+topk --shape 4096x64 --shape 4096x9001 --shape 2x4000000 --shape 512x40000 --k 8 --k 64 --lengths
+topk --shape 2x4000000 --shape 512x70001 --shape 1x40000000 --k 2048 --k 20000 --lengths
+topk --shape 20000x64 --shape 4000000x2 --shape 60x3 --k 40 --dim 0 --lengths
+topk --shape 64x4096/8192x2 --shape 64x40000/80000x2 --shape 3x5x4096/4096x12288x1 --k 8 --k 2048
+topk --shape 1x4294967296 --k 8 --dtype int8
+topk_log_softmax --shape 4096x64 --shape 4096x1001 --shape 64x50257 --shape 64x50000/1x64 --k 4 --k 40
+gather_log_softmax --shape 64x50257 --k 4 --k 600 --dtype fp16
+topk_mask --shape 64x5001 --k 4 --keep-ties --by abs --by value --dtype fp32 --dtype int32
+topk_mask --shape 64x5001 --shape 64x4096/1x64 --k 4 --dtype fp32 --dtype int32
+in_top_k --shape 64x50257 --shape 4096x96 --k 4 --ties include --ties exclude --finite-only --dtype fp64 --dtype bf16
+in_top_k --shape 64x4096 --k 4 --dtype int32
+moe_route --shape 4096x96 --k 4 --k 40 --groups 2 --score softmax --score sigmoid --unnormalized --return-counts
+moe_route --shape 4096x96 --k 4 --score softmax --score sigmoid --return-scores
+add --shape 4294967296 --dtype int8
+add --shape 65536x65536 --dtype int8 --operand b=65536x65536/1x65536 --operand a=65536x1
+add --shape 64x64x64 --operand a=64x64x64/8192x128x2 --operand b=0d
+where --shape 8x64x64 --operand condition=0d --operand input=8x64x64/4096x1x64 --operand other=pyfloat
+select_gt --shape 8x64x64 --operand a=0d --operand b=8x64x64/4096x1x64 --operand input=8x64x64 --operand other=pyint
+pow --shape 4096 --dtype fp16 --dtype fp32 --dtype fp64 --dtype int32 --operand b=pyint
+floor_divide --shape 4096 --dtype bf16 --dtype fp64 --operand b=pyfloat
+div_trunc --shape 4096 --dtype bf16 --operand b=pyfloat
+"""
+
+
+class Workload(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+    operands: list[Any]
+
+
+def workloads() -> Iterator[Workload]:
+    calls = [call for name in ("workloads", "common", "grid") for call in suite(name)]
+    for call in (*calls, *(call for line in _LINES.strip().splitlines() for call in parse_line(line))):
+        yield Workload(str(call), *_function_and_operands(call))
+    for each in chains.WORKLOADS:
+        for dtype in (torch.bfloat16, torch.float32):
+            subject = each.subject((8192, 8192), dtype)
+            yield Workload(f"{each.name} {dtype}", subject.fused, [*map(_meta, subject._tensors), *each.numbers])
+    for dtype in (torch.float16, torch.float32, torch.float64, torch.int32, torch.uint8):
+        operands = [_meta(contiguous((4096,), dtype)) for _ in range(2)]
+        yield Workload(f"every step {dtype}", triton_ops.fuse(_every_step), operands)
+    logits, indices = _meta(contiguous((64, 999), torch.float32)), _meta(contiguous((64, 2), torch.int64))
+    yield Workload("the gradient of part of a row", _gradient_of_part, [logits.detach(), indices])
+
+
+def _every_step(a: Tensor, b: Tensor) -> list[Tensor]:
+    results = [a + b, a - b, a * b, a / b, a // b, a % b, a.fmod(b), a**b, a.add(b, alpha=2), a.atan2(b), -a, a.abs()]
+    results += [a.div(b, rounding_mode="trunc"), a.minimum(b), a.maximum(b), a.fmin(b), a.fmax(b), a.relu()]
+    results += [a == b, a != b, a > b, a >= b, a < b, a <= b, a.logical_and(b), a.logical_or(b), a.logical_xor(b)]
+    results += [a.exp(), a.log(), a.sqrt(), a.rsqrt(), a.sigmoid(), a.tanh(), a.bool(), a.byte(), a.half()]
+    results += [silu(a)] if a.dtype.is_floating_point else [a & b, a | b, a ^ b, a << b, a >> b]
+    return [each.detach() for each in results]
+
+
+def _gradient_of_part(logits: Tensor, indices: Tensor) -> Tensor:
+    two_a_row = indices.float()
+    return torch.ops.triton_ops.log_softmax_backward(two_a_row, logits, indices, two_a_row, 1.0, False, True)
+
+
+def _meta(spec: Any) -> Any:
+    if not isinstance(spec, TensorSpec):
+        return spec(2) if isinstance(spec, type) else spec
+    memory = torch.empty(spec.extent, dtype=spec.dtype, device="meta")
+    return memory.as_strided(spec.shape, spec.strides, spec.offset).requires_grad_(spec.dtype.is_floating_point)
+
+
+def _function_and_operands(call: Any) -> tuple[Callable[..., Any], list[Any]]:
+    if hasattr(call, "operands"):
+        return lambda *operands: calling.call(OPS[call.name], operands), list(map(_meta, call.operands))
+    fields = list(map(_meta, vars(call).values()))
+    if call.op != "topk":
+        fields[call.tensors : call.tensors] = [1.0] * call.numbers
+    return getattr(torch.ops.triton_ops, call.op), fields
