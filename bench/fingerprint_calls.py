@@ -5,15 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, logsigmoid, silu, softplus
 
 import triton_ops
-from triton_ops.autotune.suites import suite
-from triton_ops.configs.notation import TensorSpec, contiguous
-from triton_ops.ops.pointwise import calling
-from triton_ops.ops.pointwise.table import OPS
-from triton_ops.ops.tuning import parse_line
-from triton_ops.perf.workloads import chains
+from triton_ops.bench.suites import suite
+from triton_ops.bench.workloads import chains
+from triton_ops.core.op import Role
+from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.tuning.calls import parse_line
 
 _LINES = """
 topk --shape 4096x64 --shape 4096x1001 --shape 2x70001 --k 4 --dtype int8 --dtype int32 --dtype fp16 --by abs
@@ -54,11 +53,12 @@ def workloads() -> Iterator[Workload]:
         yield Workload(str(call), *_function_and_operands(call))
     for each in chains.WORKLOADS:
         for dtype in (torch.bfloat16, torch.float32):
-            subject = each.subject((8192, 8192), dtype)
-            yield Workload(f"{each.name} {dtype}", subject.fused, [*map(_meta, subject._tensors), *each.numbers])
+            subject = chains.ChainSubject(each, (8192, 8192), dtype)
+            yield Workload(f"{each.name} {dtype}", subject.fused, [*map(_meta, subject.tensors), *each.numbers])
     for dtype in (torch.float16, torch.float32, torch.float64, torch.int32, torch.uint8):
         operands = [_meta(contiguous((4096,), dtype)) for _ in range(2)]
         yield Workload(f"every step {dtype}", triton_ops.fuse(_every_step), operands)
+    yield Workload("activations", triton_ops.fuse(_activations), [_meta(contiguous((4096,), torch.bfloat16))])
     logits, indices = _meta(contiguous((64, 999), torch.float32)), _meta(contiguous((64, 2), torch.int64))
     yield Workload("the gradient of part of a row", _gradient_of_part, [logits.detach(), indices])
 
@@ -72,6 +72,10 @@ def _every_step(a: Tensor, b: Tensor) -> list[Tensor]:
     return [each.detach() for each in results]
 
 
+def _activations(x: Tensor) -> list[Tensor]:
+    return [x.expm1(), x.log1p(), x.lerp(-x, 0.3), softplus(x), logsigmoid(x), gelu(x), gelu(x, approximate="tanh")]
+
+
 def _gradient_of_part(logits: Tensor, indices: Tensor) -> Tensor:
     two_a_row = indices.float()
     return torch.ops.triton_ops.log_softmax_backward(two_a_row, logits, indices, two_a_row, 1.0, False, True)
@@ -80,14 +84,11 @@ def _gradient_of_part(logits: Tensor, indices: Tensor) -> Tensor:
 def _meta(spec: Any) -> Any:
     if not isinstance(spec, TensorSpec):
         return spec(2) if isinstance(spec, type) else spec
-    memory = torch.empty(spec.extent, dtype=spec.dtype, device="meta")
-    return memory.as_strided(spec.shape, spec.strides, spec.offset).requires_grad_(spec.dtype.is_floating_point)
+    return spec.empty(torch.device("meta")).requires_grad_(spec.dtype.is_floating_point)
 
 
 def _function_and_operands(call: Any) -> tuple[Callable[..., Any], list[Any]]:
-    if hasattr(call, "operands"):
-        return lambda *operands: calling.call(OPS[call.name], operands), list(map(_meta, call.operands))
-    fields = list(map(_meta, vars(call).values()))
-    if call.op != "topk":
-        fields[call.tensors : call.tensors] = [1.0] * call.numbers
-    return getattr(torch.ops.triton_ops, call.op), fields
+    operands = getattr(call, "operands", None) or [
+        float if each.role is Role.RUNTIME else getattr(call, each.name) for each in call.operand_parameters
+    ]
+    return lambda *given: [each for each in call.ours(*given) if each is not None], list(map(_meta, operands))

@@ -25,61 +25,26 @@ from triton.compiler import make_backend
 from triton.compiler.code_generator import CodeGenerator
 
 import triton_ops.kernels
-from triton_ops.configs.lookup import choose
-from triton_ops.ops.chain.planning import plan_chain
-from triton_ops.ops.chain.program import infer_results, parse
-from triton_ops.ops.fused.call import FusedCall
-from triton_ops.ops.pointwise.configs import problem_of
-from triton_ops.ops.pointwise.eager import keys_of, signatures_of
-from triton_ops.ops.pointwise.inference import infer
-from triton_ops.ops.pointwise.table import STEPS
-from triton_ops.ops.pointwise.tuning import POINTWISE
-from triton_ops.ops.tensors import spec_of
-from triton_ops.ops.topk.tuning import TopkCall
-from triton_ops.ops.tuning import SPACES
-from triton_ops.runtime.compilation import _Source, variant_of
-from triton_ops.runtime.device import Gpu
-from triton_ops.runtime.plan import Buffer, Launch, Number, Plan
-from triton_ops.runtime.rows import Rows
+from triton_ops.core.compilation import variant_of
+from triton_ops.core.device import Gpu
+from triton_ops.core.memory import keys_of, spec_from
+from triton_ops.core.plan import Buffer, Launch, Number, Plan
+from triton_ops.core.registration import REGISTRY
+from triton_ops.core.rows import Rows
 
 H100, SM_90 = Gpu("NVIDIA H100 80GB HBM3", 132), GPUTarget("cuda", 90, 32)
 KERNELS = Path(triton_ops.kernels.__file__).parent
 
 
-def plans_of(op: Any, given: Sequence[Any]) -> list[Plan]:
-    """For a call of a registered op."""
-    name = op._opname
-    arguments = [*given, *(each.default_value for each in op._schema.arguments[len(given) :])]
-    if name == "fuse":
-        program = parse(arguments[0])
-        signatures = signatures_of(keys_of([*arguments[1], *arguments[2]][: len(program.operands)]))
-        values, layouts = zip(*infer_results(program, signatures), strict=True)
-        return [plan_chain(problem_of(values, [*signatures, *layouts]))]
-    if name == "pointwise":
-        step, signatures = STEPS[arguments[0]], signatures_of(keys_of([x for x in arguments[1:] if x is not None]))
-        value, layout = infer(step, signatures)
-        return [choose(POINTWISE, step.function, H100.name, problem_of([value], [*signatures, layout]), lambda x: x)[0]]
-    specs = [
-        spec_of(x.shape, x.stride(), x.dtype, x.data_ptr() % 16 == 0) if torch.is_tensor(x) else x for x in arguments
-    ]
-    if name == "topk":
-        call: Any = TopkCall(*specs)
-    else:
-        kind = next(each for each in FusedCall.__subclasses__() if each.op == name)
-        call = kind(*specs[: kind.tensors], *specs[kind.tensors + kind.numbers :])
-    if name in SPACES:
-        return [choose(SPACES[name], name, H100.name, call.problem(132), lambda plan: plan)[0]]
-    return [call.plan(call.core(132), None)]
-
-
-def arguments_of(step: Any) -> tuple[Any, ...]:
-    if not isinstance(step, Launch):
-        return (*step.operands, *step.scalars)
-    return (*((step.operands,) if step.grouped else step.operands), *step.scalars, *step.constants)
+def plan_of(registered: Any, given: Sequence[Any]) -> Plan:
+    op, defaults = REGISTRY[registered._opname], [each.default_value for each in registered._schema.arguments]
+    operands, options = op.from_schema([*given, *defaults[len(given) :]])
+    return op.describe(list(map(spec_from, keys_of(operands) or ())), options).with_plan(H100, lambda plan: plan)
 
 
 def settings_of(launch: Launch) -> tuple[Any, ...]:
-    return launch.programs, launch.warps, launch.max_registers, launch.overlaps
+    programs = launch.grid[0] if launch.grid[1:] == (1, 1) else launch.grid
+    return programs, launch.warps, launch.max_registers, launch.overlaps, *filter(None, [launch.stages])
 
 
 class Recorder(TorchDispatchMode):
@@ -91,7 +56,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if op.namespace == "triton_ops":
-            self.steps += plans_of(op, args)
+            self.steps.append(plan_of(op, args))
         elif not op.is_view and op._opname != "promote_types":
             self.steps.append(op._opname.removeprefix("new_").rstrip("_"))
         return op(*args, **kwargs or {})
@@ -126,7 +91,7 @@ def described(plan: Plan) -> str:
         return ("number", order.setdefault(value.operand, len(order))) if isinstance(value, Number) else value
 
     steps = [
-        (isinstance(step, Launch) and settings_of(step), *map(of, leaves_of(arguments_of(step)))) for step in plan.steps
+        (isinstance(step, Launch) and settings_of(step), *map(of, leaves_of(step.arguments))) for step in plan.steps
     ]
     return repr((plan.config, plan.scratch_bytes, steps))
 
@@ -145,8 +110,7 @@ def features_of(launch: Launch) -> set[Any]:
             return (value > 1, value >= 512) if is_constant else value >= 2**31
         return isinstance(value, Number) or repr(value)
 
-    pairs = zip(launch.kernel.arg_names, arguments_of(launch), strict=True)
-    features = [(name, of(value, name.isupper())) for name, value in pairs]
+    features = [(name, of(value, name.isupper())) for name, value in launch.named.items()]
     absent = tuple(name for name, feature in features if feature in ("None", "False"))
     return {(launch.kernel, each) for each in (*features, absent)}
 
@@ -185,7 +149,7 @@ def compiled(name: str) -> tuple[str, set[tuple[str, int]]]:
         ir.load_dialects(context)
         backend.load_dialects(context)
         options = backend.parse_options({"num_warps": variant.warps})
-        _Source(variant).make_ir(
+        variant.source.make_ir(
             SM_90, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
         )
     finally:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import triton_ops
-from triton_ops.perf.timing import wall_microseconds
+from triton_ops.tuning.timing import wall_microseconds
 
 Op = Callable[[Tensor], Tensor]
 
@@ -19,6 +20,20 @@ def torch_route(logits: Tensor) -> Tensor:
 
 def torch_swiglu(x: Tensor) -> Tensor:
     return x * torch.nn.functional.silu(x)
+
+
+class InPython(torch.autograd.Function):
+    """torch's own `mul`, behind the least that any op written in Python needs."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        return torch.mul(a, b)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        a, b = ctx.saved_tensors
+        return grad * b, grad * a
 
 
 OPS: dict[str, tuple[Op, Op]] = {
@@ -36,7 +51,7 @@ def with_backward(op: Op, x: Tensor, grad: Tensor) -> None:
 def report(name: str, way: str, calls: list[Callable[[], object]]) -> None:
     for call in calls:
         call()
-    ours, theirs = wall_microseconds(calls, rounds=21, repeats=200)
+    ours, theirs = wall_microseconds(calls, rounds=15, repeats=200)
     print(f"| `{name}` | {way} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f} |", flush=True)
 
 
@@ -49,8 +64,12 @@ def main() -> None:
         report(name, "No gradient", [partial(op, x) for op in pair])
         report(name, "Recording a gradient", [partial(op, leaf) for op in pair])
         report(name, "With the backward pass", [partial(with_backward, op, leaf, grad) for op in pair])
+        with torch.autograd.set_multithreading_enabled(False):
+            report(name, "The same, on one thread", [partial(with_backward, op, leaf, grad) for op in pair])
         with torch.device("cuda"):
             report(name, "Under a default device", [partial(op, x) for op in pair])
+    pair = lambda x: InPython.apply(x, x), OPS["mul"][1]
+    report("InPython", "With the backward pass", [partial(with_backward, op, leaf, x) for op in pair])
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 import torch
 
 import triton_ops
-from triton_ops.perf.timing import gpu_microseconds, rotating_copies
+from triton_ops.tuning.timing import gpu_microseconds, rotating_copies
 
 
 def save(path: Path, text: str, tokens: int) -> None:

@@ -6,26 +6,26 @@ import re
 import sys
 
 import torch
-from pointwise_plans import plan_for as pointwise_plan
+from elementwise_plans import plan_for as pointwise_plan
 from topk_support import plan_for
 from triton.backends.compiler import GPUTarget
 
 import triton_ops.kernels
-from triton_ops.configs.notation import contiguous
-from triton_ops.ops.chain.program import Instruction, Program, infer_results
-from triton_ops.ops.fused.in_top_k import InTopKCall
-from triton_ops.ops.fused.log_softmax import GatherLogSoftmaxCall, TopkLogSoftmaxCall
-from triton_ops.ops.fused.log_softmax_backward import LogSoftmaxBackwardCall
-from triton_ops.ops.fused.mask import KeepCall
-from triton_ops.ops.fused.route import RouteBackwardCall, RouteCall
-from triton_ops.ops.pointwise.configs import Flat, problem_of
-from triton_ops.ops.pointwise.inference import Layout, infer
-from triton_ops.ops.pointwise.planning import plan_pointwise
-from triton_ops.ops.pointwise.table import BINARY_NAMES, OPS, STEPS
+from triton_ops.core.compilation import variant_of
+from triton_ops.core.tensors import contiguous
+from triton_ops.ops.elementwise.configs import Flat, traversal_of
+from triton_ops.ops.elementwise.inference import infer
+from triton_ops.ops.elementwise.planning import plan_elementwise
+from triton_ops.ops.elementwise.primitives import BINARY_NAMES, PRIMITIVES, PUBLIC
+from triton_ops.ops.elementwise.program import Instruction, Program, infer_results
+from triton_ops.ops.in_top_k import InTopK
+from triton_ops.ops.log_softmax import GatherLogSoftmax, TopkLogSoftmax
+from triton_ops.ops.log_softmax_backward import LogSoftmaxBackward
+from triton_ops.ops.moe_route.op import MoeRoute, RouteBackward
 from triton_ops.ops.topk.configs import Nested
+from triton_ops.ops.topk.op import Topk
 from triton_ops.ops.topk.planning import plan_topk
-from triton_ops.ops.topk.tuning import TopkCall
-from triton_ops.runtime.compilation import variant_of
+from triton_ops.ops.topk_mask import Keep
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -52,7 +52,7 @@ def all_kernel_names():
     }
 
 
-def pointwise_plans():
+def elementwise_plans():
     """Every device function on floats and on integers, and both kernels."""
     for dtype in (torch.float32, torch.int32):
         a = torch.empty(64, 64, dtype=dtype, device="meta")
@@ -66,20 +66,22 @@ def pointwise_plans():
 
 def every_binary_op():
     """One kernel with a result for each op compiles much sooner than a kernel for each."""
-    layout = Layout((64,), (1,), torch.int32, torch.device("meta"))
-    values, results = zip(*(infer(OPS[name], [layout, layout]) for name in BINARY_NAMES), strict=True)
-    return plan_pointwise(problem_of(values, [layout, layout, *results]), Flat(block=128, warps=1))
+    layout = contiguous([64], torch.int32)
+    values, results = zip(*(infer(PUBLIC[name], [layout, layout]) for name in BINARY_NAMES), strict=True)
+    return plan_elementwise(
+        traversal_of(dict(enumerate(values, 2)), [layout, layout, *results]), Flat(block=128, warps=1)
+    )
 
 
 def every_step_of_a_chain():
-    layout = Layout((64,), (1,), torch.float32, torch.device("meta"))
-    steps = {name: Instruction(name, ["x"] * len(op.operands)) for name, op in STEPS.items() if name not in OPS}
+    layout = contiguous([64], torch.float32)
+    steps = {name: Instruction(name, ["x"] * len(op.operands)) for name, op in PRIMITIVES.items() if name not in PUBLIC}
     steps |= {
         "masked_fill": Instruction("masked_fill", ["x", "to_bool", 0]),
         "full_like": Instruction("full_like", ["x", 2]),
     }
     values, results = zip(*infer_results(Program("", ["x"], steps, list(steps), {}), [layout]), strict=True)
-    return plan_pointwise(problem_of(values, [layout, *results]), Flat(block=128, warps=1))
+    return plan_elementwise(traversal_of(dict(enumerate(values, 1)), [layout, *results]), Flat(block=128, warps=1))
 
 
 def fused_plans():
@@ -88,18 +90,18 @@ def fused_plans():
     grad, indices = contiguous((4, 600), torch.float32), contiguous((4, 600), torch.int32)
     weights, experts = contiguous((64, 2), torch.float32), contiguous((64, 2), torch.int64)
     calls = [
-        InTopKCall(logits, contiguous((4,), torch.int64), 5, finite_only=True),
-        GatherLogSoftmaxCall(logits, indices),
-        LogSoftmaxBackwardCall(grad, logits, indices, contiguous((4, 2), torch.float32), distinct=False),
-        TopkLogSoftmaxCall(tokens, 2),
-        KeepCall(logits, indices, None, -1, "value"),
-        RouteCall(tokens, contiguous((24,), torch.float32), 2, "sigmoid", 2, return_scores=True, return_counts=True),
-        RouteCall(tokens, None, 2, "softmax", 2),
-        RouteBackwardCall(weights, tokens, tokens, experts, "softmax", normalize=True),
+        InTopK(logits, contiguous((4,), torch.int64), 5, finite_only=True),
+        GatherLogSoftmax(logits, indices),
+        LogSoftmaxBackward(grad, logits, indices, contiguous((4, 2), torch.float32), distinct=False),
+        TopkLogSoftmax(tokens, 2),
+        Keep(logits, indices, None, -1, "value"),
+        MoeRoute(tokens, contiguous((24,), torch.float32), 2, "sigmoid", 2, return_scores=True, return_counts=True),
+        MoeRoute(tokens, None, 2, "softmax", 2),
+        RouteBackward(weights, tokens, tokens, experts, "softmax", normalize=True),
     ]
-    yield from (call.plan(call.core(132), None) for call in calls)
+    yield from (call.plan(call.problem(132), None) for call in calls)
     long_rows = contiguous((4096, 9001), torch.float32)
-    yield plan_topk(TopkCall(long_rows, 2, by="abs", lengths=contiguous((4096,), torch.int32)).problem(132))
+    yield plan_topk(Topk(long_rows, 2, by="abs", lengths=contiguous((4096,), torch.int32)).problem(132))
 
 
 def main(target):
@@ -110,7 +112,7 @@ def main(target):
         plan_for((1, 65536), 40, torch.float16, largest=False, sorted=False, config=Nested(chunk=32, group=128)),
         plan_for((2, 2**16), 2**15, torch.int8),
         plan_for((2**17, 32), 2048, dim=0, sorted=False),
-        *pointwise_plans(),
+        *elementwise_plans(),
         *fused_plans(),
         every_binary_op(),
     ]

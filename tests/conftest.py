@@ -64,7 +64,7 @@ def _away_from_the_users_configs(tmp_path_factory):
 @pytest.fixture
 def folders(tmp_path, monkeypatch):
     """Three empty stores, in the order of lookup."""
-    from triton_ops.configs import folders, lookup
+    from triton_ops.tuning import folders, lookup
 
     monkeypatch.setenv("TRITON_OPS_CONFIG_DIR", str(tmp_path / "chosen"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -83,15 +83,9 @@ def folder(folders):
 @pytest.fixture
 def configs_run(monkeypatch):
     """The config of each plan that an op binds."""
-    from triton_ops.configs import overrides
-    from triton_ops.ops.pointwise import eager as pointwise
-    from triton_ops.ops.topk import eager as topk
+    from triton_ops.core import entry, execution
 
-    def spying(bind):
-        return lambda plan, *rest: (bind(plan, *rest), configs.append(plan.config))[0]
-
-    configs = []
-    for module, name in ((topk, "bind"), (pointwise, "bind"), (pointwise, "bind_single")):
-        monkeypatch.setattr(module, name, spying(getattr(module, name)))
-    overrides.drop_plans()
+    configs, bind = [], execution.bind
+    monkeypatch.setattr(execution, "bind", lambda plan, *rest: (bind(plan, *rest), configs.append(plan.config))[0])
+    entry.drop_plans()
     return configs

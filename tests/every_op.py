@@ -3,8 +3,10 @@
 import torch
 
 import triton_ops
-from triton_ops import fuse, gather_log_softmax, in_top_k, moe_route, topk, topk_log_softmax, topk_mask
-from triton_ops.ops.pointwise.table import BINARY_NAMES
+from triton_ops import fuse, gather_log_softmax, moe_route, topk, topk_log_softmax, topk_mask
+from triton_ops.core.op import Role
+from triton_ops.ops.elementwise.primitives import BINARY_NAMES
+from triton_ops.tuning.calls import tunable_ops
 
 
 def classes(x, *count):
@@ -28,15 +30,32 @@ def chain(x, y, unsaved, k):
     return torch.where(x > 0, x.sqrt() * y, x / k) + unsaved, y.tanh()
 
 
-OPS = {
-    "topk": lambda x, k: torch.mul(*topk(x, k)),
+def by_description(op):
+    """With its defaults. Its further tensors hold indices, as their roles shape them."""
+    function = getattr(triton_ops, op.name)
+    others = [each for each in op.operand_parameters[1:] if each.role is not Role.RUNTIME and not each.is_optional]
+    takes_k = any(each.name == "k" for each in op.parameters)
+
+    def run(x, k):
+        tensors = [classes(x) if each.role is Role.PER_ROW else classes(x, k) for each in others]
+        results = function(x, *tensors, k) if takes_k else function(x, *tensors)
+        product = 1
+        for result in [results] if torch.is_tensor(results) else results:
+            if result is not None:
+                product = product * (result if result.ndim == x.ndim else x * result[..., None])
+        return product
+
+    return run
+
+
+# A new op is here as soon as it is registered. The rest are options that take other paths.
+OPS = {op.name: by_description(op) for op in tunable_ops() if op.name in triton_ops.__all__} | {
     "topk-lengths": lambda x, k: topk(x, k, by="abs", lengths=classes(x) * 2).values,
-    "in_top_k": lambda x, k: x * in_top_k(x, classes(x), k)[..., None],
-    "moe_route": routed,
-    "moe_route-plain": lambda x, k: torch.mul(*moe_route(x, k, score="sigmoid")[:2]),
-    "topk_log_softmax": lambda x, k: torch.mul(*topk_log_softmax(x, k, temperature=2.0)),
-    "gather_log_softmax": lambda x, k: gather_log_softmax(x, classes(x, k), temperature=0.5),
-    "topk_mask": lambda x, k: topk_mask(x, k, fill=1.5),
+    "moe_route-everything": routed,
+    "moe_route-sigmoid": lambda x, k: torch.mul(*moe_route(x, k, score="sigmoid")[:2]),
+    "topk_log_softmax-warm": lambda x, k: torch.mul(*topk_log_softmax(x, k, temperature=2.0)),
+    "gather_log_softmax-cold": lambda x, k: gather_log_softmax(x, classes(x, k), temperature=0.5),
+    "topk_mask-fill": lambda x, k: topk_mask(x, k, fill=1.5),
     "topk_mask-ties": lambda x, k: topk_mask(x, k, keep_ties=True, by="abs"),
     "where": lambda x, k: triton_ops.where(x > 0, x, x[..., :1]),
     "select": lambda x, k: triton_ops.select("ge", x, x[..., :1], x, k),

@@ -5,10 +5,10 @@ import json
 import triton
 from support import DEVICE
 
-from triton_ops.configs import files, lookup
-from triton_ops.configs.files import Entry
-from triton_ops.ops.tuning import SPACES, parse_line
-from triton_ops.runtime.device import gpu_of
+from triton_ops.core.device import gpu_of
+from triton_ops.tuning import files, lookup
+from triton_ops.tuning.calls import parse_line, space_of, spaces
+from triton_ops.tuning.files import Entry
 
 GPU = gpu_of(DEVICE)
 
@@ -23,10 +23,10 @@ def path_of(folder, op="topk"):
 
 
 def store(folder, line, config, **changes):
-    op = call_of(line).op
+    op = call_of(line).function
     measured = {"us": 10.0, "noise_us": 0.1, "default_us": 12.0, "complete": True, "triton": triton.__version__}
-    entry = Entry(line, config, **measured | {"revision": SPACES[op].revision} | changes)
-    files.save(path_of(folder, op), SPACES[op], GPU, entry)
+    entry = Entry(line, config, **measured | {"revision": space_of(op).revision} | changes)
+    files.save(path_of(folder, op), GPU, entry)
     lookup.reload()
     return path_of(folder, op)
 
@@ -44,5 +44,10 @@ def edit(path, change):
 
 def looked_up(line, gpu=GPU):
     """The plan, and the entry behind it."""
-    call = call_of(line)
-    return lookup.choose(SPACES[call.op], call.op, gpu.name, call.problem(gpu.multiprocessors), lambda plan: plan)
+    return lookup.choose(call_of(line), gpu)
+
+
+def only_candidates(monkeypatch, configs):
+    """Besides the heuristic's, for any sweep in this process."""
+    for space in set(spaces().values()):
+        monkeypatch.setitem(vars(space), "candidates", lambda problem: configs)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from triton_ops.reference import as_bits
+from triton_ops.core.memory import keys_of, spec_from
+from triton_ops.core.tensors import as_bits
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ROOT = Path(__file__).parent.parent
@@ -44,3 +45,12 @@ def run_python(*arguments, **environment):
     inherited["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=inherited | environment, capture_output=True, text=True, check=False)
+
+
+def described(op, operands, *options):
+    """The description of a call on these real tensors."""
+    return op.describe(list(map(spec_from, keys_of(operands))), options)
+
+
+def by_reference(op, operands, *options):
+    return described(op, operands, *options).reference(*operands)

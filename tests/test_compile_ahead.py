@@ -3,7 +3,7 @@ from compile_ahead import TARGETS
 from support import ROOT, run_python
 from topk_support import plan_for
 
-from triton_ops.runtime.compilation import check_size
+from triton_ops.core.compilation import check_size
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -15,14 +15,14 @@ def test_every_kernel_compiles_with_wide_loads(target):
 def test_a_kernels_cache_key_does_not_depend_on_what_the_process_did_before():
     script = """if True:
         import sys
-        from pointwise_plans import plan_for as pointwise_plan
+        from elementwise_plans import plan_for as pointwise_plan
         from topk_support import plan_for, torch
-        from triton_ops.runtime.compilation import _Source, variant_of
+        from triton_ops.core.compilation import variant_of
         a = torch.empty(8, device="meta")
         plans = [plan_for((4096, n), 64) for n in (4096, 32768, 65536)]
         plans += [pointwise_plan(op, a, a) for op in ("mul", "pow")]
         variants = [variant_of(plan.launches[0]) for plan in plans[:: int(sys.argv[1])]]
-        print(*sorted(_Source(variant).hash() for variant in dict.fromkeys(variants)))
+        print(*sorted(variant.source.hash() for variant in dict.fromkeys(variants)))
     """
     forwards, backwards = (run_python("-c", script, step).stdout.split() for step in (1, -1))
     assert forwards == backwards
@@ -33,7 +33,7 @@ def test_a_launch_overlaps_only_if_its_kernel_waits():
     script = """if True:
         from compile_ahead import TARGETS
         from topk_support import plan_for
-        from triton_ops.runtime.compilation import variant_of
+        from triton_ops.core.compilation import variant_of
         launch = next(each for each in plan_for((1, 65536), 4).launches if each.overlaps)
         binary = variant_of(launch).compile(TARGETS["sm_90"])
         print(binary.metadata.launch_pdl, "griddepcontrol.wait" in binary.asm["ptx"])

@@ -4,17 +4,15 @@ import dataclasses
 from typing import NamedTuple
 
 import torch
-from support import assert_same_bits
+from support import assert_same_bits, described
 
-from triton_ops.ops.tensors import spec_of
+from triton_ops.core.device import gpu_of
+from triton_ops.core.execution import bind
+from triton_ops.core.tensors import as_bits
 from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Tile
+from triton_ops.ops.topk.op import Topk
 from triton_ops.ops.topk.planning import plan_topk
-from triton_ops.ops.topk.tuning import TopkCall
-from triton_ops.perf.verify import expected_topk, has_same_bits
-from triton_ops.reference import as_bits
-from triton_ops.runtime.device import gpu_of
-from triton_ops.runtime.execution import bind
-from triton_ops.runtime.rows import VECTOR_BYTES
+from triton_ops.tuning.verify import has_same_bits
 
 _GUARD = 64
 _POISON = 0x5A
@@ -57,14 +55,14 @@ def assert_matches_oracle(result, input, k, dim=-1, largest=True, sorted=True):
 
 def check_forced(config, input, k, dim=-1, largest=True, sorted=True, **changes):
     """Runs `config` into poisoned outputs and scratch memory, each with a guard band on both sides."""
-    plan = plan_topk(dataclasses.replace(problem_of(input, k, dim, largest, sorted), **changes), config)
+    plan = plan_topk(dataclasses.replace(selection_of(input, k, dim, largest, sorted), **changes), config)
     shape = input.narrow(dim, 0, k).shape
     sizes = (shape.numel() * input.element_size(), shape.numel() * 8, plan.scratch_bytes)
     memory = [torch.full((size + 2 * _GUARD,), _POISON, dtype=torch.uint8, device=input.device) for size in sizes]
     values, indices, scratch = (piece[_GUARD:-_GUARD] for piece in memory)
     result = values.view(input.dtype).view(shape), indices.view(torch.int64).view(shape)
 
-    bind(dataclasses.replace(plan, scratch_bytes=0), input.device)(input, *result, scratch)
+    bind(dataclasses.replace(plan, scratch_bytes=0), input.device)(input, None, *result, scratch)
 
     assert_matches_oracle(result, input, k, dim, largest, sorted)
     for piece in memory:
@@ -75,14 +73,18 @@ def check_forced(config, input, k, dim=-1, largest=True, sorted=True, **changes)
 def plan_for(shape, k, dtype=torch.float32, dim=-1, largest=True, sorted=True, config=None):
     """The plan for a contiguous tensor that need not exist."""
     like = torch.empty(shape, dtype=dtype, device="meta")
-    return plan_topk(problem_of(like, k, dim, largest, sorted), config)
+    return plan_topk(selection_of(like, k, dim, largest, sorted), config)
 
 
-def problem_of(input, *arguments):
-    spec = spec_of(input.shape, input.stride(), input.dtype, input.data_ptr() % VECTOR_BYTES == 0)
-    return TopkCall(spec, *arguments).problem(gpu_of(input.device).multiprocessors)
+def _described(input, k, dim, largest, sorted, by="value", lengths=None):
+    return described(Topk, (input, lengths), k, dim, largest, sorted, by)
+
+
+def selection_of(input, *arguments):
+    return _described(input, *arguments).problem(gpu_of(input.device).multiprocessors)
 
 
 def is_exact(result, input, *arguments):
     """By the reference on the input's own device, which is quicker than the oracle at full size."""
-    return all(has_same_bits(*pair) for pair in zip(result, expected_topk(input, *arguments), strict=True))
+    expected = _described(input, *arguments).expected(input.detach(), arguments[5] if arguments[5:] else None)
+    return all(map(has_same_bits, result, expected))

@@ -1,11 +1,9 @@
 """Triton kernels for choosing things on a GPU."""
 
-from triton_ops.configs.lookup import ConfigWarning
-from triton_ops.configs.shape_list import record_shapes
+import sys as _sys
+
 from triton_ops.integrations.override import disable, enable
-from triton_ops.ops.chain.api import fuse
-from triton_ops.ops.fused.api import Routing, gather_log_softmax, in_top_k, moe_route, topk_log_softmax, topk_mask
-from triton_ops.ops.pointwise.api import (
+from triton_ops.ops.elementwise.api import (
     add,
     atan2,
     binary,
@@ -38,9 +36,16 @@ from triton_ops.ops.pointwise.api import (
     sub,
     where,
 )
-from triton_ops.ops.pointwise.opcode import Opcode
-from triton_ops.ops.topk.api import topk
-from triton_ops.ops.tuning import pin_config
+from triton_ops.ops.elementwise.opcode import Opcode
+from triton_ops.ops.fuse.api import fuse
+from triton_ops.ops.in_top_k import in_top_k
+from triton_ops.ops.log_softmax import gather_log_softmax, topk_log_softmax
+from triton_ops.ops.moe_route.op import Routing, moe_route
+from triton_ops.ops.topk.op import topk
+from triton_ops.ops.topk_mask import topk_mask
+from triton_ops.tuning.calls import pin_config
+from triton_ops.tuning.lookup import ConfigWarning
+from triton_ops.tuning.shape_list import record_shapes
 
 __version__ = "0.1.0"
 __all__ = [
@@ -90,3 +95,9 @@ __all__ = [
     "topk_mask",
     "where",
 ]
+
+# A pickle names the module that defined a class or a function when it was written.
+_FORMER_MODULES = """configs configs.lookup configs.shape_list ops.chain ops.chain.api ops.fused ops.fused.api
+ops.pointwise ops.pointwise.api ops.pointwise.opcode ops.topk.api ops.tuning"""
+for _name in _FORMER_MODULES.split():
+    _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]

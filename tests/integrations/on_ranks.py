@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 import triton_ops
 from triton_ops import fuse, gather_log_softmax, in_top_k, moe_route, topk, topk_log_softmax, topk_mask
-from triton_ops.reference import as_bits
+from triton_ops.core.tensors import as_bits
 
 BACKEND, DEVICE, RANKS = sys.argv[1], sys.argv[2], int(sys.argv[3])
 

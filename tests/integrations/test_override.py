@@ -19,8 +19,8 @@ from triton_ops.integrations import override
 @pytest.fixture(autouse=True)
 def taken(monkeypatch):
     """The k of each call that reached our kernels."""
-    calls, ours = [], override.topk_eager
-    monkeypatch.setattr(override, "topk_eager", lambda x, k, *rest: (calls.append(k), ours(x, k, *rest))[1])
+    calls, ours = [], override.run_dispatched
+    monkeypatch.setattr(override, "run_dispatched", lambda *call: (calls.append(call[2][0]), ours(*call))[1])
     yield calls
     triton_ops.disable()
 

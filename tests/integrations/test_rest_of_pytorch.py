@@ -13,8 +13,8 @@ from support import DEVICE
 from torch.utils.checkpoint import checkpoint
 
 import triton_ops
-from triton_ops.configs import overrides
-from triton_ops.ops.pointwise.table import BINARY_NAMES
+from triton_ops.core.entry import drop_plans
+from triton_ops.ops.elementwise.primitives import BINARY_NAMES
 
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 
@@ -39,7 +39,7 @@ def deterministic_mode():
 def test_the_list_has_every_public_op():
     not_ops = {"ConfigWarning", "Routing", "disable", "enable", "pin_config", "record_shapes"}
     source = inspect.getsource(every_op)
-    assert all(name in source for name in set(triton_ops.__all__) - not_ops - set(BINARY_NAMES))
+    assert all(name in OPS or name in source for name in set(triton_ops.__all__) - not_ops - set(BINARY_NAMES))
 
 
 @each_op
@@ -126,7 +126,7 @@ def test_two_threads_from_their_first_call_on():
         return [loss_and_gradient(op, x, 3) for op in OPS.values() for _ in range(20 if x.is_cuda else 1)]
 
     inputs = [tied_logits(2, 12) for _ in range(2)]
-    overrides.drop_plans()
+    drop_plans()
     with ThreadPoolExecutor(2) as pool:
         assert_identical(list(pool.map(work, inputs)), list(map(work, inputs)))
 

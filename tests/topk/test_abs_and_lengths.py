@@ -2,14 +2,15 @@
 
 import pytest
 import torch
-from fused_support import pinned
 from support import DEVICE, assert_same_bits, random_bits, special_values
 from topk_support import ALGORITHMS, oracle_indices
+from training_support import pinned
 
-from triton_ops import reference, topk
-from triton_ops.ops.checks import INTEGER_DTYPES, REAL_DTYPES
+from triton_ops import topk
+from triton_ops.core.checks import INTEGER_DTYPES, REAL_DTYPES
+from triton_ops.core.tensors import as_bits
+from triton_ops.ops.topk import reference
 from triton_ops.ops.topk.configs import Block
-from triton_ops.reference import as_bits
 
 each_algorithm = pytest.mark.parametrize("case", ALGORITHMS.values(), ids=ALGORITHMS)
 both_directions = pytest.mark.parametrize("largest", [True, False], ids=["largest", "smallest"])

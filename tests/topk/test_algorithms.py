@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from support import DEVICE, random_bits, special_values
 from topk_support import ALGORITHMS, check_forced
 
-from triton_ops.ops.checks import REAL_DTYPES
+from triton_ops.core.checks import REAL_DTYPES
 from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Tile
-from triton_ops.perf.data import DATA_KINDS, make_input
+from triton_ops.tuning.data import DATA_KINDS, make_input
 
 each_algorithm = pytest.mark.parametrize("case", ALGORITHMS.values(), ids=ALGORITHMS)
 both_directions = pytest.mark.parametrize("largest", [True, False], ids=["largest", "smallest"])

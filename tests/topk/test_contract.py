@@ -9,8 +9,9 @@ from support import DEVICE, assert_same_bits, run_python, special_values
 from topk_support import assert_matches_oracle
 from torch.utils.checkpoint import checkpoint
 
-from triton_ops import reference, topk
-from triton_ops.ops.checks import REAL_DTYPES
+from triton_ops import topk
+from triton_ops.core.checks import REAL_DTYPES
+from triton_ops.ops.topk import reference
 
 
 def tensor(values, **options):

@@ -9,8 +9,8 @@ from support import DEVICE
 from topk_support import assert_matches_oracle, is_exact
 
 from triton_ops import topk
-from triton_ops.perf.data import DATA_KINDS, make_input
-from triton_ops.perf.workloads.topk import WORKLOADS
+from triton_ops.bench.workloads.topk import WORKLOADS
+from triton_ops.tuning.data import DATA_KINDS, make_input
 
 pytestmark = pytest.mark.gpu
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from topk_support import plan_for
 
-from triton_ops.ops.checks import REAL_DTYPES
+from triton_ops.core.checks import REAL_DTYPES
+from triton_ops.core.compilation import variant_of
 from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Tile
-from triton_ops.runtime.compilation import variant_of
 
 WIDTHS = [torch.int8, torch.bfloat16, torch.float32, torch.int64]
 
@@ -32,7 +32,7 @@ def test_each_regime_has_its_algorithm(shape, k, algorithm):
 
 
 def test_one_row_is_split_over_the_gpu():
-    assert plan_for((1, 2**20), 50).launches[0].programs >= 132
+    assert plan_for((1, 2**20), 50).launches[0].grid[0] >= 132
 
 
 @pytest.mark.parametrize("rows", [1, 64, 4096])
@@ -71,7 +71,7 @@ def test_only_later_launches_overlap_and_never_the_one_that_guards_the_input():
     launches = plan_for((2**17, 32), 2048, dim=0, sorted=False).launches
     assert [(step.kernel.__name__, step.overlaps) for step in launches] == [
         ("pack_kernel", False),
-        ("bar_kernel", False),
+        ("threshold_kernel", False),
         ("mark_kernel", True),
         ("list_kernel", True),
         ("sample_kernel", True),
@@ -94,7 +94,7 @@ def test_every_shape_gets_a_plan_that_can_launch(rows, n, k, dtype, dim):
     rows = max(min(rows, 2**36 // n), 1)
     plan = plan_for((n, rows) if dim == 0 else (rows, n), min(k, n), dtype, dim, sorted=False)
     assert len(plan.steps) < 100
-    assert all(0 < step.programs < 2**31 and step.warps <= 16 for step in plan.launches)
+    assert all(0 < step.grid[0] < 2**31 and step.warps <= 16 for step in plan.launches)
 
 
 def test_a_config_that_cannot_hold_the_problem_is_refused():

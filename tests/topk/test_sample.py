@@ -1,4 +1,4 @@
-"""Selection by a sampled bar, on rows built to mislead the sample."""
+"""Selection by a sampled threshold, on rows built to mislead the sample."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ import triton.language as tl
 from support import DEVICE
 from topk_support import check_forced, plan_for
 
-from triton_ops.kernels.topk.bar import sampled_columns
+from triton_ops.kernels.topk.threshold import sampled_columns
 from triton_ops.ops.topk.configs import Sample
 
 CASES = {
@@ -37,8 +37,8 @@ def test_the_sample_spreads_over_the_row_and_stays_in_it(n):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("sorted", [True, False], ids=["sorted", "unsorted"])
-def test_a_bar_that_is_too_high_or_too_low(name, sorted):
-    """The last row leaves the bar alone, so rows with and without a list share the launches."""
+def test_a_threshold_that_is_too_high_or_too_low(name, sorted):
+    """The last row leaves the threshold alone, so rows with and without a list share the launches."""
     config, n, k = CASES[name]
     rows = torch.randn(4, n, device=DEVICE)
     rows[1] = rows[1].round()

@@ -13,20 +13,20 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
+from triton_ops.bench.case import BASELINES, Case
+from triton_ops.bench.labels import printable
+from triton_ops.bench.measurement import measure
+from triton_ops.bench.peers import imported_versions
+from triton_ops.bench.results import OURS, Run
+from triton_ops.bench.results_file import save_run
 from triton_ops.cli import gpus
 from triton_ops.cli.bench_cases import FAMILIES, built_in_cases, own_cases, saved_cases, with_baselines
 from triton_ops.cli.calls import Lists, describing_calls
 from triton_ops.cli.tables import print_run
 from triton_ops.cli.terminal import new_console, refusing_bad_input, say
-from triton_ops.configs.notation import Flags
-from triton_ops.perf.case import BASELINES, Case
-from triton_ops.perf.data import DATA_KINDS
-from triton_ops.perf.labels import printable
-from triton_ops.perf.measurement import measure
-from triton_ops.perf.peers import imported_versions
-from triton_ops.perf.results import OURS, Run
-from triton_ops.perf.results_file import save_run
-from triton_ops.perf.timing import copy_tb_per_s, wall_microseconds
+from triton_ops.tuning.data import DATA_KINDS
+from triton_ops.tuning.notation import Flags
+from triton_ops.tuning.timing import copy_tb_per_s, wall_microseconds
 
 
 @describing_calls

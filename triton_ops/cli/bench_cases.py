@@ -6,15 +6,17 @@ from pathlib import Path
 
 import torch
 
+from triton_ops.bench.case import BASELINES, Case, cases_of
+from triton_ops.bench.peers import PEERS, is_installed
+from triton_ops.bench.workloads import chains, elementwise, grid, topk, training
 from triton_ops.cli.calls import check_interpretable, chosen_calls
 from triton_ops.cli.saved_tensor import load_tensor
-from triton_ops.configs.notation import Flags, check_flags, parse_ints, quoted
-from triton_ops.ops.topk.checks import check_types, result_shape
-from triton_ops.perf.case import BASELINES, Case, cases_of
-from triton_ops.perf.data import DATA_KINDS, HARD_DATA, USUAL_DATA
-from triton_ops.perf.peers import PEERS, is_installed
-from triton_ops.perf.workloads import chains, elementwise, grid, topk, training
-from triton_ops.runtime.device import INTERPRETED
+from triton_ops.core.checks import check_tensor
+from triton_ops.core.device import INTERPRETED
+from triton_ops.core.tensors import spec_of
+from triton_ops.ops.topk.op import winners_shape
+from triton_ops.tuning.data import DATA_KINDS, HARD_DATA, USUAL_DATA
+from triton_ops.tuning.notation import DIM, Flags, K, check_flags, quoted
 
 FAMILIES = {"topk": topk, "fused": training, "elementwise": elementwise, "fuse": chains}
 
@@ -60,13 +62,11 @@ def own_cases(
 def saved_cases(path: Path, flags: Flags, backward: bool, device: torch.device) -> list[Case]:
     """Of a flag that is repeated, the last counts."""
     check_flags("--input", flags, (), ("k", "dim", "smallest", "unsorted"))
-    k, dim = parse_ints(flags, "k", 1)[-1], parse_ints(flags, "dim", -1)[-1]
-    if k < 1:
-        raise ValueError(f"--k {k} leaves nothing to choose")
+    k, dim = K.parse(flags)[-1] or 1, DIM.parse(flags)[-1]
     tensor, largest, sorted = load_tensor(path, device), "smallest" not in flags, "unsorted" not in flags
     try:
-        check_types(tensor, largest, sorted)
-        result_shape(tensor.shape, tensor.dtype, k, dim)
+        check_tensor("topk", "input", tensor)
+        winners_shape("topk", "input", spec_of(tensor), k, dim)
     except (RuntimeError, IndexError) as error:
         raise ValueError(f"{path}: {error}") from None
     n = tensor.shape[dim]

@@ -9,46 +9,39 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from triton_ops.autotune.suites import suite
-from triton_ops.configs.notation import Flags
-from triton_ops.configs.shape_list import read_calls
-from triton_ops.configs.space import Call
-from triton_ops.ops.tuning import calls_of, parse_line, space_of
-from triton_ops.perf.subjects import subject_of
+from triton_ops.bench.suites import suite
+from triton_ops.tuning.calls import calls_of, parse_line, space_of, tunable_ops
+from triton_ops.tuning.notation import Flags
+from triton_ops.tuning.shape_list import read_calls
+from triton_ops.tuning.tunable import Tunable
 
 _MAX_INTERPRETED_ELEMENTS = 2**16
 
 
-def _values(flag: str, metavar: str, help: str) -> Any:
-    return Annotated[list[str] | None, typer.Option(flag, metavar=metavar, help=help)]
+def _option(flag: str, help: str, is_switch: bool = False) -> Any:
+    if is_switch:
+        return Annotated[bool | None, typer.Option(f"--{flag}", help=help)]
+    return Annotated[list[str] | None, typer.Option(f"--{flag}", metavar=flag.upper(), help=help)]
 
 
-def _switch(flag: str, help: str) -> Any:
-    return Annotated[bool | None, typer.Option(flag, help=help)]
+def _call_options() -> dict[str, Any]:
+    """By the name of the parameter. The ops' own come from their descriptions."""
+    options = {
+        "shape": _option("shape", "Such as 4096x32768: the input, or an elementwise op's result."),
+        "dtype": _option("dtype", "Such as bf16 or int64. [default: float32]"),
+    }
+    for word in sorted({word for op in tunable_ops() for word in op.words}, key=lambda word: word.flag):
+        users = [
+            op.name if len(op.functions()) == 1 else f"{op.family} ops" for op in tunable_ops() if word in op.words
+        ]
+        default = word.default[0] if isinstance(word.default, tuple) else word.default
+        shown = "" if default is None or isinstance(default, bool) else f" [default: {default}]"
+        help = f"For {', '.join(sorted(users))}: {word.help}{shown}"
+        options[word.flag.replace("-", "_")] = _option(word.flag, help, isinstance(default, bool))
+    return options
 
 
-_CALL_OPTIONS = {
-    "shape": _values("--shape", "SIZES", "Such as 4096x32768: the input, or an elementwise op's result."),
-    "k": _values("--k", "K", "How many to take."),
-    "dtype": _values("--dtype", "DTYPE", "Such as bf16 or int64. [default: float32]"),
-    "dim": _values("--dim", "DIM", "For topk and topk_mask: the dimension. [default: -1]"),
-    "by": _values("--by", "WHAT", "For topk and topk_mask: value or abs. [default: value]"),
-    "smallest": _switch("--smallest", "For topk: largest=False."),
-    "unsorted": _switch("--unsorted", "For topk: sorted=False."),
-    "lengths": _switch("--lengths", "For topk: with a length for each row."),
-    "score": _values("--score", "NAME", "For moe_route: softmax or sigmoid. [default: softmax]"),
-    "bias": _switch("--bias", "For moe_route: with a bias."),
-    "groups": _values("--groups", "COUNT", "For moe_route. [default: 1]"),
-    "top_groups": _values("--top-groups", "COUNT", "For moe_route. [default: 1]"),
-    "group_top": _values("--group-top", "COUNT", "For moe_route. [default: 2, or 1 for groups of one]"),
-    "unnormalized": _switch("--unnormalized", "For moe_route: normalize=False."),
-    "return_scores": _switch("--return-scores", "For moe_route."),
-    "return_counts": _switch("--return-counts", "For moe_route."),
-    "keep_ties": _switch("--keep-ties", "For topk_mask."),
-    "ties": _values("--ties", "WHICH", "For in_top_k: index, include or exclude. [default: index]"),
-    "finite_only": _switch("--finite-only", "For in_top_k."),
-    "operand": _values("--operand", "NAME=TEXT", "For elementwise ops: one that differs, such as b=8192 or b=pyfloat."),
-}
+_CALL_OPTIONS = _call_options()
 Lists = Annotated[
     list[Path] | None, typer.Option("--from", metavar="FILE", help="A list of calls, as record_shapes writes it.")
 ]
@@ -78,7 +71,7 @@ def describing_calls(command: Callable[..., None]) -> Callable[..., None]:
     return with_options
 
 
-def chosen_calls(op: str | None, flags: Flags, lists: Sequence[Path], suites: Sequence[str] = ()) -> list[Call]:
+def chosen_calls(op: str | None, flags: Flags, lists: Sequence[Path], suites: Sequence[str] = ()) -> list[Tunable]:
     """Those that the flags describe, then the listed ones. Of these, an op keeps only its own."""
     op = op and op.strip().lower()
     if flags and not op:
@@ -87,12 +80,12 @@ def chosen_calls(op: str | None, flags: Flags, lists: Sequence[Path], suites: Se
     listed += [call for path in lists for call in read_calls(path, parse_line)]
     if op and listed:
         space_of(op)
-        if not (listed := [call for call in listed if call.op == op]):
+        if not (listed := [call for call in listed if call.function == op]):
             raise ValueError(f"{'--suite and --from give' if suites else '--from gives'} no call of {op}")
     return [*(calls_of(op, flags) if op and (flags or not listed) else ()), *listed]
 
 
-def check_interpretable(calls: Sequence[Call], device: torch.device) -> None:
+def check_interpretable(calls: Sequence[Tunable], device: torch.device) -> None:
     for call in calls if device.type == "cpu" else ():
-        if subject_of(call).elements > _MAX_INTERPRETED_ELEMENTS:
+        if call.elements > _MAX_INTERPRETED_ELEMENTS:
             raise ValueError(f"in Triton's interpreter the limit is {_MAX_INTERPRETED_ELEMENTS} elements: {call}")

@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
+from triton_ops.bench.comparison import VERDICTS, Change, changes_between
+from triton_ops.bench.results import Run
+from triton_ops.bench.results_file import load_run
 from triton_ops.cli.terminal import new_console, new_table, refusing_bad_input, say
-from triton_ops.perf.comparison import VERDICTS, Change, changes_between
-from triton_ops.perf.results import Run
-from triton_ops.perf.results_file import load_run
 
 _SHOWN_WHOLE, _SHOWN_OF_EACH = 20, 10
 

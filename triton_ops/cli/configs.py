@@ -8,11 +8,11 @@ import typer
 from triton_ops.cli import gpus
 from triton_ops.cli.terminal import new_console, new_table, refusing_bad_input, say
 from triton_ops.cli.tune_output import FIGURES, config_of, figures_of
-from triton_ops.configs.files import Entry, StoreError, folder_name, read
-from triton_ops.configs.folders import folders, is_shipped, op_of, stored_files, why_no_folder, why_stray
-from triton_ops.configs.neighbours import why_outdated
-from triton_ops.configs.space import config_text
-from triton_ops.ops.tuning import SPACES, space_of
+from triton_ops.tuning.calls import space_of, spaces
+from triton_ops.tuning.files import Entry, StoreError, folder_name, read
+from triton_ops.tuning.folders import folders, is_shipped, op_of, stored_files, why_no_folder, why_stray
+from triton_ops.tuning.neighbours import why_outdated
+from triton_ops.tuning.space import config_text
 
 configs = typer.Typer(no_args_is_help=True, help="Look at the stored configs.", rich_markup_mode=None)
 
@@ -44,15 +44,15 @@ def list_configs(
 
 def survey(path: Path) -> tuple[list[Entry], list[str]]:
     """The entries that a lookup would use, and a line for each that it would not."""
-    if fault := why_stray(path) if op_of(path) in SPACES else "no op has this name":
+    if fault := why_stray(path) if op_of(path) in spaces() else "no op has this name":
         return [], [f"ignored: {fault}"]
     try:
-        contents = read(path, SPACES[path.stem])
+        contents = read(path)
     except StoreError as error:
         return [], [f"unreadable: {error}"]
     entries, faults = [], [f"damaged: {fault}" for fault in contents.faults]
     for entry in contents.entries.values():
-        if reason := why_outdated(entry.revision, entry.triton, SPACES[path.stem], is_shipped(path)):
+        if reason := why_outdated(entry.revision, entry.triton, space_of(path.stem), is_shipped(path)):
             faults.append(f"outdated: {entry.call}, {config_text(entry.config)}: {reason}")
         else:
             entries.append(entry)

@@ -13,7 +13,7 @@ from torch.utils import collect_env
 import triton_ops
 from triton_ops.cli.configs import survey
 from triton_ops.cli.terminal import new_console, say
-from triton_ops.configs.folders import FOLDER_VARIABLE, folders, stored_files, why_no_folder
+from triton_ops.tuning.folders import FOLDER_VARIABLE, folders, stored_files, why_no_folder
 
 # By name, because a report goes to strangers and other variables may hold secrets.
 _VARIABLES = (

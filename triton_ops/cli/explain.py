@@ -8,14 +8,15 @@ import typer
 from triton_ops.cli import gpus
 from triton_ops.cli.calls import describing_calls
 from triton_ops.cli.terminal import new_console, refusing_bad_input, say
-from triton_ops.configs.files import folder_name
-from triton_ops.configs.folders import folders
-from triton_ops.configs.lookup import choose
-from triton_ops.configs.neighbours import Stored
-from triton_ops.configs.notation import Flags
-from triton_ops.configs.space import Call, config_text, encode
-from triton_ops.ops.tuning import SPACES, calls_of
-from triton_ops.runtime.device import Gpu, gpu_of
+from triton_ops.core.device import Gpu, gpu_of
+from triton_ops.tuning.calls import calls_of
+from triton_ops.tuning.files import folder_name
+from triton_ops.tuning.folders import folders
+from triton_ops.tuning.lookup import choose
+from triton_ops.tuning.neighbours import Stored
+from triton_ops.tuning.notation import Flags
+from triton_ops.tuning.space import config_text, encode
+from triton_ops.tuning.tunable import Tunable
 
 
 @describing_calls
@@ -40,14 +41,14 @@ def explain(
             say(console, line)
 
 
-def _explanation(call: Call, gpu: Gpu) -> Iterator[str]:
-    space, problem = SPACES[call.op], call.problem(gpu.multiprocessors)
-    plan, stored = choose(space, call.op, gpu.name, problem, lambda plan: plan)
+def _explanation(call: Tunable, gpu: Gpu) -> Iterator[str]:
+    space, problem = call.space, call.problem(gpu.multiprocessors)
+    plan, stored = choose(call, gpu)
     yield str(call)
     yield f"  GPU:     {gpu.name}, planned for {gpu.multiprocessors} multiprocessors"
     yield f"  Config:  {config_text(plan.config)}"
     if stored:
-        yield from _origin(stored, is_own=stored.is_for(call.op, space.key_of(problem)))
+        yield from _origin(stored, is_own=stored.is_for(call.function, space.key_of(problem)))
     elif folder_name(gpu.name) in gpus.stored_gpus():
         yield "  From:    the heuristic, because no usable entry is near"
     else:
@@ -55,7 +56,7 @@ def _explanation(call: Call, gpu: Gpu) -> Iterator[str]:
     yield f"  Scratch: {plan.scratch_bytes} bytes"
     for number, step in enumerate(plan.steps):
         yield f"  {'' if number else 'Steps:':8} {step}"
-    yield f"  Pin it:  triton_ops.pin_config({call.op!r}, {encode(plan.config)})"
+    yield f"  Pin it:  triton_ops.pin_config({call.function!r}, {encode(plan.config)})"
 
 
 def _origin(stored: Stored, is_own: bool) -> Iterator[str]:

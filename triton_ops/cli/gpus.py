@@ -6,9 +6,9 @@ from typing import Annotated
 import torch
 import typer
 
-from triton_ops.configs.files import StoreError, folder_name, read_gpu
-from triton_ops.configs.folders import stored_files, why_stray
-from triton_ops.runtime.device import DEFAULT_MULTIPROCESSORS, INTERPRETED, Gpu, gpu_of
+from triton_ops.core.device import DEFAULT_MULTIPROCESSORS, INTERPRETED, Gpu, gpu_of
+from triton_ops.tuning.files import StoreError, folder_name, read_gpu
+from triton_ops.tuning.folders import stored_files, why_stray
 
 GpuName = Annotated[
     str | None, typer.Option("--gpu", metavar="NAME", help="A GPU model, or part of its name, in place of this one.")

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
+from triton_ops.bench.results_file import load_run
 from triton_ops.cli.terminal import new_console, refusing_bad_input, say
-from triton_ops.perf.results_file import load_run
 
 
 def report(
@@ -18,7 +18,7 @@ def report(
 ) -> None:
     """Write a benchmark run as one HTML page, or as Markdown with SVG charts. Needs no GPU."""
     logging.getLogger("matplotlib").setLevel(logging.ERROR)  # its notes on fonts and caches, which begin on import
-    from triton_ops.perf.report import content, pages  # matplotlib would slow the start of every other command
+    from triton_ops.bench.report import content, pages  # matplotlib would slow the start of every other command
 
     with refusing_bad_input():
         run, output = load_run(results), output or results.with_suffix(".html")

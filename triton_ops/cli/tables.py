@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from triton_ops.bench.results import Result, Run, mean_lead
 from triton_ops.cli.terminal import new_table, say
-from triton_ops.perf.results import Result, Run, mean_lead
 
 
 def print_run(run: Run, console: Console) -> None:

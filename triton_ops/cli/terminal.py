@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from triton_ops.configs.files import StoreError
-from triton_ops.perf.labels import printable
+from triton_ops.bench.labels import printable
+from triton_ops.tuning.files import StoreError
 
 
 def new_console(stderr: bool = False) -> Console:

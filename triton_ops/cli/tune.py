@@ -9,17 +9,17 @@ from typing import Annotated, NamedTuple
 import torch
 import typer
 
-from triton_ops.autotune.ledger import Ledger
-from triton_ops.autotune.sweep import Report, sweep
-from triton_ops.autotune.worker import Failure
 from triton_ops.cli import gpus
 from triton_ops.cli.calls import Lists, check_interpretable, chosen_calls, describing_calls
 from triton_ops.cli.terminal import refusing_bad_input
 from triton_ops.cli.tune_output import TuneOutput, print_dry_run
-from triton_ops.configs.files import StoreError
-from triton_ops.configs.folders import FOLDER_VARIABLE, writable_folder
-from triton_ops.configs.notation import Flags, parse_int
-from triton_ops.runtime.device import DEFAULT_MULTIPROCESSORS, Gpu, gpu_of
+from triton_ops.core.device import DEFAULT_MULTIPROCESSORS, Gpu, gpu_of
+from triton_ops.tuning.files import StoreError
+from triton_ops.tuning.folders import FOLDER_VARIABLE, writable_folder
+from triton_ops.tuning.notation import Flags, parse_int
+from triton_ops.tuning.sweeps.ledger import Ledger
+from triton_ops.tuning.sweeps.sweep import Report, sweep
+from triton_ops.tuning.sweeps.worker import Failure
 
 _MAX_TIMEOUT = 86400
 

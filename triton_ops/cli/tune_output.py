@@ -9,12 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from triton_ops.autotune.ledger import Ledger
-from triton_ops.autotune.sweep import Report, job_for
 from triton_ops.cli.terminal import new_console, new_table, say
-from triton_ops.configs.files import Entry
-from triton_ops.configs.space import Call, config_text
-from triton_ops.runtime.device import Gpu
+from triton_ops.core.device import Gpu
+from triton_ops.tuning.files import Entry
+from triton_ops.tuning.space import config_text
+from triton_ops.tuning.sweeps.ledger import Ledger
+from triton_ops.tuning.sweeps.sweep import Report, job_for
+from triton_ops.tuning.tunable import Tunable
 
 FIGURES = ("default µs", "tuned µs", "speed-up")
 
@@ -30,7 +31,7 @@ def figures_of(entry: Entry) -> list[str]:
     return [f"{entry.default_us:g}", tuned, f"{entry.default_us / entry.us:.2f}x"]
 
 
-def print_dry_run(calls: Sequence[Call], finished: Mapping[Call, Entry], gpu: Gpu, verbose: bool) -> None:
+def print_dry_run(calls: Sequence[Tunable], finished: Mapping[Tunable, Entry], gpu: Gpu, verbose: bool) -> None:
     console, rows = new_console(), []
     for call in calls:
         configs = job_for(call, gpu).configs
@@ -46,8 +47,8 @@ class TuneOutput:
 
     def __init__(
         self,
-        calls: Sequence[Call],
-        finished: Mapping[Call, Entry],
+        calls: Sequence[Tunable],
+        finished: Mapping[Tunable, Entry],
         ledger: Ledger,
         verbose: bool,
         rank: int,
@@ -56,7 +57,7 @@ class TuneOutput:
         self._calls, self._ledger, self._verbose = calls, ledger, verbose
         self._label = f"rank {rank} of {ranks}: " if ranks > 1 else ""
         self._entries, self._resumed = dict(finished), len(finished)
-        self._errors: dict[Call, str] = {}
+        self._errors: dict[Tunable, str] = {}
         self._log, self._total = new_console(stderr=True), len(calls) - len(finished)
         self._start = self._last_report = time.monotonic()
         self._budget = math.inf
@@ -89,7 +90,7 @@ class TuneOutput:
     def note(self, line: str) -> None:
         say(self._log, self._label + line)
 
-    def progress(self, call: Call, share: float) -> None:
+    def progress(self, call: Tunable, share: float) -> None:
         done = self._done + share
         self._bar.update(self._task, completed=done, description=str(call), status=self._status(done))
 
@@ -122,7 +123,7 @@ class TuneOutput:
         left = min(elapsed / done * (self._total - done) if done else math.inf, self._budget - elapsed)
         return count if left == math.inf else "{}, {}:{:02} left".format(count, *divmod(max(round(left), 0), 60))
 
-    def _row(self, call: Call) -> list[str]:
+    def _row(self, call: Tunable) -> list[str]:
         if call in self._errors:
             return [str(call), self._errors[call]]
         entry = self._entries[call]
@@ -135,5 +136,5 @@ class TuneOutput:
             yield f"{self._resumed} of {len(self._calls)} calls were already stored; --force tunes them again."
         if left := self._total - self._done + sum(not entry.complete for entry in self._entries.values()):
             yield f"{left} of {len(self._calls)} calls are not finished; the same command without --force goes on."
-        for op in dict.fromkeys(call.op for call in self._entries):
+        for op in dict.fromkeys(call.function for call in self._entries):
             yield f"Stored in {self._ledger.path_of(op)}"

@@ -1,14 +1,16 @@
 """Ways into the ops from the rest of PyTorch: `torch.topk` itself, and DTensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from triton_ops.ops import dispatch
+from triton_ops.core import entry
+from triton_ops.core.op import Op, Operands, Options
 
 
-def _on_dtensors(op: str, *arguments: Any) -> Any:
+def _on_dtensors(op: type[Op], operands: Operands, options: Options) -> Sequence[Any]:
     from triton_ops.integrations.dtensor import run  # only now, because importing DTensor takes a second
 
-    return run(op, *arguments)
+    return run(op.name, operands, options)
 
 
-dispatch.on_dtensors = _on_dtensors
+entry.on_dtensors = _on_dtensors

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from triton_ops.ops.checks import REAL_DTYPES
-from triton_ops.ops.dispatch import untraced
-from triton_ops.ops.memory import check_memory, is_plain
-from triton_ops.ops.topk.api import write_out
-from triton_ops.ops.topk.eager import prepare, topk_eager
-from triton_ops.runtime.device import INTERPRETED
+from triton_ops.core.checks import REAL_DTYPES
+from triton_ops.core.compat import unregister, untraced
+from triton_ops.core.device import INTERPRETED
+from triton_ops.core.entry import prepare, run_dispatched
+from triton_ops.core.memory import check_memory, keys_of
+from triton_ops.ops.topk.op import Topk, write_out
 
 _switching = threading.Lock()
 _library: torch.library.Library | None = None
@@ -40,7 +40,7 @@ def _switch(on: bool) -> ExitStack:
         if on and _library is None:
             _library = _override()
         elif not on and _library is not None:
-            _library._destroy()
+            unregister(_library)
             _library = None
     restore = ExitStack()
     restore.callback(_switch, was_on)
@@ -54,7 +54,7 @@ def _override() -> torch.library.Library:
 @functools.cache
 def listen_on_cpu() -> torch.library.Library:
     """Lets `record_shapes` hear of `torch.topk` on CPU tensors, for good. torch's own kernel still computes it."""
-    return _replace_kernels(["CPU"] * (not INTERPRETED), _topk_overheard)
+    return _replace_kernels(["CPU"] * (not INTERPRETED), functools.partial(_topk, only_listens=True))
 
 
 def _replace_kernels(keys: list[str], replacement: Callable[..., Any]) -> torch.library.Library:
@@ -69,22 +69,6 @@ def _replace_kernels(keys: list[str], replacement: Callable[..., Any]) -> torch.
 
 
 @untraced
-def _topk_overheard(
-    original: Callable[..., Any],
-    keyset: Any,
-    input: torch.Tensor,
-    k: int,
-    dim: int = -1,
-    largest: bool = True,
-    sorted: bool = True,
-    **out: torch.Tensor,
-) -> Any:
-    if _is_ours(input.shape, input.dtype, k, dim, sorted) and is_plain(input):
-        prepare(input, k, dim, largest, sorted)
-    return original(keyset, input, k, dim, largest, sorted, **out)
-
-
-@untraced
 def _topk(
     original: Callable[..., Any],
     keyset: Any,
@@ -93,13 +77,19 @@ def _topk(
     dim: int = -1,
     largest: bool = True,
     sorted: bool = True,
+    only_listens: bool = False,
     **out: torch.Tensor,
 ) -> Any:
     """A bad call goes to the `original` too, so that it raises torch's own error."""
     if not _is_ours(input.shape, input.dtype, k, dim, sorted) or (out and not _suits(input, **out)):
         return original(keyset, input, k, dim, largest, sorted, **out)
-    check_memory("topk", ("input", *out), (input, *out.values()))
-    result = topk_eager(input, k, dim, largest, sorted)
+    options = (k, dim, largest, sorted, "value")
+    if only_listens:
+        if keys := keys_of((input, None), may_record=False):
+            prepare(Topk, keys, options)
+        return original(keyset, input, k, dim, largest, sorted, **out)
+    check_memory("topk", out, out.values())
+    result = run_dispatched(Topk, (input, None), options)
     return write_out(result, (out["values"], out["indices"])) if out else result
 
 

@@ -3,7 +3,7 @@
 A *partial* is the pair (peak, sum of exp((x - peak) / temperature)) for a part of a row, whose largest logit is `peak`.
 A part that is all -inf has the partial (-inf, 0). A NaN or +inf makes the sum NaN, and so, as in torch, the whole row.
 
-`sharpness` is 1 / temperature, passed as the bits of a float32.
+`inverse_temperature` is 1 / temperature, passed as the bits of a float32.
 """
 
 import math
@@ -11,21 +11,21 @@ import math
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.pointwise.conversion import convert, float32_from_bits
+from triton_ops.kernels.elementwise.conversion import convert, float32_from_bits
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def sharpened(x: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
-    return x * float32_from_bits(sharpness)
+def over_temperature(x: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
+    return x * float32_from_bits(inverse_temperature)
 
 
 @triton.jit
-def exponential(x: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
+def exponential(x: tl.tensor, peak: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
     """exp((x - peak) / temperature). Subtracting first keeps the logits near the peak exact."""
     below = convert(x, tl.float32) - tl.where(peak == float("-inf"), 0, peak)
-    return tl.exp2(below * sharpened(tl.full((), _LOG2_E, tl.float32), sharpness))
+    return tl.exp2(below * over_temperature(tl.full((), _LOG2_E, tl.float32), inverse_temperature))
 
 
 @triton.jit
@@ -40,16 +40,18 @@ def _along_rows(x: tl.tensor, REDUCE: tl.constexpr, ROW_AXIS: tl.constexpr) -> t
 
 
 @triton.jit
-def partial_of(x: tl.tensor, sharpness: tl.tensor, ROW_AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def partial_of(x: tl.tensor, inverse_temperature: tl.tensor, ROW_AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """For each row, where `ROW_AXIS` counts them. With None, `x` is all from one row."""
     peak = _along_rows(convert(x, tl.float32), tl.max, ROW_AXIS)
-    return peak, _along_rows(exponential(x, peak, sharpness), tl.sum, ROW_AXIS)
+    return peak, _along_rows(exponential(x, peak, inverse_temperature), tl.sum, ROW_AXIS)
 
 
 @triton.jit
-def merged(first: tl.tuple, second: tl.tuple, sharpness: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def merged(first: tl.tuple, second: tl.tuple, inverse_temperature: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     peak = tl.maximum(first[0], second[0])
-    return peak, first[1] * exponential(first[0], peak, sharpness) + second[1] * exponential(second[0], peak, sharpness)
+    return peak, first[1] * exponential(first[0], peak, inverse_temperature) + second[1] * exponential(
+        second[0], peak, inverse_temperature
+    )
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """A histogram in shared memory.
 
-`tl.histogram` is just that in Triton 3.8. In 3.6 it counts by ballots, at 60 instructions an element for 256 bins.
+`tl.histogram` is just that in Triton 3.8. In 3.6 it counts by ballots, at 60 instructions an element for 256 buckets.
 """
 
 import triton
@@ -9,29 +9,29 @@ import triton.language as tl
 from triton_ops.kernels.target import is_hopper_or_later, threads
 
 _BY_BALLOTS = tl.constexpr(triton.__version__.startswith("3.6."))
-BINS = tl.constexpr(256)
+BUCKETS = tl.constexpr(256)
 
 
 @triton.jit
-def _in_shared_memory(INSTRUCTION: tl.constexpr, table: tl.tensor, bins: tl.tensor) -> tl.tensor:
-    return tl.inline_asm_elementwise(INSTRUCTION, "=r,r", [table + 4 * bins], tl.int32, is_pure=False, pack=1)
+def _in_shared_memory(INSTRUCTION: tl.constexpr, table: tl.tensor, buckets: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(INSTRUCTION, "=r,r", [table + 4 * buckets], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
-def histogram(bins: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """How often each number below `BINS` occurs; `BINS` itself is not counted.
+def histogram(buckets: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """How often each number below `BUCKETS` occurs; `BUCKETS` itself is not counted.
 
-    `DTYPE` is that of the data behind `bins`. With less than a vector of it a thread, two may hold the same element.
+    `DTYPE` is that of the data behind `buckets`. With less than a vector of it a thread, two may hold the same element.
     """
-    if _BY_BALLOTS and is_hopper_or_later() and bins.numel * DTYPE.primitive_bitwidth >= 128 * threads():
+    if _BY_BALLOTS and is_hopper_or_later() and buckets.numel * DTYPE.primitive_bitwidth >= 128 * threads():
         DECLARATION: tl.constexpr = "{ .shared .align 4 .b32 table[257]; mov.u32 $0, table; }"
         table = tl.inline_asm_elementwise(DECLARATION, "=r", [], tl.int32, is_pure=False, pack=1)
-        _in_shared_memory("st.shared.u32 [$1], 0;", table, tl.arange(0, BINS))
+        _in_shared_memory("st.shared.u32 [$1], 0;", table, tl.arange(0, BUCKETS))
         tl.debug_barrier()
-        _in_shared_memory("red.shared.add.u32 [$1], 1;", table, bins)
+        _in_shared_memory("red.shared.add.u32 [$1], 1;", table, buckets)
         tl.debug_barrier()
-        counts = _in_shared_memory("ld.volatile.shared.u32 $0, [$1];", table, tl.arange(0, BINS))
+        counts = _in_shared_memory("ld.volatile.shared.u32 $0, [$1];", table, tl.arange(0, BUCKETS))
         tl.debug_barrier()
         return counts
     else:
-        return tl.histogram(bins, BINS, mask=bins < BINS)
+        return tl.histogram(buckets, BUCKETS, mask=buckets < BUCKETS)

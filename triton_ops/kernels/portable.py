@@ -1,11 +1,14 @@
 """What Triton's interpreter lacks or gets wrong. On a GPU each of these is the plain operation."""
 
+import math
+
 import numpy as np
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from triton_ops.runtime.device import INTERPRETED
+from triton_ops.core.compat import in_interpreter
+from triton_ops.core.device import INTERPRETED
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 
@@ -13,10 +16,9 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 @triton.constexpr_function
 def _in_numpy(name: str, *operands: tl.tensor) -> tl.tensor:
     """libdevice does not run in the interpreter, whose tensors are NumPy arrays."""
-    first = operands[0]
-    data = [operand.handle.data.astype(np.float64) for operand in operands]
-    result = data[0] * data[1] + data[2] if name == "fma" else getattr(np, name)(*data)
-    return tl.tensor(type(first.handle)(result.astype(first.handle.data.dtype), first.dtype), first.type)
+    function = (lambda a, b, c: a * b + c) if name == "fma" else getattr(np, name, None)
+    function = function or np.vectorize(getattr(math, name))
+    return in_interpreter(lambda *arrays: function(*(each.astype(np.float64) for each in arrays)), *operands)
 
 
 @triton.jit
@@ -49,6 +51,21 @@ def exp(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def log(x: tl.tensor) -> tl.tensor:
     return _in_numpy("log", x) if _INTERPRETED else libdevice.log(x)
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    return _in_numpy("expm1", x) if _INTERPRETED else libdevice.expm1(x)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    return _in_numpy("log1p", x) if _INTERPRETED else libdevice.log1p(x)
+
+
+@triton.jit
+def erf(x: tl.tensor) -> tl.tensor:
+    return _in_numpy("erf", x) if _INTERPRETED else libdevice.erf(x)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.runtime.rows import Rows
+from triton_ops.core.rows import Rows
 
 
 @triton.jit

@@ -5,7 +5,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from triton_ops.runtime.device import INTERPRETED, WARP, targets_hopper_or_later
+from triton_ops.core.compat import kernel_builtin, options_in_builtin, targets_hopper_or_later
+from triton_ops.core.device import INTERPRETED, WARP
 
 if INTERPRETED:
 
@@ -19,11 +20,11 @@ if INTERPRETED:
 
 else:
 
-    @tl.core.builtin
+    @kernel_builtin
     def is_hopper_or_later(_semantic: Any = None) -> tl.constexpr:
-        return tl.constexpr(targets_hopper_or_later(_semantic.builder.options))
+        return tl.constexpr(targets_hopper_or_later(options_in_builtin(_semantic)))
 
-    @tl.core.builtin
+    @kernel_builtin
     def threads(_semantic: Any = None) -> tl.constexpr:
         """In one program."""
-        return tl.constexpr(_semantic.builder.options.num_warps * _semantic.builder.options.warp_size)
+        return tl.constexpr(options_in_builtin(_semantic).num_warps * options_in_builtin(_semantic).warp_size)

@@ -3,29 +3,35 @@
 That happens above autograd, so torch's own `to_local` and `from_local` carry the gradients.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.tensor import Partial, Replicate
 
+from triton_ops.core.autograd import describe
+from triton_ops.core.compat import mark_cacheable
+from triton_ops.core.entry import call
+from triton_ops.core.op import Operands, Options, Role
+from triton_ops.core.registration import REGISTRY
+from triton_ops.core.tensors import TensorSpec, without
 from triton_ops.integrations.dtensor import elementwise, log_softmax, selection
-from triton_ops.ops.dispatch import mark_cacheable
+from triton_ops.integrations.dtensor.placement import as_dtensor, assemble, local_part, mesh_of
+from triton_ops.integrations.dtensor.rows import ShardedRows
+from triton_ops.ops.elementwise.chain import Chain
 
-# By the name of the registered op, whose arguments each takes.
-_BY_OP: dict[str, Callable[..., Any]] = {
+# For the ops that can work on parts of rows, and exchange little. Any other first gathers its rows whole.
+_ON_CUT_ROWS: dict[str, Callable[..., Sequence[Any]]] = {
     "topk": selection.topk,
     "in_top_k": selection.in_top_k,
-    "topk_mask": selection.topk_mask,
-    "moe_route": selection.moe_route,
     "topk_log_softmax": log_softmax.topk_log_softmax,
     "gather_log_softmax": log_softmax.gather_log_softmax,
-    "pointwise": elementwise.pointwise,
-    "fuse": elementwise.fuse,
 }
 
 
-def run(op: str, *arguments: Any) -> Any:
-    return _run_on_rank(op, _rank_in_graph() if torch.compiler.is_dynamo_compiling() else None, *arguments)
+def run(name: str, operands: Operands, options: Options) -> Sequence[Any]:
+    rank = _rank_in_graph() if torch.compiler.is_dynamo_compiling() else None
+    return _run_on_rank(name, rank, options, *operands)
 
 
 @torch.compiler.assume_constant_result
@@ -36,5 +42,38 @@ def _rank_in_graph() -> tuple[int, int]:
 
 
 @torch.compiler.allow_in_graph  # the compiler runs it on fake tensors, and records the local ops and the collectives
-def _run_on_rank(op: str, rank: tuple[int, int] | None, *arguments: Any) -> Any:
-    return _BY_OP[op](*arguments)
+def _run_on_rank(name: str, rank: tuple[int, int] | None, options: Options, *operands: Any) -> Sequence[Any]:
+    described = describe(REGISTRY[name], operands, options)
+    return (elementwise.run if isinstance(described, Chain) else _by_roles)(described, operands, options)
+
+
+def _by_roles(described: Any, operands: Operands, options: Options) -> Sequence[Any]:
+    outputs, first, mesh = described.outputs(), operands[0], mesh_of(described.name, *operands)
+    rows = ShardedRows(first, mesh, getattr(described, "dim", -1), may_be_cut=described.name in _ON_CUT_ROWS)
+    # Ranks with different rows each have a term of a sum, which costs no communication.
+    summed = [each if each.is_replicate() else Partial() for each in rows.placements]
+
+    def part_of(x: Any, role: Role) -> Any:
+        if x is None or role is Role.RUNTIME:
+            return x
+        if role is Role.TABLE:
+            return local_part(x, mesh, [Replicate()] * mesh.ndim, summed)
+        if role is Role.PER_ROW and first.ndim:
+            return rows.part_of(x.expand(without(first.shape, rows.dim)).unsqueeze(rows.dim)).squeeze(rows.dim)
+        return rows.part_of(x)
+
+    def whole(at: int, part: Any) -> Any:
+        if part is None or not isinstance(outputs[at], TensorSpec):
+            return None
+        result = assemble(
+            part, mesh, summed if at in described.summed_results() else rows.placements, outputs[at].shape
+        )
+        given = [Replicate() if each.is_partial() else each for each in as_dtensor(first, mesh).placements]
+        return result.redistribute(mesh, given) if at in described.results_like_first else result
+
+    others = [part_of(x, each.role) for x, each in zip(operands[1:], described.operand_parameters[1:], strict=True)]
+    if rows.cuts:
+        results = _ON_CUT_ROWS[described.name](described, rows, *others)
+    else:
+        results = call(type(described), (rows.local, *others), options)
+    return tuple(whole(at, part) for at, part in enumerate(results))

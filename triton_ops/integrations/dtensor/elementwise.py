@@ -1,47 +1,43 @@
 """The elementwise ops and `fuse` on DTensors."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from triton_ops.core.entry import call
+from triton_ops.core.op import Operands, Options
+from triton_ops.core.tensors import TensorSpec
 from triton_ops.integrations.dtensor.placement import assemble, local_part, mesh_of, sharded_axis
-from triton_ops.ops.chain.library import bind
-from triton_ops.ops.chain.program import Program, infer_results
-from triton_ops.ops.pointwise.calling import call
-from triton_ops.ops.pointwise.inference import Layout, infer, signature_of
-from triton_ops.ops.pointwise.table import STEPS
+from triton_ops.ops.elementwise.chain import Chain, run_program
 
 
-def pointwise(name: str, *operands: Any) -> Tensor:
-    op = STEPS[name]
-    result = infer(op, [signature_of(each) for each in operands]).result
-    named = dict(zip(op.operands, operands, strict=True))
-    return _run_locally(op.function, lambda parts: [call(op, parts)], named, [result])[0]
-
-
-def fuse(program: Program, *operands: Any) -> Sequence[Tensor]:
+def run(described: Chain, operands: Operands, options: Options) -> Sequence[Tensor]:
     """Results of different shapes are placed differently, and so are their operands' gradients."""
-    named = dict(zip(program.operands, operands, strict=True))
-    inferred = infer_results(program, [signature_of(each) for each in operands])
-    layouts = {name: each.result for name, each in zip(program.results, inferred, strict=True)}
-    results: dict[str, Tensor] = {}
+    program, results = described.program, dict[str, Tensor]()
+    named, layouts = (
+        dict(zip(program.operands, operands, strict=True)),
+        dict(zip(program.results, described.outputs(), strict=True)),
+    )
     for name, layout in layouts.items():
         if name not in results:
             part = program.only([each for each in layouts if layouts[each].shape == layout.shape])
+            runner = (
+                partial(call, type(described), options=options) if len(layouts) == 1 else partial(run_program, part)
+            )
             its_operands = {each: named[each] for each in part.operands}
-            made = _run_locally(program.function, _runner(part), its_operands, [layouts[each] for each in part.results])
+            made = _run_locally(program.function, runner, its_operands, [layouts[each] for each in part.results])
             results.update(zip(part.results, made, strict=True))
-    return [results[name] for name in program.results]
-
-
-def _runner(program: Program) -> Callable[[Sequence[Any]], Sequence[Tensor]]:
-    return lambda operands: bind(program, operands)(operands)
+    return tuple(results[name] for name in program.results)
 
 
 def _run_locally(
-    function: str, run: Callable[[Sequence[Any]], Sequence[Tensor]], operands: dict[str, Any], results: Sequence[Layout]
+    function: str,
+    run: Callable[[Sequence[Any]], Sequence[Tensor]],
+    operands: dict[str, Any],
+    results: Sequence[TensorSpec],
 ) -> Sequence[Tensor]:
     """The `results` share one shape."""
     if not any(isinstance(each, DTensor) for each in operands.values()):

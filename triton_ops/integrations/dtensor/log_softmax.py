@@ -1,45 +1,34 @@
-"""The two log-softmax ops on DTensors. Ranks that share a row exchange its normalisers, and the chosen logits."""
+"""The log-softmax ops on rows that are cut. Ranks that share a row exchange its normalisers, and the chosen logits."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from triton_ops.integrations.dtensor.placement import mesh_of
+from triton_ops.core.entry import call
 from triton_ops.integrations.dtensor.rows import ShardedRows
-from triton_ops.ops.fused import library
-from triton_ops.ops.fused.log_softmax import GatherLogSoftmaxCall, TopkLogSoftmaxCall
-from triton_ops.ops.fused.registration import result_specs
+from triton_ops.ops.log_softmax import GatherLogSoftmax, TopkLogSoftmax
+from triton_ops.ops.log_softmax_backward import LogSoftmaxBackward
 
 
-def topk_log_softmax(logits: Tensor, temperature: float, k: int) -> tuple[Tensor, Tensor, None]:
-    shape = result_specs(TopkLogSoftmaxCall, logits, temperature, k)[0].shape
-    rows = ShardedRows(logits, mesh_of("topk_log_softmax", logits))
-    if rows.cuts:
-        part = rows.local.detach()
-        _, indices, normalisers = library.topk_log_softmax(part, temperature, min(k, rows.length))
-        values, indices = rows.merge(part.gather(-1, indices), indices, k)
-        log_probs = _log_probs(rows, values.float(), indices, normalisers, temperature, distinct=True)
-    else:
-        log_probs, indices, _ = library.topk_log_softmax(rows.local, temperature, k)
-    return rows.result(log_probs, shape), rows.result(indices, shape), None
+def topk_log_softmax(whole: TopkLogSoftmax, rows: ShardedRows, temperature: float) -> tuple[Tensor, Tensor]:
+    part = rows.local.detach()
+    _, indices, normalisers = call(TopkLogSoftmax, (part, temperature), (min(whole.k, rows.length),))
+    values, indices = rows.merge(part.gather(-1, indices), indices, whole.k)
+    return _log_probs(rows, values.float(), indices, normalisers, temperature, distinct=True), indices
 
 
-def gather_log_softmax(logits: Tensor, indices: Tensor, temperature: float) -> tuple[Tensor, None]:
-    result_specs(GatherLogSoftmaxCall, logits, indices, temperature)
-    rows = ShardedRows(logits, mesh_of("gather_log_softmax", logits, indices))
-    if not rows.cuts:
-        log_probs, _ = library.gather_log_softmax(rows.local, rows.part_of(indices), temperature)
-        return rows.result(log_probs, indices.shape), None
-    chosen = rows.part_of(indices).long().contiguous()
+def gather_log_softmax(
+    whole: GatherLogSoftmax, rows: ShardedRows, indices: Tensor, temperature: float
+) -> tuple[Tensor]:
+    chosen = indices.long().contiguous()
     held = rows.own_values(chosen).float().masked_fill(~rows.holds(chosen), -torch.inf)
     if rows.length:
-        _, normalisers = library.gather_log_softmax(rows.local.detach(), chosen[..., :1], temperature)
+        _, normalisers = call(GatherLogSoftmax, (rows.local.detach(), chosen[..., :1], temperature), ())
     else:
         normalisers = held.new_zeros(*held.shape[:-1], 2)
     log_probs = _log_probs(rows, rows.from_all_parts(held).amax(0), chosen, normalisers, temperature, distinct=False)
-    is_class = (chosen >= 0) & (chosen < logits.shape[-1])
-    return rows.result(log_probs.masked_fill(~is_class, -torch.inf), indices.shape), None
+    return (log_probs.masked_fill((chosen < 0) | (chosen >= whole.logits.shape[-1]), -torch.inf),)
 
 
 def _log_probs(
@@ -67,5 +56,5 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gradient = library.log_softmax_backward(grad, *ctx.saved_tensors, ctx.temperature, ctx.distinct, True)
+        (gradient,) = call(LogSoftmaxBackward, (grad, *ctx.saved_tensors, ctx.temperature), (ctx.distinct, True))
         return gradient, None, None, None, None, None

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
-from triton_ops.runtime.strides import dense_strides
+from triton_ops.core.strides import dense_strides
 
 
 def mesh_of(function: str, *operands: Any) -> DeviceMesh:

@@ -1,21 +1,17 @@
 """Rows that are spread over a mesh, and the exchanges between ranks that hold parts of the same rows."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 
-from triton_ops.integrations.dtensor.placement import as_dtensor, assemble, local_part, sharded_axis
-from triton_ops.ops.topk.api import topk
-from triton_ops.reference import as_bits
-from triton_ops.runtime.integers import ceil_div, clamp
-
-# Later versions of torch warn of the second name.
-_gather_from_group = getattr(collectives, "all_gather_single", collectives.all_gather_tensor)
+from triton_ops.core.compat import all_gather
+from triton_ops.core.integers import ceil_div, clamp
+from triton_ops.core.tensors import as_bits
+from triton_ops.integrations.dtensor.placement import as_dtensor, local_part, sharded_axis
+from triton_ops.ops.topk.op import topk
 
 
 class _Cut(NamedTuple):
@@ -50,9 +46,6 @@ class ShardedRows:
     def part_of(self, companion: Tensor) -> Tensor:
         """This rank's rows of a tensor with the same axes."""
         return local_part(companion, self.mesh, self.placements)
-
-    def result(self, local: Tensor, shape: Sequence[int]) -> DTensor:
-        return assemble(local, self.mesh, self.placements, shape)
 
     def holds(self, indices: Tensor) -> Tensor:
         return (indices >= self.start) & (indices < self.start + self.length)
@@ -101,4 +94,4 @@ class ShardedRows:
     def _all_gather(self, tensor: Tensor, cut: _Cut) -> Tensor:
         if tensor.numel() == 0:
             return tensor.new_empty(len(cut.sizes), *tensor.shape)
-        return collectives.wait_tensor(_gather_from_group(tensor[None], 0, (self.mesh, cut.mesh_dim)))
+        return all_gather(tensor[None], self.mesh, cut.mesh_dim)

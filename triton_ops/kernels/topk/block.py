@@ -3,16 +3,16 @@
 import triton
 import triton.language as tl
 
+from triton_ops.core.rows import Rows
 from triton_ops.kernels.exponentials import partial_of, store_partial
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import readable_length, row_offset
 from triton_ops.kernels.topk.bitonic import best_first
-from triton_ops.kernels.topk.collect import copy_winners, store_winners
+from triton_ops.kernels.topk.collect import Source, Winners, copy_winners, store_winners
 from triton_ops.kernels.topk.finish import finish
 from triton_ops.kernels.topk.loading import load_between, load_padded
 from triton_ops.kernels.topk.order import to_key
 from triton_ops.kernels.topk.search import bounds, kth, lane_maxima
-from triton_ops.runtime.rows import Rows
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def block_kernel(
     slots_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     partials_ptr: tl.tensor,
-    sharpness: tl.tensor,
+    inverse_temperature: tl.tensor,
     src: Rows,
     lengths: Rows,
     dst: Rows,
@@ -50,52 +50,16 @@ def block_kernel(
     else:
         x = load_padded(row_start, src, columns, columns < length, ORDER)
     if partials_ptr is not None:
-        store_partial(partials_ptr, row, partial_of(x, sharpness, None), None)
+        store_partial(partials_ptr, row, partial_of(x, inverse_temperature, None), None)
+    source, winners = Source(row_start, length, None), Winners(values_ptr, indices_ptr, row)
     if slots_ptr is None and SORTED:
         wins, best = columns < k, best_first(to_key(x, ORDER), columns, x.dtype.primitive_bitwidth)
         values = load_padded(row_start, src, best, wins & (best < length), ORDER)
-        store_winners(values_ptr, indices_ptr, dst, row, columns, values, best, wins)
+        store_winners(winners, dst, columns, values, best, wins)
     elif slots_ptr is None:
         _, low, high = lane_maxima(x, k, ORDER, LANES, RUN)
-        threshold, ties = kth(x, low, high, length, k, ORDER)
-        copy_winners(
-            row_start,
-            src,
-            0,
-            tl.maximum(length, k),
-            length,
-            None,
-            False,
-            threshold,
-            ties,
-            values_ptr,
-            indices_ptr,
-            dst,
-            row,
-            0,
-            ORDER,
-            WIDTH,
-        )
+        last = kth(x, low, high, length, k, ORDER)
+        copy_winners(source, src, tl.maximum(length, k), last, winners, dst, ORDER, WIDTH)
     else:
-        low, high = bounds(x, k, x.dtype, ORDER, LANES, RUN)
-        slots_ptr += row.to(tl.int64) * WIDTH
-        finish(
-            x,
-            low,
-            high,
-            0,
-            row_start,
-            src,
-            length,
-            None,
-            0,
-            None,
-            slots_ptr,
-            values_ptr,
-            indices_ptr,
-            dst,
-            None,
-            ORDER,
-            SORTED,
-            WIDTH,
-        )
+        enclosing = bounds(x, k, x.dtype, ORDER, LANES, RUN)
+        finish(x, enclosing, source, src, slots_ptr + row.to(tl.int64) * WIDTH, winners, dst, ORDER, SORTED, WIDTH)

@@ -1,29 +1,43 @@
 """Writing winners out. Given the k-th best key, a running count puts them in index order with no list."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from triton_ops.core.rows import Rows
 from triton_ops.kernels.layout import spread
 from triton_ops.kernels.rows import at, row_offset
 from triton_ops.kernels.topk.loading import load_padded
 from triton_ops.kernels.topk.order import to_key
-from triton_ops.runtime.rows import Rows
+
+
+class Source(NamedTuple):
+    """What a program selects from: a row, or a list of candidates whose columns are at `columns_ptr`.
+
+    Its `Rows` go beside it, because Triton turns the constants in a tuple into tensors when the tuple is assigned.
+    """
+
+    start: tl.tensor
+    length: tl.tensor  # what follows is padding
+    columns_ptr: tl.tensor
+
+
+class Winners(NamedTuple):
+    """Where the winners of `row` go."""
+
+    values_ptr: tl.tensor
+    indices_ptr: tl.tensor
+    row: tl.tensor
 
 
 @triton.jit
 def store_winners(
-    values_ptr: tl.tensor,
-    indices_ptr: tl.tensor,
-    dst: Rows,
-    row: tl.tensor,
-    place: tl.tensor,
-    values: tl.tensor,
-    columns: tl.tensor,
-    mask: tl.tensor,
+    winners: Winners, dst: Rows, place: tl.tensor, values: tl.tensor, columns: tl.tensor, mask: tl.tensor
 ) -> None:
-    offset = row_offset(dst, row)
-    tl.store(at(values_ptr + offset, dst, place), values, mask)
-    tl.store(at(indices_ptr + offset, dst, place), columns.to(tl.int64), mask)
+    offset = row_offset(dst, winners.row)
+    tl.store(at(winners.values_ptr + offset, dst, place), values, mask)
+    tl.store(at(winners.indices_ptr + offset, dst, place), columns.to(tl.int64), mask)
 
 
 @triton.jit
@@ -35,7 +49,7 @@ def _running_count(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def seat(keys: tl.tensor, threshold: tl.tensor, ties: tl.tensor, exists: tl.tensor) -> tl.tuple:
+def place_winners(keys: tl.tensor, threshold: tl.tensor, ties: tl.tensor, exists: tl.tensor) -> tl.tuple:
     """The keys above `threshold` win, and the first `ties` that equal it. Returns which, their places, and both counts.
 
     One scan counts both kinds:  | better keys, 16 bits | ties, 16 bits |
@@ -48,36 +62,33 @@ def seat(keys: tl.tensor, threshold: tl.tensor, ties: tl.tensor, exists: tl.tens
 
 @triton.jit
 def copy_winners(
-    row_start: tl.tensor,
+    source: Source,
     src: Rows,
-    start: tl.tensor,
-    length: tl.tensor,
-    readable: tl.tensor,
-    columns_ptr: tl.tensor,
-    is_list: tl.tensor,
-    threshold: tl.tensor,
-    ties: tl.tensor,
-    values_ptr: tl.tensor,
-    indices_ptr: tl.tensor,
+    count: tl.tensor,
+    kth: tl.tuple,
+    winners: Winners,
     dst: Rows,
-    row: tl.tensor,
-    written: tl.tensor,
     ORDER: tl.constexpr,
     STEP: tl.constexpr,
+    first: tl.tensor = 0,
+    written: tl.tensor = 0,
+    is_list: tl.tensor = True,
 ) -> None:
-    """Copies the winners among `length` elements from `start` to the places from `written` on.
+    """Copies the winners among `count` elements from the `first` to the places from `written` on.
 
-    The elements after the first `readable` are padding. If the source `is_list` of candidates, their columns are at
-    `columns_ptr`. A list may be copied onto itself.
+    `kth` is the threshold and the ties that win. The source's length counts from the `first`, and its columns are used
+    only if it `is_list`. A list may be copied onto itself.
     """
-    origin, done, written = at(row_start, src, start), 0, written + tl.zeros_like(ties)
-    while done < length:
+    threshold, ties = kth
+    origin, done, written = at(source.start, src, first), 0, written + tl.zeros_like(ties)
+    while done < count:
         slots = tl.max_contiguous(done + tl.arange(0, STEP), 1)  # one slot a thread, so that the stores coalesce
-        x = load_padded(origin, src, slots, slots < readable, ORDER)
-        columns = start + slots
-        if columns_ptr is not None:
-            columns = tl.where(is_list, tl.load(columns_ptr + columns, is_list & (slots < readable)), columns)
+        x = load_padded(origin, src, slots, slots < source.length, ORDER)
+        columns = first + slots
+        if source.columns_ptr is not None:
+            listed = tl.load(source.columns_ptr + columns, is_list & (slots < source.length))
+            columns = tl.where(is_list, listed, columns)
             tl.debug_barrier()
-        wins, place, better, tied = seat(to_key(x, ORDER), threshold, ties, slots < length)
-        store_winners(values_ptr, indices_ptr, dst, row, written + place, x, columns, wins)
+        wins, place, better, tied = place_winners(to_key(x, ORDER), threshold, ties, slots < count)
+        store_winners(winners, dst, written + place, x, columns, wins)
         written, ties, done = written + better + tied, ties - tied, done + STEP

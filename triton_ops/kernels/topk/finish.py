@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
+from triton_ops.core.rows import Rows
 from triton_ops.kernels.topk.bitonic import LAST_SLOT, best_first
-from triton_ops.kernels.topk.collect import seat, store_winners
+from triton_ops.kernels.topk.collect import Source, Winners, place_winners, store_winners
 from triton_ops.kernels.topk.loading import load_padded
 from triton_ops.kernels.topk.order import to_key
 from triton_ops.kernels.topk.search import kth
 from triton_ops.kernels.topk.shortlist import shortlist
-from triton_ops.runtime.rows import Rows
 
 
 @triton.jit
@@ -27,43 +27,39 @@ def column_of(
 @triton.jit
 def finish(
     x: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    first: tl.tensor,
-    row_start: tl.tensor,
+    bounds: tl.tuple,
+    source: Source,
     src: Rows,
-    length: tl.tensor,
-    chunks_ptr: tl.tensor,
-    skew: tl.tensor,
-    columns_ptr: tl.tensor,
     slots_ptr: tl.tensor,
-    values_ptr: tl.tensor,
-    indices_ptr: tl.tensor,
+    winners: Winners,
     dst: Rows,
-    CHUNK: tl.constexpr,
     ORDER: tl.constexpr,
     SORTED: tl.constexpr,
     WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr = None,
+    chunks_ptr: tl.tensor = None,
+    skew: tl.tensor = 0,
 ) -> None:
-    """Writes the k best of `x` as the result of this program's row. `low` and `high` enclose the k-th best.
+    """Writes the k best of `x`, which holds the source or its listed chunks. The `bounds` enclose the k-th best.
 
     Any shortlist that fits in `WIDTH` will do, because its surplus is far cheaper to drop there than among all keys.
-    The source is a row, or a list of candidates whose columns are at `columns_ptr`. If its `length` is below k, it has
-    padding among its best.
+    If the source's length is below k, it has padding among its best.
     """
-    row, k, place = tl.program_id(0), dst.length, tl.arange(0, WIDTH)
+    low, high = bounds
+    k, length, place = dst.length, source.length, tl.arange(0, WIDTH)
+    first = 0 if CHUNK is None else tl.where(tl.load(chunks_ptr) == 0, skew, 0)
     count, low = shortlist(x, low, high, k, WIDTH, first, slots_ptr, ORDER)
     slots = tl.load(slots_ptr + place, place < count).to(tl.int32)
     columns = column_of(slots, place < count, chunks_ptr, skew, CHUNK)
-    values = load_padded(row_start, src, columns, (place < count) & (columns < length), ORDER)
+    values = load_padded(source.start, src, columns, (place < count) & (columns < length), ORDER)
     listed = to_key(values, ORDER)
     if SORTED:
         wins, slots = place < k, tl.where(place < count, slots, LAST_SLOT)
         columns = column_of(best_first(listed, slots, values.dtype.primitive_bitwidth), wins, chunks_ptr, skew, CHUNK)
-        values = load_padded(row_start, src, columns, wins & (columns < length), ORDER)
+        values = load_padded(source.start, src, columns, wins & (columns < length), ORDER)
     else:
         threshold, ties = kth(values, low, high, count, k, ORDER)
-        wins, place, _, _ = seat(listed, threshold, ties, True)
-    if columns_ptr is not None:
-        columns = tl.load(columns_ptr + columns, wins & (columns < length))
-    store_winners(values_ptr, indices_ptr, dst, row, place, values, columns, wins)
+        wins, place, _, _ = place_winners(listed, threshold, ties, True)
+    if source.columns_ptr is not None:
+        columns = tl.load(source.columns_ptr + columns, wins & (columns < length))
+    store_winners(winners, dst, place, values, columns, wins)

@@ -1,4 +1,4 @@
-"""Listing each row's candidates with the whole GPU, in three launches: choose the bar, mark what passes, list that.
+"""Listing each row's candidates with the whole GPU, in three launches: guess a threshold, mark what passes, list it.
 
 A row is cut into segments of `WORDS` words, and `BAND` segments make a band. A segment's candidates follow those of the
 earlier bands and of the earlier segments in its own, so a program adds up few counts however long the row is.
@@ -7,20 +7,20 @@ earlier bands and of the earlier segments in its own, so a program adds up few c
 import triton
 import triton.language as tl
 
+from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, readable_length, row_and_part, row_offset
-from triton_ops.kernels.topk.bar import guess_bar, load_group, mark
 from triton_ops.kernels.topk.order import as_key
+from triton_ops.kernels.topk.threshold import guess_threshold, load_group, mark
 from triton_ops.kernels.topk.words import count_bits, list_bits
-from triton_ops.runtime.rows import Rows
 
 BAND = tl.constexpr(256)  # and so many bands are the most that a row has
 
 
 @triton.jit
-def bar_kernel(
+def threshold_kernel(
     input_ptr: tl.tensor,
-    bars_ptr: tl.tensor,
+    thresholds_ptr: tl.tensor,
     cuts_ptr: tl.tensor,
     band_counts_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
@@ -36,8 +36,8 @@ def bar_kernel(
     await_previous_launch()
     row = tl.program_id(0)
     length = readable_length(src, lengths_ptr, lengths, row)
-    bar, cut = guess_bar(input_ptr + row_offset(src, row), length, k, capacity, ORDER, SAMPLE, RUN)
-    tl.store(bars_ptr + row, bar)
+    threshold, cut = guess_threshold(input_ptr + row_offset(src, row), length, k, capacity, ORDER, SAMPLE, RUN)
+    tl.store(thresholds_ptr + row, threshold)
     tl.store(cuts_ptr + row, cut)
     tl.store(band_counts_ptr + row * bands + tl.arange(0, BAND), 0, tl.arange(0, BAND) < bands)
 
@@ -45,7 +45,7 @@ def bar_kernel(
 @triton.jit
 def mark_kernel(
     input_ptr: tl.tensor,
-    bars_ptr: tl.tensor,
+    thresholds_ptr: tl.tensor,
     cuts_ptr: tl.tensor,
     words_ptr: tl.tensor,
     counts_ptr: tl.tensor,
@@ -60,7 +60,7 @@ def mark_kernel(
 ) -> None:
     """Stores the words of a segment of `groups`, and how many of its elements pass.
 
-    It reads the input while the bar is still being chosen. That is safe because `bar_kernel` never overlaps.
+    It reads the input while the threshold is still being chosen, which is safe as `threshold_kernel` never overlaps.
     """
     row, segment = row_and_part(segments)
     origin, skew = aligned_start(input_ptr + row_offset(src, row), src)
@@ -71,7 +71,7 @@ def mark_kernel(
         start = (segment * groups + group) * GROUP
         x = load_group(origin, src, start, skew, end, lengths_ptr is not None, ORDER, GROUP)
         await_previous_launch()
-        words = mark(x, start, skew, end, as_key(tl.load(bars_ptr + row)), tl.load(cuts_ptr + row) + skew, ORDER)
+        words = mark(x, start, skew, end, as_key(tl.load(thresholds_ptr + row)), tl.load(cuts_ptr + row) + skew, ORDER)
         tl.store(words_ptr + group * (GROUP // 32) + tl.arange(0, GROUP // 32), words)
         counts, group = counts + count_bits(words), group + 1
     count = tl.sum(counts)

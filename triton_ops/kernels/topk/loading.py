@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
+from triton_ops.core.rows import Rows
 from triton_ops.kernels.rows import at
 from triton_ops.kernels.topk.order import worst_value
-from triton_ops.runtime.rows import Rows
 
 
 @triton.jit

@@ -7,18 +7,18 @@ Those are never read. A row has `chunks` maxima; any that lie past its end are 0
 import triton
 import triton.language as tl
 
+from triton_ops.core.rows import Rows
 from triton_ops.kernels.exponentials import partial_of, store_partial
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_offset
 from triton_ops.kernels.topk.loading import load_between, load_padded
 from triton_ops.kernels.topk.order import best_key, key_type, to_key
-from triton_ops.runtime.rows import Rows
 
 
 @triton.jit
-def _reduce(x: tl.tensor, partials_ptr: tl.tensor, sharpness: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+def _reduce(x: tl.tensor, partials_ptr: tl.tensor, inverse_temperature: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     if partials_ptr is not None:
-        store_partial(partials_ptr, tl.program_id(0), partial_of(x, sharpness, None), None)
+        store_partial(partials_ptr, tl.program_id(0), partial_of(x, inverse_temperature, None), None)
     return best_key(x, 1, ORDER)
 
 
@@ -28,7 +28,7 @@ def group_maxima(
     skew: tl.tensor,
     length: tl.tensor,
     partials_ptr: tl.tensor,
-    sharpness: tl.tensor,
+    inverse_temperature: tl.tensor,
     src: Rows,
     first_chunk: tl.tensor,
     HAS_LENGTHS: tl.constexpr,
@@ -46,10 +46,10 @@ def group_maxima(
         best = tl.zeros((GROUP,), key_type(origin.dtype.element_ty))
     elif (begin == 0) & (end == GROUP * CHUNK):
         x = tl.load(at(origin, src, columns), eviction_policy="evict_first")  # so that stored maxima stay cached
-        best = _reduce(x, partials_ptr, sharpness, ORDER)
+        best = _reduce(x, partials_ptr, inverse_temperature, ORDER)
     else:
         x = load_between(origin, src, columns, True, begin, end.to(tl.int32), HAS_LENGTHS, ORDER)
-        best = _reduce(x, partials_ptr, sharpness, ORDER)
+        best = _reduce(x, partials_ptr, inverse_temperature, ORDER)
     return best
 
 
@@ -59,7 +59,7 @@ def maxima_along_kernel(
     maxima_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     partials_ptr: tl.tensor,
-    sharpness: tl.tensor,
+    inverse_temperature: tl.tensor,
     src: Rows,
     lengths: Rows,
     chunks: tl.tensor,
@@ -74,7 +74,7 @@ def maxima_along_kernel(
     origin, skew = aligned_start(input_ptr + row_offset(src, row), src)
     HAS_LENGTHS: tl.constexpr = lengths_ptr is not None
     best = group_maxima(
-        origin, skew, length, partials_ptr, sharpness, src, group * GROUP, HAS_LENGTHS, ORDER, CHUNK, GROUP
+        origin, skew, length, partials_ptr, inverse_temperature, src, group * GROUP, HAS_LENGTHS, ORDER, CHUNK, GROUP
     )
     chunk = group * GROUP + tl.arange(0, GROUP)
     tl.store(maxima_ptr + row.to(tl.int64) * chunks + chunk, best, chunk < chunks)

@@ -6,11 +6,11 @@ Each of the two selections is then a top-k of its own. These kernels join them.
 import triton
 import triton.language as tl
 
+from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_offset
 from triton_ops.kernels.topk.finish import column_of
 from triton_ops.kernels.topk.loading import load_padded
-from triton_ops.runtime.rows import Rows
 
 
 @triton.jit

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from triton_ops.core.device import INTERPRETED
 from triton_ops.kernels.portable import half_to_float32
-from triton_ops.runtime.device import INTERPRETED
 
 # The interpreter runs a custom reduction as a Python loop over the elements.
 _REDUCE_AS_FLOATS = tl.constexpr(not INTERPRETED)
@@ -37,7 +37,7 @@ def largest() -> Order:
 
 @triton.constexpr_function
 def unsigned_type(bits: int) -> tl.dtype:
-    return tl.core.get_int_dtype(bits, False)
+    return getattr(tl, f"uint{bits}")
 
 
 @triton.constexpr_function
@@ -131,15 +131,15 @@ def best_key(x: tl.tensor, AXIS: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor
 def outranks(x: tl.tensor, other: tl.tensor, wins_ties: tl.tensor) -> tl.tensor:
     """1 where `x` comes before `other` among the largest, and otherwise 0.
 
-    Floats are compared as floats, in half the instructions that keys take. A NaN is never at or below the bar.
+    Floats are compared as floats, in half the instructions that keys take. A NaN is never at or below the threshold.
     """
     if x.dtype.is_floating():
         if x.dtype.primitive_bitwidth == 16:
             x, other = half_to_float32(x), half_to_float32(other)
         key = to_key(other, largest())
         just_below = tl.where(key == 0, float("nan"), float_of_key(key - 1, x.dtype))
-        bar = tl.where(wins_ties, just_below, other)
-        return tl.where(x <= bar, 0, tl.where(wins_ties, 1, (other == other).to(tl.int32)))
+        threshold = tl.where(wins_ties, just_below, other)
+        return tl.where(x <= threshold, 0, tl.where(wins_ties, 1, (other == other).to(tl.int32)))
     else:
         return ((x > other) | (wins_ties & (x == other))).to(tl.int32)
 
@@ -154,8 +154,8 @@ def exceeds(x: tl.tensor, key: tl.tensor, ORDER: tl.constexpr) -> tuple[tl.tenso
         NAN: tl.constexpr = _nan_key(x.dtype, ORDER)
         # On the scale of the largest, the smallest are those at or below a level. No float is at or below a NaN.
         level = tl.minimum(key if ORDER.largest else NAN - 1 - key, tl.full((), NAN, key.dtype))
-        bar = half_to_float32(_from_bits(level, x.dtype) if ORDER.by_abs else float_of_key(level, x.dtype))
-        at_or_below = (tl.abs(half_to_float32(x)) if ORDER.by_abs else half_to_float32(x)) <= bar
+        threshold = half_to_float32(_from_bits(level, x.dtype) if ORDER.by_abs else float_of_key(level, x.dtype))
+        at_or_below = (tl.abs(half_to_float32(x)) if ORDER.by_abs else half_to_float32(x)) <= threshold
         return at_or_below == 0 if ORDER.largest else at_or_below, level < NAN
     else:
         return to_key(x, ORDER) > key, True

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
+from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import at, readable_length, row_and_part, row_length, row_offset, start_of, widened
-from triton_ops.runtime.rows import Rows
 
 
 @triton.jit

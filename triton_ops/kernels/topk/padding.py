@@ -6,11 +6,11 @@ Every algorithm reads such a row as if it went on in padding, which loses every 
 import triton
 import triton.language as tl
 
+from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import places_of, readable_length
-from triton_ops.kernels.topk.collect import store_winners
+from triton_ops.kernels.topk.collect import Winners, store_winners
 from triton_ops.kernels.topk.order import unsigned_type
-from triton_ops.runtime.rows import Rows
 
 
 @triton.jit
@@ -30,4 +30,4 @@ def padding_kernel(
     filled = readable_length(dst, lengths_ptr, lengths, row)
     unfilled = (row < dst.total) & (place >= filled) & (place < dst.length)
     value = tl.full((), VALUE_BITS, unsigned_type(DTYPE.primitive_bitwidth)).to(DTYPE, bitcast=True)
-    store_winners(values_ptr, indices_ptr, dst, row, place, value, tl.full((), -1, tl.int64), unfilled)
+    store_winners(Winners(values_ptr, indices_ptr, row), dst, place, value, tl.full((), -1, tl.int64), unfilled)

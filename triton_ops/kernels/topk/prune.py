@@ -3,16 +3,17 @@
 import triton
 import triton.language as tl
 
+from triton_ops.core.rows import Rows
 from triton_ops.kernels.layout import spread
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, readable_length, row_offset
+from triton_ops.kernels.topk.collect import Source, Winners
 from triton_ops.kernels.topk.finish import finish
 from triton_ops.kernels.topk.loading import load_between
 from triton_ops.kernels.topk.maxima import group_maxima
 from triton_ops.kernels.topk.order import as_key, key_type, largest
 from triton_ops.kernels.topk.search import bounds
 from triton_ops.kernels.topk.shortlist import shortlist
-from triton_ops.runtime.rows import Rows
 
 
 @triton.jit
@@ -91,24 +92,7 @@ def prune_kernel(
         # Triton would lay this load out column by column, and 3.6 miscompiles reductions over a reshape of that.
         columns, is_listed = tl.ravel(columns), tl.ravel(is_listed)
     x = load_between(origin, src, columns, is_listed, skew, length + skew, lengths_ptr is not None, ORDER)
-    first = tl.where(tl.load(chunks_ptr) == 0, skew, 0)
+    source, winners = Source(row_start, length, None), Winners(values_ptr, indices_ptr, row)
     finish(
-        tl.ravel(x),
-        low,
-        high,
-        first,
-        row_start,
-        src,
-        length,
-        chunks_ptr,
-        skew,
-        None,
-        slots_ptr,
-        values_ptr,
-        indices_ptr,
-        dst,
-        CHUNK,
-        ORDER,
-        SORTED,
-        WIDTH,
+        tl.ravel(x), (low, high), source, src, slots_ptr, winners, dst, ORDER, SORTED, WIDTH, CHUNK, chunks_ptr, skew
     )

@@ -9,21 +9,21 @@ keys still in question, best first.
 Each program keeps three keys for itself: the `top` of that range, and the lowest and the highest of its own keys in it.
 Where those two share a byte, as small integers do, it tallies that byte without reading.
 
-With `totals_ptr`, a row that has a list of candidates (see `bar.py`) is read from there, and any other in full.
+With `totals_ptr`, a row that has a list of candidates (see `threshold.py`) is read from there, and any other in full.
 """
 
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.histogram import BINS, histogram
+from triton_ops.core.rows import Rows
+from triton_ops.kernels.histogram import BUCKETS, histogram
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import at, readable_length, row_and_part, row_offset
-from triton_ops.kernels.topk.collect import copy_winners
+from triton_ops.kernels.topk.collect import Source, Winners, copy_winners
 from triton_ops.kernels.topk.loading import load_padded
 from triton_ops.kernels.topk.order import key_type, to_key
-from triton_ops.runtime.rows import Rows
 
-TALLY_SIZE = tl.constexpr(BINS + 1)  # a segment's own tally goes on past the last bucket
+TALLY_SIZE = tl.constexpr(BUCKETS + 1)  # a segment's own tally goes on past the last bucket
 OWN_KEYS = tl.constexpr(3)
 GRAIN = tl.constexpr(2048)  # segments are multiples of this
 
@@ -31,7 +31,7 @@ GRAIN = tl.constexpr(2048)  # segments are multiples of this
 @triton.jit
 def _narrow(row_tally_ptr: tl.tensor, k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The bucket of the k-th key, and whether the search is over: it is if exactly k keys are better than a bucket."""
-    above = tl.load(row_tally_ptr + tl.arange(0, BINS))
+    above = tl.load(row_tally_ptr + tl.arange(0, BUCKETS))
     counts = tl.sum((above < k).to(tl.int32) + ((above <= k).to(tl.int32) << 16))
     short, within = counts & 0xFFFF, counts >> 16
     return tl.minimum(short, within - 1), short < within
@@ -76,16 +76,16 @@ def _count(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The segment's keys in each bucket, and two keys that enclose them."""
     ENCLOSES: tl.constexpr = top.dtype == tl.uint64  # narrower keys have few bytes to skip
-    counts, shallowest, deepest, done = tl.zeros((BINS,), tl.int32), top, tl.zeros_like(top), 0
+    counts, shallowest, deepest, done = tl.zeros((BUCKETS,), tl.int32), top, tl.zeros_like(top), 0
     while done < length:
         columns = done + tl.arange(0, BLOCK)
         # Keys above `top` wrap around to a depth beyond the buckets.
         depth = top - to_key(load_padded(origin, src, columns, columns < readable, ORDER), ORDER)
-        buckets = tl.where(columns < length, tl.minimum(depth >> shift, BINS).to(tl.int32), BINS)
+        buckets = tl.where(columns < length, tl.minimum(depth >> shift, BUCKETS).to(tl.int32), BUCKETS)
         counts += histogram(buckets, origin.dtype.element_ty)
         if ENCLOSES:
             shallowest = tl.minimum(shallowest, tl.min(depth))
-            deepest = tl.maximum(deepest, tl.max(tl.where(buckets < BINS, depth, 0)))
+            deepest = tl.maximum(deepest, tl.max(tl.where(buckets < BUCKETS, depth, 0)))
         done += BLOCK
     if ENCLOSES:
         return counts, top - deepest, top - shallowest
@@ -127,17 +127,17 @@ def radix_count_kernel(
     )
     own_ptr += program * OWN_KEYS
     tallies_ptr += program * TALLY_SIZE
-    row_tallies_ptr += (row.to(tl.int64) * BYTES + byte) * BINS
+    row_tallies_ptr += (row.to(tl.int64) * BYTES + byte) * BUCKETS
     top = tl.full((), 256**BYTES - 1, key_type(input_ptr.dtype.element_ty))
     shift, lowest, highest, better, undecided = (8 * byte).to(top.dtype), tl.zeros_like(top), top, 0, length
     if byte + 1 < BYTES:
         top, lowest, highest = tl.load(own_ptr), tl.load(own_ptr + 1), tl.load(own_ptr + 2)
-        bucket, is_over = _narrow(row_tallies_ptr + BINS, k)
+        bucket, is_over = _narrow(row_tallies_ptr + BUCKETS, k)
         top -= bucket.to(top.dtype) << (shift + 8)
         better = tl.load(tallies_ptr + bucket)
         undecided = tl.where(is_over, 0, tl.load(tallies_ptr + bucket + 1) - better)
 
-    buckets = tl.arange(0, BINS)
+    buckets = tl.arange(0, BUCKETS)
     counts = tl.where(buckets == (((top - highest) >> shift) & 255).to(tl.int32), undecided, 0)
     if (undecided > 0) & ((lowest ^ highest) >> shift != 0):
         counts, lowest, highest = _count(at(row_start, src, start), src, length, readable, top, shift, ORDER, BLOCK)
@@ -180,7 +180,7 @@ def radix_collect_kernel(
     row_start, start, length, readable = _segment(
         input_ptr, candidates_ptr, totals_ptr, lengths_ptr, src, lengths, k, capacity, segments
     )
-    row_tallies_ptr += row.to(tl.int64) * (input_ptr.dtype.element_ty.primitive_bitwidth // 8 * BINS)
+    row_tallies_ptr += row.to(tl.int64) * (input_ptr.dtype.element_ty.primitive_bitwidth // 8 * BUCKETS)
     top = tl.load(own_ptr + program * OWN_KEYS)
     bucket, _ = _narrow(row_tallies_ptr, k)
     threshold, all_ties = top - bucket.to(top.dtype), k - tl.load(row_tallies_ptr + bucket)
@@ -189,30 +189,14 @@ def radix_collect_kernel(
     tallies_ptr += (program - segment + tl.arange(0, SEGMENTS)) * TALLY_SIZE + bucket
     better, reached = tl.load(tallies_ptr, earlier, other=0), tl.load(tallies_ptr + 1, earlier, other=0)
     ties_taken = tl.minimum(tl.sum((reached - better).to(all_ties.dtype)), all_ties)
-    written, ties = (
-        tl.sum(better.to(all_ties.dtype)) + ties_taken,
-        tl.minimum(all_ties - ties_taken, length).to(tl.int32),
-    )
+    written = tl.sum(better.to(all_ties.dtype)) + ties_taken
+    ties = tl.minimum(all_ties - ties_taken, length).to(tl.int32)
 
     is_list = False
     if totals_ptr is not None:
         is_list = tl.load(totals_ptr + row) > 0
         columns_ptr += row.to(tl.int64) * capacity
+    source, winners = Source(row_start, readable, columns_ptr), Winners(values_ptr, indices_ptr, row)
     copy_winners(
-        row_start,
-        src,
-        start,
-        length,
-        readable,
-        columns_ptr,
-        is_list,
-        threshold,
-        ties,
-        values_ptr,
-        indices_ptr,
-        dst,
-        row,
-        written,
-        ORDER,
-        STEP,
+        source, src, length, (threshold, ties), winners, dst, ORDER, STEP, first=start, written=written, is_list=is_list
     )

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
+from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import row_and_part
-from triton_ops.kernels.topk.collect import store_winners
+from triton_ops.kernels.topk.collect import Winners, store_winners
 from triton_ops.kernels.topk.order import to_key
-from triton_ops.runtime.rows import Rows
 
 
 @triton.jit
@@ -48,4 +48,4 @@ def permute_kernel(
         columns = tl.gather(tl.load(columns_ptr + row_start + place, place < k), source.to(tl.int32), 0)
     else:
         values, columns = tl.load(winners_ptr + row_start + source), tl.load(columns_ptr + row_start + source)
-    store_winners(values_ptr, indices_ptr, dst, row, place, values, columns, place < k)
+    store_winners(Winners(values_ptr, indices_ptr, row), dst, place, values, columns, place < k)

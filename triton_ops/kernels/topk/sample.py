@@ -1,151 +1,109 @@
-"""Sample: one program selects among a row's candidates, and makes up for a bar that was too low or too high."""
+"""Sample: one program selects among a row's candidates, and makes up for a threshold that was too low or too high."""
 
 import triton
 import triton.language as tl
 
+from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, readable_length, row_offset
-from triton_ops.kernels.topk.bar import guess_bar, load_group, mark
-from triton_ops.kernels.topk.collect import copy_winners
+from triton_ops.kernels.topk.collect import Source, Winners, copy_winners
 from triton_ops.kernels.topk.finish import finish
 from triton_ops.kernels.topk.loading import load_between, load_padded
 from triton_ops.kernels.topk.order import key_type, to_key
 from triton_ops.kernels.topk.search import kth
+from triton_ops.kernels.topk.threshold import guess_threshold, load_group, mark
 from triton_ops.kernels.topk.words import count_bits, pop_bit
-from triton_ops.runtime.rows import Rows
 
 
 @triton.jit
 def _append(
-    words: tl.tensor,
-    first_column: tl.tensor,
-    row_start: tl.tensor,
-    candidates_ptr: tl.tensor,
-    columns_ptr: tl.tensor,
-    count: tl.tensor,
-    CAPACITY: tl.constexpr,
+    words: tl.tensor, first_column: tl.tensor, row_start: tl.tensor, listed: Source, CAPACITY: tl.constexpr
 ) -> tl.tensor:
-    """Adds the marked elements to a list of `count`, as far as they fit. Returns the count as if all did.
+    """Adds the marked elements to a list, as far as they fit. Returns its length as if all did.
 
     Their values are read again at once, while the cache still has them.
     """
     counts = count_bits(words)
-    place, rounds = count + tl.cumsum(counts) - counts, tl.max(counts)
+    place, rounds = listed.length + tl.cumsum(counts) - counts, tl.max(counts)
     while rounds > 0:
         slot, rest = pop_bit(words)
         column, fits = first_column + slot, (words != 0) & (place < CAPACITY)
-        tl.store(columns_ptr + place, column, fits)
-        tl.store(candidates_ptr + place, tl.load(row_start + column, fits), fits)
+        tl.store(listed.columns_ptr + place, column, fits)
+        tl.store(listed.start + place, tl.load(row_start + column, fits), fits)
         words, place, rounds = rest, place + 1, rounds - 1
-    return count + tl.sum(counts)
+    return listed.length + tl.sum(counts)
 
 
 @triton.jit
-def _listed(
-    candidates_ptr: tl.tensor, listed: Rows, count: tl.tensor, ORDER: tl.constexpr, CAPACITY: tl.constexpr
+def _load_list(
+    listed: Source, lists: Rows, ORDER: tl.constexpr, CAPACITY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The candidates, and their worst and best keys."""
     slots = tl.arange(0, CAPACITY)
-    x = (
-        load_between(candidates_ptr, listed, slots, True, 0, count, True, ORDER)
-        if listed.align > 1
-        else load_padded(candidates_ptr, listed, slots, slots < count, ORDER)
-    )
+    if lists.align > 1:
+        x = load_between(listed.start, lists, slots, True, 0, listed.length, True, ORDER)
+    else:
+        x = load_padded(listed.start, lists, slots, slots < listed.length, ORDER)
     keys = to_key(x, ORDER)
     best = tl.max(keys)
-    return x, tl.min(tl.where(slots < count, keys, best)), best
+    return x, tl.min(tl.where(slots < listed.length, keys, best)), best
 
 
 @triton.jit
 def _keep_best(
-    candidates_ptr: tl.tensor,
-    columns_ptr: tl.tensor,
-    listed: Rows,
-    count: tl.tensor,
+    listed: Source,
+    lists: Rows,
     k: tl.tensor,
-    values_ptr: tl.tensor,
-    indices_ptr: tl.tensor,
+    winners: Winners,
     dst: Rows,
-    row: tl.tensor,
     ORDER: tl.constexpr,
     CAPACITY: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
     """Copies the k best candidates in index order, and returns a key that they all reach."""
-    x, low, high = _listed(candidates_ptr, listed, count, ORDER, CAPACITY)
-    threshold, ties = kth(x, low, high, count, tl.minimum(k, count), ORDER)
-    copy_winners(
-        candidates_ptr,
-        listed,
-        0,
-        count,
-        count,
-        columns_ptr,
-        True,
-        threshold,
-        ties,
-        values_ptr,
-        indices_ptr,
-        dst,
-        row,
-        0,
-        ORDER,
-        STEP,
-    )
-    return threshold
+    x, low, high = _load_list(listed, lists, ORDER, CAPACITY)
+    last = kth(x, low, high, listed.length, tl.minimum(k, listed.length), ORDER)
+    copy_winners(listed, lists, listed.length, last, winners, dst, ORDER, STEP)
+    return last[0]
 
 
 @triton.jit
 def _list_row(
-    row_start: tl.tensor,
+    row: Source,
     src: Rows,
-    length: tl.tensor,
     k: tl.tensor,
-    bar: tl.tensor,
+    threshold: tl.tensor,
     cut: tl.tensor,
-    candidates_ptr: tl.tensor,
-    columns_ptr: tl.tensor,
-    listed: Rows,
+    full: Source,
+    lists: Rows,
     HAS_LENGTHS: tl.constexpr,
     ORDER: tl.constexpr,
     GROUP: tl.constexpr,
     CAPACITY: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """Streams a row, and lists candidates that hold its k best whatever the bar. Returns how many.
+    """Streams a row, and lists candidates that hold its k best whatever the threshold. Returns how many.
 
-    A full list keeps its k best, whose worst becomes the bar, since later ties lose. A row that ends with too few
-    candidates is streamed again with no bar.
+    The list is given as it is when `full`. Then it keeps its k best, whose worst becomes the threshold, since later
+    ties lose. A row that ends with too few candidates is streamed again with no threshold.
     """
-    origin, skew = aligned_start(row_start, src)
-    count, done, end = 0, skew, length + skew
+    origin, skew = aligned_start(row.start, src)
+    count, done, end = 0, skew, row.length + skew
     while done < end:
         start = done // 32 * 32
         x = load_group(origin, src, start, skew, end, HAS_LENGTHS, ORDER, GROUP)
-        words = mark(x, start, done, end, bar, cut + skew, ORDER)
-        count = _append(words, start - skew, row_start, candidates_ptr, columns_ptr, count, CAPACITY)
+        words = mark(x, start, done, end, threshold, cut + skew, ORDER)
+        count = _append(words, start - skew, row.start, Source(full.start, count, full.columns_ptr), CAPACITY)
         done = start + GROUP
         if count > CAPACITY:
             tl.debug_barrier()
-            done = tl.load(columns_ptr + CAPACITY - 1).to(tl.int32) + 1 + skew
-            bar = _keep_best(
-                candidates_ptr,
-                columns_ptr,
-                listed,
-                CAPACITY,
-                k,
-                candidates_ptr,
-                columns_ptr,
-                listed,
-                tl.zeros_like(k),
-                ORDER,
-                CAPACITY,
-                STEP,
-            )
+            done = tl.load(full.columns_ptr + CAPACITY - 1).to(tl.int32) + 1 + skew
+            itself = Winners(full.start, full.columns_ptr, tl.zeros_like(k))
+            threshold = _keep_best(full, lists, k, itself, lists, ORDER, CAPACITY, STEP)
             cut, count = 0, k
-        elif (done >= end) & (count < tl.minimum(k, length)):
+        elif (done >= end) & (count < tl.minimum(k, row.length)):
             tl.debug_barrier()
-            bar, cut, count, done = tl.zeros_like(bar), length, 0, skew
+            threshold, cut, count, done = tl.zeros_like(threshold), row.length, 0, skew
     tl.debug_barrier()
     return count
 
@@ -162,7 +120,7 @@ def sample_kernel(
     lengths_ptr: tl.tensor,
     src: Rows,
     lengths: Rows,
-    listed: Rows,
+    lists: Rows,
     dst: Rows,
     ORDER: tl.constexpr,
     SAMPLE: tl.constexpr,
@@ -183,53 +141,22 @@ def sample_kernel(
     candidates_ptr += row.to(tl.int64) * CAPACITY
     columns_ptr += row.to(tl.int64) * CAPACITY
     if totals_ptr is None:
-        bar, cut = guess_bar(row_start, length, k, CAPACITY, ORDER, SAMPLE, RUN)
+        threshold, cut = guess_threshold(row_start, length, k, CAPACITY, ORDER, SAMPLE, RUN)
         count = tl.zeros((), tl.int32)
     else:
-        bar, cut, count = tl.zeros((), key_type(input_ptr.dtype.element_ty)), length, tl.load(totals_ptr + row)
+        threshold, cut, count = tl.zeros((), key_type(input_ptr.dtype.element_ty)), length, tl.load(totals_ptr + row)
     if count == 0:
+        whole, full = Source(row_start, length, None), Source(candidates_ptr, CAPACITY, columns_ptr)
         count = _list_row(
-            row_start,
-            src,
-            length,
-            k,
-            bar,
-            cut,
-            candidates_ptr,
-            columns_ptr,
-            listed,
-            lengths_ptr is not None,
-            ORDER,
-            GROUP,
-            CAPACITY,
-            STEP,
+            whole, src, k, threshold, cut, full, lists, lengths_ptr is not None, ORDER, GROUP, CAPACITY, STEP
         )
 
+    candidates, winners = Source(candidates_ptr, count, columns_ptr), Winners(values_ptr, indices_ptr, row)
     if WIDTH is None:
-        _keep_best(
-            candidates_ptr, columns_ptr, listed, count, k, values_ptr, indices_ptr, dst, row, ORDER, CAPACITY, STEP
-        )
+        _keep_best(candidates, lists, k, winners, dst, ORDER, CAPACITY, STEP)
     else:
-        x, low, high = _listed(candidates_ptr, listed, count, ORDER, CAPACITY)
+        x, low, high = _load_list(candidates, lists, ORDER, CAPACITY)
         low = tl.where(count < k, 0, low)
-        slots_ptr += row.to(tl.int64) * WIDTH
         finish(
-            x,
-            low,
-            high,
-            0,
-            candidates_ptr,
-            listed,
-            count,
-            None,
-            0,
-            columns_ptr,
-            slots_ptr,
-            values_ptr,
-            indices_ptr,
-            dst,
-            None,
-            ORDER,
-            True,
-            WIDTH,
+            x, (low, high), candidates, lists, slots_ptr + row.to(tl.int64) * WIDTH, winners, dst, ORDER, True, WIDTH
         )

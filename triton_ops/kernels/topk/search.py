@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.histogram import BINS, histogram
+from triton_ops.kernels.histogram import BUCKETS, histogram
 from triton_ops.kernels.topk.order import best_key, count_above, largest, to_key
 
 _INTERPOLATED_ROUNDS = tl.constexpr(8)
@@ -71,11 +71,11 @@ def kth(x: tl.tensor, low: tl.tensor, high: tl.tensor, count: tl.tensor, k: tl.t
         top, above, bits = high, 0, tl.minimum(tl.maximum(exponent - 126, 0), x.dtype.primitive_bitwidth)
         while bits > 0:
             bits = tl.maximum(bits - 8, 0)
-            # Keys above `top` wrap around to a depth beyond the bins.
-            bins = tl.minimum((top - keys) >> bits.to(top.dtype), BINS).to(tl.int32)
-            reached = above + tl.cumsum(histogram(bins, x.dtype))
-            # One reduction finds the last bin that falls short:  | what it reaches | its number + 1, 9 bits |
-            last = tl.max(tl.where(reached < k, (reached << 9) + tl.arange(0, BINS) + 1, above << 9))
+            # Keys above `top` wrap around to a depth beyond the buckets.
+            buckets = tl.minimum((top - keys) >> bits.to(top.dtype), BUCKETS).to(tl.int32)
+            reached = above + tl.cumsum(histogram(buckets, x.dtype))
+            # One reduction finds the last bucket that falls short:  | what it reaches | its number + 1, 9 bits |
+            last = tl.max(tl.where(reached < k, (reached << 9) + tl.arange(0, BUCKETS) + 1, above << 9))
             top, above = top - ((last & 511).to(top.dtype) << bits.to(top.dtype)), last >> 9
     return top, k - above
 

@@ -3,15 +3,15 @@
 import triton
 import triton.language as tl
 
+from triton_ops.core.rows import Rows
 from triton_ops.kernels.exponentials import partial_of, store_partial
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import readable_length, start_of, widened
 from triton_ops.kernels.topk.bitonic import log2
-from triton_ops.kernels.topk.collect import store_winners
+from triton_ops.kernels.topk.collect import Winners, store_winners
 from triton_ops.kernels.topk.loading import load_padded
 from triton_ops.kernels.topk.order import to_key
 from triton_ops.kernels.topk.rounds import best_columns, missed_any, rank, tile_coordinates
-from triton_ops.runtime.rows import Rows
 
 
 @triton.jit
@@ -21,7 +21,7 @@ def tile_kernel(
     indices_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     partials_ptr: tl.tensor,
-    sharpness: tl.tensor,
+    inverse_temperature: tl.tensor,
     src: Rows,
     lengths: Rows,
     dst: Rows,
@@ -47,7 +47,7 @@ def tile_kernel(
     x = load_padded(start_of(input_ptr, src, first_row + row), src, column, column < length, ORDER)
     if partials_ptr is not None:
         row = first_row + tl.arange(0, ROWS)[None, :, None]
-        partial = partial_of(tl.reshape(x, (BLOCK // SPAN, ROWS, SPAN)), sharpness, 1)
+        partial = partial_of(tl.reshape(x, (BLOCK // SPAN, ROWS, SPAN)), inverse_temperature, 1)
         store_partial(partials_ptr, row, partial, row < src.total)
     keys = tl.reshape(to_key(x, ORDER), (BLOCK // SPAN, ROWS, SPAN))
 
@@ -71,4 +71,4 @@ def tile_kernel(
         place = rank(-winners, k, PLACES)
     elif DTYPE == tl.float32:
         place = rank(to_key(values, ORDER), k, PLACES)
-    store_winners(values_ptr, indices_ptr, dst, row, place, values, winners, wanted)
+    store_winners(Winners(values_ptr, indices_ptr, row), dst, place, values, winners, wanted)

@@ -1,1 +1,1 @@
-"""`topk`: a call goes from `checks` to `planning` to a launch."""
+"""Top-k. `op.py` has the function and its description, and the other files plan it."""

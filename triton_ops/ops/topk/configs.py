@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from triton_ops.kernels.topk.bar import MARGIN
+from triton_ops.core.device import WARP
+from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, round_up
+from triton_ops.core.rows import VECTOR_BYTES, Rows, packed_rows
 from triton_ops.kernels.topk.order import Order
-from triton_ops.runtime.device import WARP
-from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp, round_up
-from triton_ops.runtime.rows import VECTOR_BYTES, Rows, packed_rows
+from triton_ops.kernels.topk.threshold import MARGIN
 
 MAX_TILE_BLOCK = 1024
 MAX_TILE_K = 32
@@ -23,7 +23,7 @@ class Lengths(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Problem:
+class Selection:
     """The k best of each row of `src`, written to the same row of `dst`. Neither is empty."""
 
     dtype: torch.dtype
@@ -117,12 +117,12 @@ class Problem:
         """Maxima stored for each row: room for any skew, and a multiple of 16 so that they load as vectors."""
         return round_up(ceil_div(self.n + self.max_skew, chunk), 16)
 
-    def among_maxima(self, chunk: int) -> "Problem":
+    def among_maxima(self, chunk: int) -> "Selection":
         """The choice of k chunks, in index order."""
         src, dst = packed_rows(self.rows, self.chunks(chunk), self.vector), packed_rows(self.rows, self.k)
         return replace(self, dtype=self.key_dtype, src=src, dst=dst, order=Order(), sorted=False, lengths=None)
 
-    def among_candidates(self, chunk: int) -> "Problem":
+    def among_candidates(self, chunk: int) -> "Selection":
         """The choice of k elements in the k chosen chunks, laid end to end."""
         return replace(self, src=packed_rows(self.rows, round_up(self.k * chunk, 16), self.vector), lengths=None)
 
@@ -145,11 +145,11 @@ class Tile:
         return cls(warps * WARP // threads, min(columns, threads * src.align.value), warps)
 
     @staticmethod
-    def fewest_threads(problem: Problem) -> int:
+    def fewest_threads(problem: Selection) -> int:
         """For a row. One thread that ranks 32 winners by itself spills, and takes up to four times as long."""
         return 4 if problem.k > 16 else 1
 
-    def fits(self, problem: Problem) -> bool:
+    def fits(self, problem: Selection) -> bool:
         short = self.span <= ceil_pow2(problem.n) <= MAX_TILE_BLOCK
         return short and problem.k <= MAX_TILE_K and problem.dtype.itemsize <= 4
 
@@ -160,7 +160,7 @@ class Block:
 
     warps: int
 
-    def fits(self, problem: Problem) -> bool:
+    def fits(self, problem: Selection) -> bool:
         return problem.n <= problem.max_block
 
 
@@ -178,14 +178,14 @@ class Prune:
     warps: int
     split: bool
 
-    def block(self, problem: Problem) -> int:
+    def block(self, problem: Selection) -> int:
         return self.headroom * ceil_pow2(problem.chunks(self.chunk))
 
-    def keys(self, problem: Problem) -> int:
+    def keys(self, problem: Selection) -> int:
         """The most that the program holds at once: the maxima, or the chosen chunks."""
         return max(self.block(problem), ceil_pow2(problem.k) * self.chunk)
 
-    def fits(self, problem: Problem) -> bool:
+    def fits(self, problem: Selection) -> bool:
         return self.keys(problem) <= problem.max_block and problem.can_prune(self.chunk)
 
 
@@ -196,13 +196,13 @@ class Nested:
     chunk: int
     group: int
 
-    def fits(self, problem: Problem) -> bool:
+    def fits(self, problem: Selection) -> bool:
         return problem.can_prune(self.chunk) and problem.chunks(self.chunk) < problem.n
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A bar from `size` elements of each row, then one pass that lists what reaches it, `group` elements at a time.
+    """A threshold from `size` elements of each row, then a pass that lists what reaches it, `group` at a time.
 
     `split` makes that pass in launches of its own, which spread each row over the GPU. Only then may the list outgrow
     one program's registers, and go to radix selection.
@@ -218,17 +218,17 @@ class Sample:
         """Neighbours sampled together. They cost less to read, but tell less where neighbours are alike."""
         return 8 if self.split else 16
 
-    def capacity(self, problem: Problem) -> int:
+    def capacity(self, problem: Selection) -> int:
         """Room for the candidates of all but a few rows. Split, a row with more costs far more."""
         expected = problem.k * self.size / problem.n
         rank = (expected + max(MARGIN.value * (math.sqrt(expected) + 1), self.run + 1)) * 17 / 16
         most = rank + (MARGIN.value if self.split else 1) * math.sqrt(rank)
         return max(ceil_pow2(math.ceil(most * problem.n / self.size)), 64)
 
-    def ends_in_radix(self, problem: Problem) -> bool:
+    def ends_in_radix(self, problem: Selection) -> bool:
         return self.capacity(problem) > problem.max_block
 
-    def fits(self, problem: Problem) -> bool:
+    def fits(self, problem: Selection) -> bool:
         has_room = self.split or not self.ends_in_radix(problem)
         is_well_formed = self.size >= 64 and self.group >= 32
         return is_well_formed and has_room and self.capacity(problem) < problem.n <= 2**30
@@ -241,14 +241,14 @@ class Radix:
     segments: int
     warps: int
 
-    def fits(self, problem: Problem) -> bool:
+    def fits(self, problem: Selection) -> bool:
         return problem.n <= self.segments * 2**30  # a segment counts in 32 bits
 
 
 Config = Tile | Block | Prune | Nested | Sample | Radix
 
 
-def can_sort(config: Block | Prune | Sample | Radix, problem: Problem) -> bool:
+def can_sort(config: Block | Prune | Sample | Radix, problem: Selection) -> bool:
     """Whether its own network can sort the winners. It is unrolled, so a thread takes only so many places."""
     if isinstance(config, Radix) or (isinstance(config, Sample) and config.ends_in_radix(problem)):
         return False

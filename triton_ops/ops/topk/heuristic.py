@@ -3,28 +3,28 @@
 import math
 from dataclasses import replace
 
-from triton_ops.ops.topk.configs import Block, Config, Nested, Problem, Prune, Radix, Sample, Tile
+from triton_ops.core.device import MAX_WARPS, WARP
+from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2
+from triton_ops.ops.topk.configs import Block, Config, Nested, Prune, Radix, Sample, Selection, Tile
 from triton_ops.ops.topk.operands import COPY_WARPS
-from triton_ops.runtime.device import MAX_WARPS, WARP
-from triton_ops.runtime.integers import ceil_div, ceil_pow2, clamp, floor_pow2
 
 _BYTES_PER_THREAD = 128  # in flight while streaming; half as much costs 5 to 20%
 _MOST_TO_PRUNE = 1024  # above this k, chunks get so short that sampling is faster
 
 
-def choose_config(problem: Problem) -> Config:
+def choose_config(problem: Selection) -> Config:
     if problem.k > _MOST_TO_PRUNE and problem.n > (problem.max_block if problem.is_latency_bound else 8192):
         return _sample(problem) or _block(problem) or _radix(problem)
     return _in_registers(problem) or _nested(problem) or _sample(problem) or _radix(problem)
 
 
-def _in_registers(problem: Problem) -> Config | None:
+def _in_registers(problem: Selection) -> Config | None:
     # Pruning for so large a k keeps much of the row, and only pays where many rows are sorted.
     prefers_block = problem.k > 128 and (problem.network is None or problem.is_latency_bound)
     return _tile(problem) or (prefers_block and _block(problem)) or _prune(problem) or _block(problem)
 
 
-def _warps(problem: Problem, keys: int, per_thread: int) -> int:
+def _warps(problem: Selection, keys: int, per_thread: int) -> int:
     """As few as the registers allow, because every warp repeats the steps that are not per key."""
     if problem.dtype.itemsize == 8:
         per_thread //= 2
@@ -34,7 +34,7 @@ def _warps(problem: Problem, keys: int, per_thread: int) -> int:
     return max(fewest, clamp(keys // (WARP * 16), 1, 8)) if problem.is_latency_bound else fewest
 
 
-def _tile(problem: Problem) -> Tile | None:
+def _tile(problem: Selection) -> Tile | None:
     block = ceil_pow2(problem.n)
     threads = clamp(block // (4 if problem.is_latency_bound else 32), Tile.fewest_threads(problem), WARP)
     if problem.is_latency_bound:
@@ -48,7 +48,7 @@ def _tile(problem: Problem) -> Tile | None:
     return config if has_few_rounds and config.fits(problem) else None
 
 
-def _block(problem: Problem) -> Block | None:
+def _block(problem: Selection) -> Block | None:
     block = ceil_pow2(problem.n)
     is_packed = problem.dtype.itemsize == 2 and problem.src.is_aligned and not problem.sorted and problem.k <= 512
     per_thread = 32 if problem.is_latency_bound or problem.copies_from_row else 128 if is_packed else 64
@@ -56,7 +56,7 @@ def _block(problem: Problem) -> Block | None:
     return config if config.fits(problem) else None
 
 
-def balanced_chunk(problem: Problem, capacity: int) -> int:
+def balanced_chunk(problem: Selection, capacity: int) -> int:
     """The chunk that leaves about as many maxima as candidates."""
     return clamp(floor_pow2(math.isqrt(2 * capacity // ceil_pow2(problem.k))), problem.vector, 512)
 
@@ -66,18 +66,18 @@ def group_of(chunk: int, warps: int, per_thread: int) -> int:
     return max(warps * WARP * per_thread // chunk, 1)
 
 
-def _group(problem: Problem, chunk: int, warps: int) -> int:
+def _group(problem: Selection, chunk: int, warps: int) -> int:
     return group_of(chunk, warps, min(_BYTES_PER_THREAD // problem.dtype.itemsize, 64))
 
 
-def with_split_pass(problem: Problem, config: Config) -> Config:
+def with_split_pass(problem: Selection, config: Config) -> Config:
     """`config`, but with any maxima taken in a launch of their own."""
     if isinstance(config, Prune) and not config.split:
         return replace(config, group=_group(problem, config.chunk, 4), split=True)
     return config
 
 
-def _prune(problem: Problem) -> Prune | None:
+def _prune(problem: Selection) -> Prune | None:
     if problem.n <= min(8192, problem.max_block):
         return None
     split = problem.rows < 8 * problem.multiprocessors or not problem.src.is_contiguous
@@ -93,12 +93,12 @@ def _prune(problem: Problem) -> Prune | None:
     return config if config.fits(problem) and 2 * problem.k * chunk <= capacity else None
 
 
-def _nested(problem: Problem) -> Nested | None:
+def _nested(problem: Selection) -> Nested | None:
     chunk = balanced_chunk(problem, ceil_pow2(problem.n))
     return Nested(chunk, _group(problem, chunk, 4)) if 4 * problem.k * chunk <= problem.n else None
 
 
-def sampling(problem: Problem, size: int, split: bool) -> Sample:
+def sampling(problem: Selection, size: int, split: bool) -> Sample:
     """With the warps that its candidates need."""
     per_thread = 32 if problem.dtype.itemsize == 8 else 64
     config = Sample(size, group=COPY_WARPS * WARP * per_thread // 2, warps=8, split=split)
@@ -109,7 +109,7 @@ def sampling(problem: Problem, size: int, split: bool) -> Sample:
     return replace(config, warps=warps, group=config.group if split else min(warps, 8) * WARP * per_thread)
 
 
-def _sample(problem: Problem) -> Sample | None:
+def _sample(problem: Selection) -> Sample | None:
     if not problem.suits_sampling:
         return None
     if problem.rows >= problem.multiprocessors:
@@ -121,12 +121,12 @@ def _sample(problem: Problem) -> Sample | None:
     return config if pays and config.fits(problem) else None
 
 
-def radix_segments(problem: Problem, waves: int) -> int:
+def radix_segments(problem: Selection, waves: int) -> int:
     """The segments a row that give each multiprocessor so many programs."""
     return clamp(ceil_div(waves * problem.multiprocessors, problem.rows), 1, 512)
 
 
-def _radix(problem: Problem) -> Radix:
+def _radix(problem: Selection) -> Radix:
     is_small = problem.rows * problem.n <= 2**23
     segments = radix_segments(problem, 4 if is_small else 32)
     return Radix(max(segments, ceil_div(problem.n, 2**30)), warps=8 if is_small or problem.rows < 4 else 4)

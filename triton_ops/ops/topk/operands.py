@@ -2,29 +2,27 @@
 
 from typing import Any, NamedTuple
 
-from triton_ops.ops.topk.configs import Problem
-from triton_ops.runtime.plan import Buffer, Number
-from triton_ops.runtime.rows import Rows
+from triton_ops.core.plan import Buffer, Number
+from triton_ops.ops.topk.configs import Selection
 
 # For the kernels that only stream or move data.
 COPY_BLOCK = 512
 COPY_WARPS = 4
 
 
-class Operands(NamedTuple):
-    input: Buffer
-    values: Buffer
-    indices: Buffer
-    lengths: Buffer | None = None
+class TopkBuffers(NamedTuple):
+    """Under the names of the kernels' parameters."""
+
+    input_ptr: Buffer
+    values_ptr: Buffer
+    indices_ptr: Buffer
+    lengths_ptr: Buffer | None = None
     # For a softmax, where `partials_per_row` allows. See `kernels/exponentials.py`.
-    partials: Buffer | None = None
-    sharpness: Number | None = None
+    partials_ptr: Buffer | None = None
+    inverse_temperature: Number | None = None
 
 
-def reading(problem: Problem, operands: Operands) -> tuple[Any, ...]:
-    """The arguments from `lengths_ptr` to `lengths` of a kernel that reads every element once."""
-    return operands.lengths, operands.partials, operands.sharpness, problem.src, lengths_of(problem)
-
-
-def lengths_of(problem: Problem) -> Rows | None:
-    return problem.lengths.rows if problem.lengths else None
+def common_arguments(problem: Selection, buffers: TopkBuffers, **more: Any) -> dict[str, Any]:
+    """Those that any top-k kernel may take."""
+    rows = {"src": problem.src, "dst": problem.dst, "lengths": problem.lengths and problem.lengths.rows, "k": problem.k}
+    return {**buffers._asdict(), **rows, "ORDER": problem.order, "SORTED": problem.sorted, **more}

@@ -1,0 +1,11 @@
+"""Plans for tensors that need not exist."""
+
+from support import described
+
+from triton_ops.ops.elementwise.pointwise import Pointwise
+
+
+def plan_for(name, *operands):
+    """On meta tensors, which are planned as for a GPU."""
+    call = described(Pointwise, operands, name)
+    return call.plan(call.problem(132), None)

@@ -1,0 +1,94 @@
+"""The results file of a benchmark run."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from triton_ops.bench.results import Result, Run
+
+FORMAT_VERSION = 1
+_MAX_BYTES = 100_000_000
+
+
+def save_run(run: Run, path: Path) -> None:
+    """A case to a line. This runs after each of a thousand cases, and `json` is many times slower when it indents."""
+    fields: dict[str, Any] = {"format_version": FORMAT_VERSION, **vars(run)}
+    cases = ",\n".join(json.dumps(vars(result)) for result in fields.pop("results"))
+    lines = "".join(f'"{name}": {json.dumps(value)},\n' for name, value in fields.items())
+    path.write_text(f'{{\n{lines}"results": [\n{cases}\n]\n}}\n', encoding="utf-8")
+
+
+def load_run(path: Path) -> Run:
+    """Raises a ValueError that names the file."""
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"it has more than {_MAX_BYTES // 10**6} MB")
+        return _decode(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(f"{path} is cut short, or is not JSON: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be used as results of `triton-ops bench`: {error}") from None
+
+
+_Kind = tuple[str, Callable[[Any], bool]]  # what a field must be, in words and as a test
+
+
+def _by_name(kind: _Kind) -> _Kind:
+    return f"{kind[0]} for each name", lambda value: isinstance(value, dict) and all(map(kind[1], value.values()))
+
+
+def _is_plan(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(name), str) for name in ("call", "config", "origin"))
+
+
+_TEXT: _Kind = ("a string", lambda value: isinstance(value, str))
+_AMOUNT: _Kind = ("a number from 0 up", lambda value: type(value) in (int, float) and 0 <= value < 2**63)
+_TIME: _Kind = ("a positive number", lambda value: _AMOUNT[1](value) and value > 1e-9)
+_TIME_OR_NULL: _Kind = ("a positive number or null", lambda value: value is None or _TIME[1](value))
+_RUN_FIELDS: dict[str, _Kind] = {
+    "copy_tb_per_s": _TIME_OR_NULL,
+    "results": ("a list of cases", lambda value: isinstance(value, list)),
+    "gpu": ("a string or null", lambda value: value is None or isinstance(value, str)),
+    "versions": _by_name(_TEXT),
+    "wall_us": _by_name(_by_name(_TIME)),
+}
+_RESULT_FIELDS: dict[str, _Kind] = {
+    **dict.fromkeys(("op", "name", "summary", "status", "error"), _TEXT),
+    "parameters": ("an object", lambda value: isinstance(value, dict)),
+    "nbytes": _AMOUNT,
+    "gpu_us": _by_name(_TIME),
+    "noise_us": _by_name(_AMOUNT),
+    "peak_bytes": _by_name(_AMOUNT),
+    "wall_us": _by_name(_TIME),
+    "default_us": _TIME_OR_NULL,
+    "baseline_errors": _by_name(_TEXT),
+    "plans": ("a list of plans", lambda value: isinstance(value, list) and all(map(_is_plan, value))),
+}
+# Earlier releases wrote format 1 without these.
+_OPTIONAL = ("peak_bytes", "noise_us", "error", "wall_us", "default_us", "plans", "baseline_errors", "copy_tb_per_s")
+
+
+def _decode(document: Any) -> Run:
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if type(version) is not int:
+        raise ValueError("it has no whole number as its format_version")
+    if version != FORMAT_VERSION:
+        raise ValueError(f"it has format {version}, and this triton-ops reads {FORMAT_VERSION}")
+    fields = _checked(document, _RUN_FIELDS, "it")
+    cases = enumerate(fields.pop("results"), 1)
+    return Run(results=[Result(**_checked(each, _RESULT_FIELDS, f"case {at}")) for at, each in cases], **fields)
+
+
+def _checked(fields: Any, kinds: dict[str, _Kind], owner: str) -> dict[str, Any]:
+    """Without the fields that a later release may have added."""
+    if not isinstance(fields, dict):
+        raise ValueError(f"{owner} is not a JSON object")
+    for name, (description, holds) in kinds.items():
+        if name not in fields and name not in _OPTIONAL:
+            raise ValueError(f"{owner} has no {name}")
+        if name in fields and not holds(fields[name]):
+            raise ValueError(f"{owner} has {json.dumps(fields[name])[:60]} as its {name}, which must be {description}")
+    return {name: fields[name] for name in kinds if name in fields}

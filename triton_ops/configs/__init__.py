@@ -1,1 +1,0 @@
-"""Stored block configs: their format, their files and their lookup. It knows no op."""

@@ -1,0 +1,128 @@
+"""Hands an op's derivatives to autograd: for a plain call, for the registered op, and for `torch.func`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops.core.checks import SYMBOLIC_TYPES
+from triton_ops.core.compat import bare_apply, is_transforming
+from triton_ops.core.op import Op, Operands, Options, Run
+from triton_ops.core.tensors import spec_of
+
+
+def may_need_gradient(tensor: Tensor) -> bool:
+    """Forward mode and `torch.func` do not say which tensors they differentiate."""
+    return tensor.requires_grad or (is_transforming() and tensor.is_floating_point())
+
+
+def signature_of(operand: Any) -> Any:
+    """The `TensorSpec` of a tensor that may be fake, the type of a number that may be symbolic, or None."""
+    if isinstance(operand, Tensor):
+        return spec_of(operand, may_need_gradient(operand))
+    return None if operand is None else SYMBOLIC_TYPES.get(type(operand), type(operand))
+
+
+def describe(op: type[Op], operands: Operands, options: Options) -> Any:
+    return op.describe([signature_of(x) for x in operands], options)
+
+
+def detached(operands: Operands, kept: Sequence[int]) -> list[Any]:
+    """So that the graph has no edge to an operand that never gets a gradient."""
+    is_cut = [at not in kept and isinstance(x, Tensor) and x.requires_grad for at, x in enumerate(operands)]
+    return [x.detach() if cut else x for x, cut in zip(operands, is_cut, strict=True)]
+
+
+def save(ctx: Any, call: Op, operands: Operands, results: Sequence[Any]) -> Sequence[Tensor | None]:
+    tensors, numbers = call.saved(operands, results)
+    ctx.state = call, numbers, (None,) * len(operands)
+    ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
+    return tensors
+
+
+def constants_among(call: Op, results: Sequence[Tensor]) -> list[Tensor]:
+    """For results that have come through the dispatcher."""
+    constant = (*call.constant_results(), *(at for at, x in enumerate(call.outputs()) if isinstance(x, torch.dtype)))
+    return [x for at, x in enumerate(results) if at in constant or not x.is_floating_point()]
+
+
+def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    """None for a `Function`'s first argument, then the operands' gradients. Autograd takes any surplus of Nones."""
+    call, numbers, nones = ctx.state
+    for grad in grads:
+        if grad is not None:
+            return None, *call.backward((*ctx.saved_tensors, *numbers), grads), *nones
+    return None, *nones
+
+
+@dataclass(frozen=True)
+class _Site:
+    """What a `Function` needs besides the operands, as one argument that no transform takes apart."""
+
+    run: Run
+    subject: Any  # an `Op`, or under a transform a function that describes one
+    constant_results: Sequence[int] = ()
+
+
+def recording(call: Op, run: Run, recorded: Sequence[int], differentiable: Sequence[int]) -> Run:
+    """`run` with a place in the graph, where the operands at `recorded` require a gradient."""
+    if not set(recorded) & set(differentiable):
+        return torch.no_grad()(run) if call.device.type == "cpu" else run  # a reference is made of torch's ops
+    site = _Site(run, call, call.constant_results())
+    apply = functools.partial(bare_apply(_function_named(call.name, _Plain)), site)
+    if set(recorded) <= set(differentiable):
+        return apply
+    return lambda *operands: apply(*detached(operands, differentiable))
+
+
+class _Plain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, site: _Site, *operands: Any) -> Any:
+        results = site.run(*operands)
+        save(ctx, site.subject, operands, results)
+        if site.constant_results:
+            ctx.mark_non_differentiable(*[results[at] for at in site.constant_results])
+        return results
+
+    backward = staticmethod(backward)
+
+
+def call_transformable(op: type[Op], operands: Operands, options: Options, run: Callable[..., Any]) -> Any:
+    """A registered op's own autograd supports neither `torch.func` nor forward mode."""
+    site = _Site(lambda *given: run(op, given, options), lambda given: describe(op, given, options))
+    return _function_named(op.name, _Transformable).apply(site, *operands)
+
+
+class _Transformable(torch.autograd.Function):
+    """`torch.func` needs a `setup_context`, which makes `apply` inspect a signature on every call."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(site: _Site, *operands: Any) -> Any:
+        return site.run(*operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        site, *operands = inputs
+        call, ctx.result_count = site.subject(operands), len(output)
+        ctx.save_for_forward(*save(ctx, call, operands, output))
+        ctx.mark_non_differentiable(*constants_among(call, output))
+
+    backward = staticmethod(backward)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        call, numbers, _ = ctx.state
+        given = call.jvp((*ctx.saved_tensors, *numbers), tangents[1:])
+        return *given, *[None] * (ctx.result_count - len(given))
+
+
+@functools.cache
+def _function_named(name: str, base: type) -> Any:
+    """The name shows in a `grad_fn`, and in a profile."""
+    return type(name.title().replace("_", ""), (base,), {})

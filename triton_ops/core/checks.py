@@ -1,0 +1,114 @@
+"""Checks that every op makes. Each names the function and the argument, and raises the kind that torch would."""
+
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from triton_ops.core.compat import is_known, require
+from triton_ops.core.tensors import TensorSpec, dtype_name
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+REAL_DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES)
+ELEMENTWISE_DTYPES = (torch.bool, *REAL_DTYPES)
+NUMBER_TYPES = frozenset((float, int, bool))
+SYMBOLIC_TYPES = {torch.SymFloat: float, torch.SymInt: int, torch.SymBool: bool}
+
+
+def as_int(function: str, name: str, value: Any) -> Any:
+    """An int, from anything that torch takes for one; a symbolic size stays symbolic."""
+    if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{function}: {name} must be an int, not {type(value).__name__}")
+    return operator.index(value)
+
+
+def as_number(function: str, name: str, value: Any, wanted: str = "a Python number") -> Any:
+    """From NumPy's scalars and subclasses of Python's too. A tensor is refused: reading it would synchronise."""
+    if type(value) in NUMBER_TYPES or type(value) in SYMBOLIC_TYPES:
+        return value
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{function}: {name} must be {wanted}, not {type(value).__name__}")
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def as_operand(function: str, name: str, value: Any) -> Any:
+    """Of an elementwise op."""
+    if isinstance(value, torch.Tensor):
+        check_dense(function, name, value)
+        return value
+    if isinstance(value, complex):
+        raise NotImplementedError(f"{function}: {name} is complex, and only real numbers are supported")
+    return as_number(function, name, value, wanted="a Tensor or a number")
+
+
+def as_bool(function: str, name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{function}: {name} must be a bool, not {type(value).__name__}")
+    return value
+
+
+def as_choice(function: str, name: str, value: object, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{function}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return choices[choices.index(value)]  # and not a subclass of it
+
+
+def check_tensor(function: str, name: str, value: object) -> None:
+    if isinstance(value, torch.fx.Proxy):
+        raise NotImplementedError(f"{function}: torch.fx.symbolic_trace is not supported; use torch.export")
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{function}: {name} must be a Tensor, not {type(value).__name__}")
+    check_dense(function, name, value)
+
+
+def check_beside(function: str, name: str, tensor: torch.Tensor, first_name: str, first: torch.Tensor) -> None:
+    """Copying a further tensor to the device of the first would synchronise, so that is left to the caller."""
+    if tensor.device != first.device:
+        raise RuntimeError(f"{function}: {name} is on {tensor.device}, but {first_name} is on {first.device}")
+
+
+def check_dtype(function: str, name: str, dtype: torch.dtype, supported: Sequence[torch.dtype]) -> None:
+    if dtype not in supported:
+        names = ", ".join(map(dtype_name, supported))
+        raise NotImplementedError(f"{function}: {name} has dtype {dtype}, which is not one of {names}")
+
+
+def check_dense(function: str, name: str, tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise NotImplementedError(f"{function}: {name} must be a dense tensor, but it is {kind}")
+
+
+def check_device(function: str, name: str, device: torch.device) -> None:
+    if device.type not in ("cuda", "cpu", "meta"):
+        raise NotImplementedError(f"{function}: {name} must be on a CUDA or ROCm device or the CPU, not on {device}")
+
+
+def can_be_equal(size: Any, other: Any) -> bool:
+    """Where only the data can tell, as for the sizes of `x[mask]`, the compiled code asserts it."""
+    if is_known(size != other):
+        return False
+    require(size == other)
+    return True
+
+
+def check_has_rows(function: str, name: str, tensor: TensorSpec, dtypes: Sequence[torch.dtype]) -> None:
+    check_dtype(function, name, tensor.dtype, dtypes)
+    if not tensor.shape:
+        raise RuntimeError(f"{function}: {name} must have a dimension to choose along, but it is 0-d")
+
+
+def check_leading(function: str, name: str, tensor: TensorSpec, of_name: str, of: TensorSpec, trailing: int) -> None:
+    """`tensor` has integers, and a row of `trailing` dimensions for each row of `of`."""
+    check_dtype(function, name, tensor.dtype, INTEGER_DTYPES)
+    leading = of.shape[:-1]
+    if len(tensor.shape) != len(leading) + trailing or not all(map(can_be_equal, tensor.shape, leading)):
+        wanted = ", ".join([*map(str, leading), *["any"] * trailing])
+        raise RuntimeError(
+            f"{function}: {name} has shape {list(tensor.shape)}, but {of_name} {list(of.shape)} need [{wanted}]"
+        )

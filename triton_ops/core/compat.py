@@ -1,0 +1,218 @@
+"""Every private or experimental name of torch and Triton that we use. `tests/test_compat.py` has a test for each.
+
+A new version of either can break this file, and should break no other.
+"""
+
+import functools
+import hashlib
+import importlib
+import pathlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_function_stack_at,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
+from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.utils import _pytree
+from torch.utils._device import DeviceContext
+from triton.compiler import ASTSource, make_backend
+
+pytree = _pytree
+require = torch._check  # on a symbolic condition, the compiled code asserts it
+untraced = _disable_dynamo  # unlike `torch.compiler.disable`, it imports Dynamo late
+ignoring_function_modes = torch._C.DisableTorchFunction
+heeding_function_modes = torch._C._EnableTorchFunction
+has_storage = torch._C._has_storage
+spin_gpu = torch.cuda._sleep
+OPERATOR_TYPES = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+FUNCTION_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._ops.aten")
+DECORATOR_MODULE = "torch.utils._contextlib"  # of `@torch.no_grad()`
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+PARAMETER_FLAG = "_is_param"  # what `isinstance(x, Parameter)` asks a subclass of Tensor
+kernel_builtin = tl.core.builtin
+
+
+def is_watched() -> bool:
+    """Whether something must see a call as one op: a compiler, a tracer, a mode, a transform or forward mode."""
+    return (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def has_only_default_device() -> bool:
+    """Whether the one function mode at work is that of `torch.set_default_device` or `with torch.device(...)`."""
+    if is_dynamo_compiling() or not _is_torch_function_mode_enabled():
+        return False
+    return _len_torch_function_stack() == 1 and type(_get_function_stack_at(0)) is DeviceContext
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def carries_tangents() -> bool:
+    """It does not inside the `forward` of an `autograd.Function`."""
+    return forward_ad._current_level >= 0 and forward_ad._is_fwd_grad_enabled()
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward mode is at work. Functionalization, which takes a registered op, is not meant."""
+    if forward_ad._current_level >= 0:
+        return True
+    kinds = torch._C._functorch
+    return _are_functorch_transforms_active() and all(
+        each.key() != kinds.TransformType.Functionalize for each in kinds.get_interpreter_stack()
+    )
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """The `apply` of an `autograd.Function`, without the Python that torch puts around it and around its `backward`."""
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply
+
+
+def schema_of(registered_op: Any) -> Any:
+    return registered_op._schema
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def tensor_without_values(kind: Any, dtype: torch.dtype, requires_grad: bool) -> Any:
+    """A 0-d instance of a subclass of Tensor."""
+    return kind._make_wrapper_subclass(kind, (), dtype=dtype, device=torch.device("meta"), requires_grad=requires_grad)
+
+
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(reason)
+
+
+def mark_cacheable(function: Callable[..., Any]) -> None:
+    """Lets AOTAutograd cache a graph that calls `function`, whose arguments must determine all that it does."""
+    marked = importlib.import_module("torch._inductor.config").unsafe_marked_cacheable_functions
+    marked[f"{function.__module__}.{function.__name__}"] = source_digest()
+
+
+@functools.cache
+def source_digest(folder: str = "") -> str:
+    files = sorted((pathlib.Path(__file__).parent.parent / folder).rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def is_known(condition: Any) -> bool:
+    """False where only the data can tell."""
+    return condition if isinstance(condition, bool) else _symbolic_shapes().guard_or_false(condition)
+
+
+def depends_on_data(sizes: Sequence[Any]) -> bool:
+    symbolic = [each for each in sizes if isinstance(each, torch.SymInt)]
+    return bool(symbolic and _symbolic_shapes().free_unbacked_symbols(symbolic))
+
+
+def with_every_symbol_at(value: int, sizes: Sequence[Any]) -> tuple[int, ...]:
+    expressions = [each.node.expr if isinstance(each, torch.SymInt) else each for each in sizes]
+    return tuple(x if isinstance(x, int) else int(x.subs(dict.fromkeys(x.free_symbols, value))) for x in expressions)
+
+
+def _symbolic_shapes() -> Any:
+    return importlib.import_module("torch.fx.experimental.symbolic_shapes")  # only now, because SymPy is slow to load
+
+
+def all_gather(tensor: torch.Tensor, mesh: Any, mesh_dim: int) -> torch.Tensor:
+    """Along the first axis, in a way that a compiler can trace."""
+    collectives = importlib.import_module("torch.distributed._functional_collectives")
+    gather = getattr(collectives, "all_gather_single", collectives.all_gather_tensor)  # later versions warn of this
+    return collectives.wait_tensor(gather(tensor, 0, (mesh, mesh_dim)))
+
+
+def allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """Allocates on the current device, as the code that `torch.compile` writes does."""
+    empty_strided = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    return functools.partial(empty_strided, tuple(shape), tuple(strides), dtype)
+
+
+def device_and_stream_readers() -> tuple[Callable[[], int], Callable[[int], int]]:
+    return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+
+def current_target() -> Any:
+    return triton.runtime.driver.active.get_current_target()
+
+
+def targets_hopper_or_later(options: Any) -> bool:
+    """By the compiler's own options, which take `TRITON_OVERRIDE_ARCH` into account as a target does not."""
+    return options.backend_name == "cuda" and int(options.arch.removeprefix("sm")) >= 90
+
+
+def options_for(target: Any) -> Any:
+    return make_backend(target).parse_options({})
+
+
+def options_in_builtin(semantic: Any) -> Any:
+    """From what Triton passes to a `kernel_builtin`."""
+    return semantic.builder.options
+
+
+@triton.constexpr_function
+def in_interpreter(function: Callable[..., Any], *operands: tl.tensor) -> tl.tensor:
+    """Applies a NumPy function to the interpreter's tensors. The result is like the first."""
+    first, result = operands[0], function(*(each.handle.data for each in operands))
+    return tl.tensor(type(first.handle)(result.astype(first.handle.data.dtype), first.dtype), first.type)
+
+
+class KernelSource(ASTSource):  # type: ignore[misc]
+    """A kernel with its types, its constants and its alignments, each of the last two by its path in the arguments.
+
+    Triton 3.6's own cache key depends on which other kernels the process has used, so this one takes a `digest`.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        types: Sequence[Any],
+        constants: Mapping[Any, Any],
+        alignments: Mapping[Any, int],
+        digest: str,
+    ) -> None:
+        attributes = {path: [["tt.divisibility", alignment]] for path, alignment in alignments.items()}
+        super().__init__(kernel, dict(zip(kernel.arg_names, types, strict=True)), dict(constants), attributes)
+        self._key = repr((digest, kernel.__name__, types, constants, alignments))
+
+    def hash(self) -> str:
+        return hashlib.sha256(self._key.encode()).hexdigest()
+
+
+def entry_point(kernel: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """What starts a compiled kernel without hooks. It takes the grid, the stream, these settings and the arguments."""
+    launcher, without_hooks = kernel.run, (kernel.packed_metadata, None, None, None)
+    # The C function behind the launcher saves another µs, but its signature changes between versions.
+    known = triton.__version__.startswith("3.6.") and kernel.metadata.target.backend == "cuda"
+    if known and not (launcher.global_scratch_size or launcher.profile_scratch_size):
+        return launcher.launch, (kernel.function, False, launcher.launch_pdl, None, None, *without_hooks)
+    return launcher, (kernel.function, *without_hooks)
+
+
+launch_settings = triton.knobs.runtime
+HAS_LAUNCH_HOOKS = 'getattr(launch_settings.launch_enter_hook, "calls", True)'  # as while a profiler listens
+
+
+def hash_triton() -> str:
+    """The first compilation in a process spends most of a second on this."""
+    return importlib.import_module("triton.runtime.cache").triton_key()

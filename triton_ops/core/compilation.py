@@ -1,0 +1,93 @@
+"""Compiles a launch for exactly what the plan declares.
+
+Triton's JIT also specialises on every integer that is 1 or a multiple of 16, so changing shapes would keep
+compiling. Here an integer counts only by its width, and the same code compiles for a GPU that is not present.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_ops.core.compat import KernelSource, options_for, source_digest, targets_hopper_or_later
+from triton_ops.core.plan import Buffer, Launch, Number
+
+TRITON_DTYPES = {
+    torch.bool: tl.int1,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+    torch.int8: tl.int8,
+    torch.int16: tl.int16,
+    torch.int32: tl.int32,
+    torch.int64: tl.int64,
+    torch.uint8: tl.uint8,
+    torch.uint16: tl.uint16,
+    torch.uint32: tl.uint32,
+    torch.uint64: tl.uint64,
+}
+
+# Eager torch rounds after every op and keeps denormals.
+_EXACT_ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+# Taken on import, as Triton takes the source, so that a later edit cannot file old code under a new key.
+_KERNELS_DIGEST = source_digest("kernels")
+
+Path = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Everything that selects one binary of a kernel."""
+
+    kernel: Any
+    warps: int
+    max_registers: int | None
+    stages: int | None
+    overlaps: bool
+    types: tuple[Any, ...]
+    constants: tuple[tuple[Path, Any], ...]
+    alignments: tuple[tuple[Path, int], ...]
+
+    @property
+    def source(self) -> KernelSource:
+        return KernelSource(self.kernel, self.types, dict(self.constants), dict(self.alignments), _KERNELS_DIGEST)
+
+    def compile(self, target: Any) -> Any:
+        """Triton keeps the result on disk."""
+        options = {"num_warps": self.warps, "maxnreg": self.max_registers, **_EXACT_ARITHMETIC}
+        options["launch_pdl"] = self.overlaps and targets_hopper_or_later(options_for(target))
+        return triton.compile(self.source, target, options | ({"num_stages": self.stages} if self.stages else {}))
+
+
+def check_size(launch: Launch, target: Any) -> None:
+    """ROCm counts a launch's threads in 32 bits, where CUDA counts only its programs."""
+    threads = math.prod(launch.grid) * launch.warps * target.warp_size
+    if target.backend == "hip" and threads >= 2**32:
+        raise RuntimeError(f"input is too large: it needs {threads} GPU threads, and a launch on ROCm has {2**32 - 1}")
+
+
+def variant_of(launch: Launch) -> Variant:
+    constants: list[tuple[Path, Any]] = []
+    alignments: list[tuple[Path, int]] = []
+
+    def type_of(value: Any, path: Path) -> Any:
+        if value is None or isinstance(value, tl.constexpr):
+            constants.append((path, None if value is None else value.value))
+            return "constexpr"
+        if isinstance(value, tuple):
+            types = [type_of(item, (*path, position)) for position, item in enumerate(value)]
+            return getattr(value, "_make", tuple)(types)
+        if isinstance(value, Buffer):
+            if value.alignment:
+                alignments.append((path, value.alignment))
+            return "*" + str(TRITON_DTYPES[value.dtype]).replace("uint", "u").replace("int", "i")
+        return "i64" if isinstance(value, Number) or value >= 2**31 else "i32"
+
+    types = type_of(tuple([tl.constexpr(x) if name.isupper() else x for name, x in launch.named.items()]), ())
+    settings = (launch.warps, launch.max_registers, launch.stages, launch.overlaps)
+    return Variant(launch.kernel, *settings, types, tuple(constants), tuple(alignments))

@@ -1,0 +1,138 @@
+"""Runs a plan. All that does not change from call to call is worked out once, in `bind`.
+
+On a small input this is most of a call's time. So for a GPU, `bind` writes a function with a line for each launch, in
+which nothing is left to loop over or to decide:
+
+    def run(*given):
+        ...
+        v5(v6, v7, v8, stream, v9, operands[0].data_ptr(), scratch + v10, v11(operands[1]), v12)
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+import numpy as np
+import torch
+
+from triton_ops.core import compat
+from triton_ops.core.compilation import Variant, check_size, variant_of
+from triton_ops.core.device import INTERPRETED
+from triton_ops.core.plan import Buffer, Group, Number, Plan, Step, TorchCall
+from triton_ops.core.tensors import TensorSpec, contiguous
+
+_interpreting = threading.Lock()  # the interpreter keeps the running program in globals
+
+_TEMPLATE = """
+def run(*given):
+    if current_device() != index or {has_hooks}:
+        return stepwise(*given)
+    stream = current_stream(index)
+    results = ({results})
+    operands = given + results{scratch}
+    {steps}
+    return results
+"""
+
+
+def bind(plan: Plan, device: torch.device, results: Sequence[Any] = ()) -> Callable[..., Any]:
+    """A function that runs `plan` on the current stream of `device`.
+
+    It takes the call's first operands. It allocates and returns the rest: a tensor for each `TensorSpec` in `results`,
+    and None for anything else. It allocates scratch memory too, so that streams, threads and graphs never share any.
+    A plan that asks for none, but uses some, takes it as its last operand.
+    """
+    allocators = [
+        compat.allocator(*each[:3], device) if isinstance(each, TensorSpec) else lambda: None
+        for each in (*results, *[contiguous([plan.scratch_bytes], torch.uint8)] * bool(plan.scratch_bytes))
+    ]
+
+    def stepwise(*given: Any) -> tuple[Any, ...]:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            fresh = tuple([allocate() for allocate in allocators])
+            for step in plan.steps:
+                _perform(step, device, given + fresh)
+        return fresh[: len(results)]
+
+    if INTERPRETED:
+        return stepwise
+    with torch.cuda.device(device):
+        return _written_out(plan, device, allocators, len(results), stepwise)
+
+
+def _written_out(
+    plan: Plan, device: torch.device, allocators: Sequence[Any], result_count: int, stepwise: Callable[..., Any]
+) -> Callable[..., Any]:
+    names: dict[str, Any] = dict(
+        zip(("current_device", "current_stream"), compat.device_and_stream_readers(), strict=True)
+    )
+    names |= {"index": device.index, "launch_settings": compat.launch_settings, "stepwise": stepwise}
+
+    def text_of(value: Any) -> str:
+        if isinstance(value, Buffer):
+            return (
+                f"scratch + {text_of(value.offset)}"
+                if value.operand is None
+                else f"operands[{value.operand}].data_ptr()"
+            )
+        if isinstance(value, Number):
+            return f"{text_of(value.encode)}(operands[{value.operand}])"
+        if isinstance(value, Group):
+            return f"({', '.join(map(text_of, value))},)"
+        names[name := f"v{len(names)}"] = value
+        return name
+
+    def line_of(step: Step) -> str:
+        if isinstance(step, TorchCall):
+            return f"{text_of(functools.partial(_perform, step, device))}(operands)"
+        check_size(step, compat.current_target())
+        start, settings = compat.entry_point(_load(variant_of(step), device))
+        arguments = [*map(text_of, step.grid), "stream", *map(text_of, (*settings, *step.arguments))]
+        return f"{text_of(start)}({', '.join(arguments)})"
+
+    fresh, lines = [f"{text_of(each)}(), " for each in allocators], list(map(line_of, plan.steps))
+    if any("scratch" in line for line in lines):
+        lines.insert(0, "scratch = operands[-1].data_ptr()")
+    scratch = f" + ({fresh.pop()})" if len(fresh) > result_count else ""
+    parts = {"results": "".join(fresh), "scratch": scratch, "steps": "\n    ".join(lines)}
+    exec(_compiled(_TEMPLATE.format(has_hooks=compat.HAS_LAUNCH_HOOKS, **parts)), names)
+    return names.pop("run")
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(source: str) -> CodeType:
+    """It holds no sizes, so one text serves many plans."""
+    return compile(source, "<a plan of triton_ops>", "exec")
+
+
+@functools.cache
+def _load(variant: Variant, device: torch.device) -> Any:
+    """Cached for good and per device: a loaded binary belongs to one GPU, and a CUDA graph may still refer to it."""
+    return variant.compile(compat.current_target())
+
+
+def _perform(step: Step, device: torch.device, operands: Sequence[Any]) -> None:
+    """By Triton's usual way in, which also calls a profiler's hooks."""
+    arguments = [_in_python(each, operands) for each in step.arguments]
+    if isinstance(step, TorchCall):
+        step.function(*arguments)
+    elif INTERPRETED:
+        with _interpreting, np.errstate(all="ignore"):  # NumPy warns of overflows and NaNs that a GPU takes in silence
+            step.kernel[step.grid](*arguments)
+    else:
+        _load(variant_of(step), device)[step.grid](*arguments)
+
+
+def _in_python(value: Any, operands: Sequence[Any]) -> Any:
+    """Tensors in place of addresses."""
+    if isinstance(value, Group):
+        return tuple(_in_python(each, operands) for each in value)
+    if isinstance(value, Number):
+        return value.encode(operands[value.operand])
+    if not isinstance(value, Buffer):
+        return value
+    if value.operand is None:
+        return operands[-1].narrow(0, value.offset, value.numel * value.dtype.itemsize).view(value.dtype)
+    return operands[value.operand].detach()

@@ -1,0 +1,120 @@
+"""A plan: the launches of one call and their scratch memory, as a value that needs no GPU."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from triton_ops.core.integers import round_up
+from triton_ops.core.rows import VECTOR_BYTES
+
+MAX_PROGRAMS = (2**31 - 1, 2**16 - 1, 2**16 - 1)  # along each axis of a grid
+_SCRATCH_ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A pointer argument: one of the call's operands by position, or a piece of its scratch memory."""
+
+    dtype: torch.dtype
+    operand: int | None = None
+    alignment: int = 0  # bytes that the compiler may count on
+    offset: int = 0  # in bytes, from the start of the scratch memory
+    numel: int = 0
+
+
+@dataclass(frozen=True)
+class Number:
+    """An argument by value that changes from call to call: `encode` makes an int64 of the call's `operand`."""
+
+    operand: int
+    encode: Callable[[Any], int]
+
+
+class Group(tuple[Buffer | Number, ...]):
+    """Any number of operands, which a kernel takes as one tuple."""
+
+
+class Scratch:
+    """Shares one allocation out among the steps of a plan."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+
+    def take(self, dtype: torch.dtype, numel: int, vectors: bool = True) -> Buffer:
+        """With `vectors`, Triton gives each thread neighbours, which slows scattered stores and the bitonic network."""
+        offset = round_up(self.nbytes, _SCRATCH_ALIGNMENT)
+        self.nbytes = offset + numel * dtype.itemsize
+        return Buffer(dtype, alignment=VECTOR_BYTES if vectors else 0, offset=offset, numel=numel)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch. A pointer argument that is None leaves out an optional tensor, and the code for it."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    warps: int
+    arguments: tuple[Any, ...]  # in the kernel's order. Those whose names are in capitals are compiled in
+    max_registers: int | None = None  # a thread's, on NVIDIA GPUs
+    stages: int | None = None  # of a loop's pipeline, as Triton's `num_stages`
+    overlaps: bool = False  # whether it may start before the previous one ends. See `kernels/overlap.py`
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return dict(zip(self.kernel.arg_names, self.arguments, strict=True))
+
+    def __str__(self) -> str:
+        constants = ", ".join(f"{name}={value}" for name, value in self.named.items() if name.isupper())
+        programs = "x".join(map(str, self.grid)).removesuffix("x1").removesuffix("x1")
+        return f"{self.kernel.__name__}: {programs} programs of {self.warps} warps, {constants}"
+
+
+def launch(
+    kernel: Any,
+    grid: int | tuple[int, ...],
+    warps: int,
+    common: Mapping[str, Any] | None = None,
+    *,
+    max_registers: int | None = None,
+    stages: int | None = None,
+    **arguments: Any,
+) -> Launch:
+    """Arguments go by name. Those that are not given come from `common`, which may have more than the kernel takes."""
+    grid = (*(grid if isinstance(grid, tuple) else (grid,)), 1, 1)[:3]
+    for programs, most in zip(grid, MAX_PROGRAMS, strict=True):
+        if programs > most:
+            raise RuntimeError(f"input is too large: it needs {programs} GPU programs, and a launch has {most}")
+    if unknown := arguments.keys() - kernel.arg_names:
+        raise TypeError(f"{kernel.__name__} has no parameter {unknown.pop()}")
+    known = {**(common or {}), **arguments}
+    return Launch(kernel, grid, warps, tuple([known[name] for name in kernel.arg_names]), max_registers, stages)
+
+
+@dataclass(frozen=True)
+class TorchCall:
+    """A step that torch performs, such as a sort or a product. It gets a piece of scratch memory as a flat view."""
+
+    function: Callable[..., object]
+    arguments: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        return f"{self.function.__name__}: in torch"
+
+
+Step = Launch | TorchCall
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: object
+    steps: tuple[Step, ...]
+    scratch_bytes: int
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"{self.config}, {self.scratch_bytes} bytes of scratch", *map(str, self.steps)])

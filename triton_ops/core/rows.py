@@ -1,0 +1,84 @@
+"""Any tensor, seen as rows along one of its dimensions."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import triton.language as tl
+
+from triton_ops.core.integers import ceil_div
+from triton_ops.core.strides import collapse
+
+VECTOR_BYTES = 16
+
+
+class Rows(NamedTuple):
+    """Where each row of a tensor lies. Kernels take this as one argument.
+
+    Only the `tl.constexpr` fields and the number of batch dimensions select a compilation.
+    """
+
+    total: int
+    length: int
+    sizes: tuple[int, ...]  # the batch dimensions, fastest first
+    strides: tuple[int, ...]  # in units of `align` elements, which lets the compiler see the alignment
+    step: int  # elements between neighbours in a row
+    contiguous: tl.constexpr  # step == 1
+    align: tl.constexpr  # every row starts and ends on a multiple of this many elements
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.step == 1
+
+    @property
+    def is_aligned(self) -> bool:
+        return bool(self.align.value > 1)
+
+    @property
+    def lie_across(self) -> bool:
+        """Whether neighbouring rows lie closer together than a row's own elements."""
+        return not self.is_contiguous and self.total > 1 and self.strides[0] < self.step
+
+    @property
+    def kind(self) -> str:
+        return "strided" if not self.is_contiguous else "aligned" if self.is_aligned else "unaligned"
+
+
+def make_rows(length: int, step: int, sizes: Sequence[int], strides: Sequence[int], vector: int = 1) -> Rows:
+    """`vector` is the elements in 16 bytes if the first row starts on such a boundary, and otherwise 1."""
+    step = step if length > 1 else 1
+    strides = strides if math.prod(sizes) > 1 else [0]
+    aligned = step == 1 and all(extent % vector == 0 for extent in (length, *strides))
+    align = vector if aligned else 1
+    return Rows(
+        total=math.prod(sizes),
+        length=length,
+        sizes=tuple(sizes),
+        strides=tuple(stride // align for stride in strides),
+        step=step,
+        contiguous=tl.constexpr(step == 1),
+        align=tl.constexpr(align),
+    )
+
+
+def packed_rows(total: int, length: int, vector: int = 1) -> Rows:
+    """The rows of a contiguous matrix."""
+    return make_rows(length, 1, [total], [length], vector)
+
+
+def rows_along(shape: Sequence[int], strides: Sequence[int], dim: int, like: Sequence[int], vector: int) -> Rows:
+    """The rows along `dim`, numbered in the order in which a tensor with the strides `like` has them in memory."""
+    batch_axes = sorted((axis for axis in range(len(shape)) if axis != dim), key=lambda axis: (like[axis], -axis))
+    sizes, (batch_strides,) = collapse(shape, [strides], batch_axes)
+    return make_rows(shape[dim], strides[dim], sizes, batch_strides, vector)
+
+
+def places_grid(rows: Rows, also: int = 0, places: int = 256) -> tuple[int, dict[str, int]]:
+    """The programs and the sizes for a kernel that takes so many `places` of short rows at once.
+
+    It may `also` loop over so many things a row. There are few widths, so that a new k seldom compiles.
+    """
+    longest = max(rows.length, also)
+    width = 4 if longest <= 8 else 32 if longest <= 128 else 256
+    height = places // width
+    return ceil_div(rows.total, height) * ceil_div(rows.length, width), {"ROWS": height, "WIDTH": width}

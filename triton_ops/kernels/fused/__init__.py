@@ -1,1 +1,0 @@
-"""The kernels of the training ops, an op a file."""

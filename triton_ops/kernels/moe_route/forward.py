@@ -1,0 +1,202 @@
+"""`moe_route`: scores, groups, selection and weights for a tile of tokens, all in registers.
+
+Each group of experts is padded to a power of two of *slots*, so that groups are an axis of the tile. Slots ascend with
+the experts, and so settle ties alike. Tiles have the shape that `topk/rounds.py` describes.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from triton_ops.core.integers import ceil_pow2
+from triton_ops.core.rows import Rows
+from triton_ops.kernels.elementwise.conversion import convert, float32_from_bits
+from triton_ops.kernels.moe_route.scoring import for_each_place, score, softmax_terms, weight_sum
+from triton_ops.kernels.rows import at, start_of, widened
+from triton_ops.kernels.topk.bitonic import log2
+from triton_ops.kernels.topk.collect import Winners, store_winners
+from triton_ops.kernels.topk.loading import load_padded
+from triton_ops.kernels.topk.order import float_of_key, largest, to_key
+from triton_ops.kernels.topk.rounds import best_columns, missed_any, rank, tile_coordinates
+
+# Added to the keys of the experts that may be chosen. Even -inf then beats the others, in the bits that a guess keeps.
+_ELIGIBLE = tl.constexpr(1 << 16)
+_MOST_PLACES_TO_GUESS = tl.constexpr(32)
+
+
+@dataclass(frozen=True, repr=False)
+class Experts:
+    groups: int
+    per_group: int
+
+    @property
+    def count(self) -> int:
+        return self.groups * self.per_group
+
+    @property
+    def slots_per_group(self) -> int:
+        return ceil_pow2(self.per_group)
+
+    @property
+    def slots(self) -> int:
+        return ceil_pow2(self.groups) * self.slots_per_group
+
+    def __repr__(self) -> str:
+        return f"{self.groups}x{self.per_group}"  # goes into the names of functions
+
+
+@triton.jit
+def _expert_in(start: tl.tensor, lane: tl.tensor, EXPERTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The expert in slot `start + lane`, and whether there is one. Adding the `lane` last keeps loads wide."""
+    group, member = start // EXPERTS.slots_per_group, start % EXPERTS.slots_per_group + lane
+    return group * EXPERTS.per_group + member, (group < EXPERTS.groups) & (member < EXPERTS.per_group)
+
+
+@triton.jit
+def _choice_keys(
+    logits: tl.tensor, scores: tl.tensor, bias_ptr: tl.tensor, biases: Rows, expert: tl.tensor, exists: tl.tensor
+) -> tl.tensor:
+    """With no bias the logits have the scores' order, and keep it where the scores round alike."""
+    if bias_ptr is None:
+        return to_key(convert(logits, tl.float32), largest())
+    else:
+        return to_key(scores + convert(tl.load(at(bias_ptr, biases, expert), exists), tl.float32), largest())
+
+
+@triton.jit
+def _choice_score(
+    packed: tl.tensor, peak: tl.tensor, inverse_sum: tl.tensor, BY_LOGIT: tl.constexpr, SOFTMAX: tl.constexpr
+) -> tl.tensor:
+    value = float_of_key((packed >> 32).to(tl.uint32), tl.float32)
+    return score(value, peak[None], inverse_sum[None], SOFTMAX) if BY_LOGIT else value
+
+
+@triton.jit
+def _group_ranks(
+    keys: tl.tensor,
+    group_top: tl.tensor,
+    peak: tl.tensor,
+    inverse_sum: tl.tensor,
+    BY_LOGIT: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+) -> tl.tensor:
+    """A key for each group's sum. `keys` is (groups, depth, rows, span)."""
+    DEPTH: tl.constexpr = keys.shape[1]
+    SPAN: tl.constexpr = keys.shape[3]
+    member = tl.arange(0, DEPTH)[None, :, None, None] * SPAN + tl.arange(0, SPAN)[None, None, None, :]
+    packed = (keys.to(tl.uint64) << 32) | member.to(tl.uint64)
+    first = tl.max(tl.max(packed, 1, keep_dims=True), 3, keep_dims=True)
+    last, total, taken = first, _choice_score(first, peak, inverse_sum, BY_LOGIT, SOFTMAX), 1
+    while taken < group_top:  # by rounds, as in `best_columns`
+        last += tl.max(tl.max(packed - last, 1, keep_dims=True), 3, keep_dims=True)
+        total, taken = total + _choice_score(last, peak, inverse_sum, BY_LOGIT, SOFTMAX), taken + 1
+    ranks = to_key(total, largest())
+    if BY_LOGIT:
+        # Equal sums go by the logit that rounding hid the most of: near 1 the lowest, and otherwise the highest.
+        decisive = tl.where(total > group_top - 0.5, last, first) >> 32
+        ranks = (tl.where(group_top > 1, ranks, 0).to(tl.uint64) << 32) | decisive
+    return ranks
+
+
+@triton.jit
+def _in_top_groups(ranks: tl.tensor, top_groups: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    """Each round takes the first of the best groups that are left."""
+    group = tl.arange(0, ranks.shape[0])[:, None, None, None]
+    left, taken = tl.where(group < EXPERTS.groups, ranks + 1, 0), 0
+    while taken < top_groups:
+        is_best = left == tl.max(left, 0, keep_dims=True)
+        left = tl.where(group == tl.min(tl.where(is_best, group, EXPERTS.groups), 0, keep_dims=True), 0, left)
+        taken += 1
+    return left == 0
+
+
+@triton.jit
+def _guessed_wrong(keys: tl.tensor, chosen: tl.tensor, k: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    """Whether the winners, whose whole keys are `chosen`, are the wrong ones or in the wrong order."""
+    place = tl.arange(0, chosen.numel) % PLACES
+    misplaced = tl.max(((rank(chosen, k, PLACES) != place) & (place < k)).to(tl.int32)) > 0
+    return misplaced | missed_any(keys, tl.reshape(chosen, (keys.shape[1], PLACES)), k)
+
+
+@triton.jit
+def route_kernel(
+    logits_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    scale: tl.tensor,
+    src: Rows,
+    biases: Rows,
+    dst: Rows,
+    all_scores: Rows,
+    top_groups: tl.tensor,
+    group_top: tl.tensor,
+    EXPERTS: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+    PLACES: tl.constexpr,
+) -> None:
+    """Like `tile_kernel` it guesses from the keys' high bits, checks the guess, and if need be selects again."""
+    SLOTS: tl.constexpr = EXPERTS.slots
+    k, first_row = dst.length, widened(tl.program_id(0), src.total) * ROWS
+    row, start, lane = tile_coordinates(ROWS, SLOTS, SPAN)
+    expert, exists = _expert_in(start, lane, EXPERTS)
+    x = load_padded(start_of(logits_ptr, src, first_row + row), src, expert, exists, largest())
+    x = tl.reshape(x, (SLOTS // SPAN, ROWS, SPAN))
+    peak, inverse_sum = softmax_terms(x)
+    scores = tl.ravel(score(x, peak, inverse_sum, SOFTMAX))
+    if scores_ptr is not None:
+        scores_row = start_of(scores_ptr, all_scores, first_row + row)
+        tl.store(scores_row + expert, scores, exists & (first_row + row < src.total))
+
+    keys = tl.where(exists, _choice_keys(tl.ravel(x), scores, bias_ptr, biases, expert, exists), 0)
+    keys, eligible = tl.reshape(keys, x.shape), tl.reshape(exists, x.shape)
+    if EXPERTS.groups > 1:
+        grouped = tl.reshape(keys, (SLOTS // EXPERTS.slots_per_group, EXPERTS.slots_per_group // SPAN, ROWS, SPAN))
+        ranks = _group_ranks(grouped, group_top, peak, inverse_sum, bias_ptr is None, SOFTMAX)
+        eligible &= tl.reshape(tl.broadcast_to(_in_top_groups(ranks, top_groups, EXPERTS), grouped.shape), x.shape)
+    keys = tl.where(eligible, keys + _ELIGIBLE, 0)
+
+    row, place = first_row + tl.arange(0, ROWS * PLACES) // PLACES, tl.arange(0, ROWS * PLACES) % PLACES
+    row_start = start_of(logits_ptr, src, row)
+    peak, inverse_sum = for_each_place(peak, PLACES), for_each_place(inverse_sum, PLACES)
+    winners, weights, exactly = tl.zeros(place.shape, tl.int32), tl.zeros(place.shape, tl.float32), True
+    if PLACES <= _MOST_PLACES_TO_GUESS:
+        winners = _expert_in(best_columns(keys >> log2(SLOTS), k, PLACES), 0, EXPERTS)[0]
+        logits = tl.load(at(row_start, src, winners))
+        weights = score(logits, peak, inverse_sum, SOFTMAX)
+        chosen = _choice_keys(logits, weights, bias_ptr, biases, winners, None) + _ELIGIBLE
+        exactly = _guessed_wrong(keys, chosen, k, PLACES)
+    if exactly:
+        winners = _expert_in(best_columns(keys.to(tl.uint64), k, PLACES), 0, EXPERTS)[0]
+        weights = score(tl.load(at(row_start, src, winners)), peak, inverse_sum, SOFTMAX)
+
+    if NORMALIZE:
+        weights = tl.div_rn(weights, weight_sum(weights, k, PLACES))
+    weights *= float32_from_bits(scale)
+    store_winners(Winners(weights_ptr, experts_ptr, row), dst, place, weights, winners, (row < src.total) & (place < k))
+    if counts_ptr is not None:
+        if tl.program_id(0) == 0:  # for `counts_kernel` to add to
+            tl.store(counts_ptr + tl.arange(0, SLOTS), 0, tl.arange(0, SLOTS) < EXPERTS.count)
+
+
+@triton.jit
+def counts_kernel(
+    experts_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    total: tl.tensor,
+    experts: tl.tensor,
+    BUCKETS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A launch of its own, because an atomic for each winner would queue up on a few addresses."""
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    counts = tl.histogram(tl.load(experts_ptr + place, place < total, other=0).to(tl.int32), BUCKETS, place < total)
+    tl.atomic_add(
+        counts_ptr + tl.arange(0, BUCKETS), counts.to(tl.int64), tl.arange(0, BUCKETS) < experts, sem="relaxed"
+    )

@@ -1,0 +1,59 @@
+"""A router's scores and weights, for its forward and its backward kernel. Shapes are those of `topk/rounds.py`.
+
+Sums are taken in one fixed order. A token's result therefore depends neither on the config nor on the other tokens.
+"""
+
+import triton
+import triton.language as tl
+
+from triton_ops.kernels import portable
+from triton_ops.kernels.elementwise.conversion import convert
+from triton_ops.kernels.elementwise.division import reciprocal
+from triton_ops.kernels.elementwise.unary import sigmoid
+from triton_ops.kernels.layout import spread
+from triton_ops.kernels.topk.bitonic import log2
+
+
+@triton.jit
+def row_sum(x: tl.tensor) -> tl.tensor:
+    """Adds the second half of each row to the first until one element is left. `tl.sum` would go by the layout."""
+    for _ in tl.static_range(log2(x.shape[0])):
+        x = tl.sum(tl.reshape(x, (2, x.shape[0] // 2, x.shape[1], x.shape[2])), 0)
+    for _ in tl.static_range(log2(x.shape[2])):
+        x = tl.sum(tl.reshape(x, (1, x.shape[1], 2, x.shape[2] // 2)), 2)
+    return x
+
+
+@triton.jit
+def winners_sum(x: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    return row_sum(tl.reshape(x, (1, x.numel // PLACES, PLACES)))
+
+
+@triton.jit
+def for_each_place(per_row: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    """A value for each row of a tile, laid out like its winners."""
+    return spread(tl.broadcast_to(tl.reshape(per_row, (per_row.numel, 1)), (per_row.numel, PLACES)))
+
+
+@triton.jit
+def score(x: tl.tensor, peak: tl.tensor, inverse_sum: tl.tensor, SOFTMAX: tl.constexpr) -> tl.tensor:
+    """The same bits for a logit in the tile and for one read again as a winner."""
+    if SOFTMAX:
+        return portable.exp(convert(x, tl.float32) - peak) * inverse_sum
+    else:
+        return sigmoid(convert(x, tl.float32))
+
+
+@triton.jit
+def softmax_terms(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """What `score` needs for each row. For a sigmoid they go unused, and the compiler drops them."""
+    x = convert(x, tl.float32)
+    peak = tl.max(tl.max(x, 0, keep_dims=True), 2, keep_dims=True)
+    return peak, reciprocal(row_sum(portable.exp(x - peak)))
+
+
+@triton.jit
+def weight_sum(scores: tl.tensor, k: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    """What normalises each winner. As in DeepSeek-V3, a tiny term keeps scores that all underflow from giving NaN."""
+    scores = tl.where(tl.arange(0, scores.numel) % PLACES < k, scores, 0)
+    return for_each_place(winners_sum(scores, PLACES), PLACES) + 1e-20

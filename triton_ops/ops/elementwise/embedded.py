@@ -1,0 +1,37 @@
+"""A step of a training op that the elementwise engine performs, and so at memory speed on any layout."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from triton_ops.core.plan import Buffer, Launch, Number
+from triton_ops.core.rows import VECTOR_BYTES
+from triton_ops.core.tensors import TensorSpec
+from triton_ops.ops.elementwise.configs import traversal_of
+from triton_ops.ops.elementwise.planning import plan_elementwise
+from triton_ops.ops.elementwise.values import Call, Operand, Tier
+
+Placed = tuple[Buffer, TensorSpec]
+
+
+def elementwise_step(
+    function: Any, arguments: Sequence[Placed | Number], result: Placed, constant: Any = None
+) -> Launch:
+    """Writes `function(*arguments, constant)`. Tensors of another shape than the result's hold a value for each row."""
+    tensors = [*dict.fromkeys(each for each in arguments if not isinstance(each, Number)), result]
+    values = tuple(
+        each if isinstance(each, Number) else Operand(each[1].dtype, Tier.TENSOR, tensors.index(each), "", False)
+        for each in arguments
+    )
+    value = Call(result[1].dtype, Tier.TENSOR, function, values, constant, takes_scalars=True)
+    problem = traversal_of({len(tensors) - 1: value}, [spec for _, spec in tensors])
+
+    def placed(argument: Buffer | Number) -> Buffer | Number:
+        if isinstance(argument, Number) or argument.operand is None:
+            return argument
+        buffer, spec = tensors[argument.operand]
+        is_wide = spec.shape == result[1].shape and spec.dtype == result[1].dtype and not spec.offset
+        return replace(buffer, alignment=VECTOR_BYTES if is_wide else 0)
+
+    vector = VECTOR_BYTES // result[1].dtype.itemsize  # the rows' float32 values must not narrow it
+    return plan_elementwise(replace(problem, arguments=list(map(placed, problem.arguments)), vector=vector)).launches[0]

@@ -1,0 +1,95 @@
+"""The public decorator, and its way through `torch.compile`."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from triton_ops.core.compat import break_graph, mark_cacheable, untraced
+from triton_ops.ops.fuse.function import FusedFunction
+from triton_ops.ops.fuse.survey import Path, paths_to_numbers, read_values
+
+_Parameters = ParamSpec("_Parameters")
+_Returned = TypeVar("_Returned")
+
+# A compiled graph names its function by a string. Dynamo guards on that, and would not on what it cannot enter.
+_functions: weakref.WeakValueDictionary[str, FusedFunction] = weakref.WeakValueDictionary()
+_serial_numbers = itertools.count()
+
+
+def fuse(fn: Callable[_Parameters, _Returned]) -> Callable[_Parameters, _Returned]:
+    """Runs a function of elementwise ops as one kernel, and its backward pass as another.
+
+    Each step rounds as in eager torch, and a branch that a select did not take adds no NaN to a gradient. `fn` takes
+    tensors and Python numbers. It is traced once for each combination of dtypes, whatever the sizes and the numbers,
+    and again when something that it reads from outside has changed.
+    """
+    if not callable(fn):
+        raise TypeError(f"fuse: fn must be a function, not {type(fn).__name__}")
+    name, handle = getattr(fn, "__name__", type(fn).__name__), str(next(_serial_numbers))
+    function = _functions[handle] = FusedFunction(fn, name)
+    outside = _digest_holder(function)
+    _introduce_to_dynamo()
+
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            digest = outside.digest
+            obstacle, paths = _prepare_graph(handle, digest)
+            if obstacle is None:
+                return _call_in_graph(handle, digest, read_values(fn, paths), *args, **kwargs)
+            break_graph(f"fuse: {name} cannot be part of a graph, because it {obstacle}")
+            return _call_outside_graph(handle, *args, **kwargs)
+        return function.call((*args, *kwargs.values()), tuple(kwargs)) if kwargs else function.call(args)
+
+    fused.__code__ = fused.__code__.replace(co_name=name)  # Dynamo allows each code object only a few compilations
+    return functools.wraps(fn)(fused)
+
+
+def _digest_holder(function: FusedFunction) -> ModuleType:
+    """Dynamo reads a module's attribute without tracing how it is made, and reads it again before every compiled call.
+
+    So a graph is guarded by the survey itself. The digest also tells graphs apart in AOTAutograd's cache.
+    """
+
+    def attribute(name: str) -> str:
+        if name != "digest":
+            raise AttributeError(name)
+        survey = function.survey()
+        return survey.obstacle or survey.digest
+
+    holder = ModuleType(f"{__name__}.outside")
+    vars(holder)["__getattr__"] = attribute
+    return holder
+
+
+@functools.cache
+def _introduce_to_dynamo() -> None:
+    """Not on import, because importing Dynamo takes a second."""
+    torch.compiler.allow_in_graph(_call_in_graph)
+    torch.compiler.assume_constant_result(_prepare_graph)
+
+
+def _prepare_graph(handle: str, digest: str) -> tuple[str | None, tuple[Path, ...]]:
+    """An exported program holds the values of its one trace, as it would those of any code."""
+    mark_cacheable(_call_in_graph)
+    survey = _functions[handle].survey()
+    return None if torch.compiler.is_exporting() else survey.obstacle, tuple(paths_to_numbers(survey))
+
+
+def _call_in_graph(handle: str, digest: str, seen: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The compiler runs this on fake tensors, and records the registered op that it leads to."""
+    current = paths_to_numbers(_functions[handle].survey()).values()
+    # Comparing also pins those numbers that the compiler has made symbolic.
+    if any(each != actual and actual == actual for each, actual in zip(seen, current, strict=False)):
+        raise NotImplementedError("fuse: compiled code changes a value that the function reads; pass it as an argument")
+    return _call_outside_graph(handle, *args, **kwargs)
+
+
+@untraced
+def _call_outside_graph(handle: str, /, *args: Any, **kwargs: Any) -> Any:
+    return _functions[handle].call((*args, *kwargs.values()), tuple(kwargs))

@@ -1,1 +1,0 @@
-"""The training ops built on top-k. Each is a `FusedCall`, which `registration` turns into a registered op."""

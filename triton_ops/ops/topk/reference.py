@@ -1,0 +1,57 @@
+"""Top-k as the first k of a stable sort."""
+
+import torch
+
+from triton_ops.core.tensors import as_bits
+
+
+def topk(
+    input: torch.Tensor,
+    k: int,
+    dim: int,
+    largest: bool,
+    sorted: bool,
+    by: str = "value",
+    lengths: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same result on every device, for arguments that have been checked."""
+    if input.ndim == 0:
+        values, indices = topk(input[None], 1, 0, largest, sorted, by, lengths)
+        return values[0].clone(), indices[0].clone()
+    order = ranking(input, by).sort(dim=dim, descending=largest, stable=True).indices
+    if lengths is not None:
+        lengths = lengths.expand(input.movedim(dim, 0).shape[1:]).unsqueeze(dim)
+        order = order.gather(dim, (order >= lengths).sort(dim=dim, stable=True).indices)
+    indices = order.narrow(dim, 0, k)
+    if not sorted:
+        indices = indices.sort(dim=dim).values
+    indices = indices.clone(memory_format=torch.contiguous_format)
+    values = as_bits(input).gather(dim, indices).view(input.dtype)
+    if lengths is not None:
+        values.masked_fill_(indices >= lengths, unfilled_value(input.dtype, largest, by))
+        indices.masked_fill_(indices >= lengths, -1)
+    return values, indices
+
+
+def ranking(input: torch.Tensor, by: str) -> torch.Tensor:
+    """What sorts and compares as `input` ranks."""
+    if input.is_floating_point():
+        ranked = input.abs() if by == "abs" else input
+        # CUDA's sort goes by the bits, so it must see one kind of NaN and one kind of zero.
+        return ranked.masked_fill(input.isnan(), torch.nan).masked_fill_(input == 0, 0)
+    # One below the magnitude, which for the lowest integer would overflow.
+    return torch.where(input < 0, ~input, input - 1) if by == "abs" and input.is_signed() else input
+
+
+def unfilled_value(dtype: torch.dtype, largest: bool, by: str) -> float:
+    """What stands in the places that a short row cannot fill: the worst value that is not NaN."""
+    if by == "abs" and largest:
+        return 0
+    if dtype.is_floating_point:
+        return -torch.inf if largest else torch.inf
+    limits = torch.iinfo(dtype)
+    return limits.min if largest or (by == "abs" and dtype.is_signed) else limits.max
+
+
+def reaches(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return (a >= b) | a.isnan()

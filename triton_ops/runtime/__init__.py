@@ -1,1 +1,0 @@
-"""What every op needs to get from a plan to a launch. It knows no op."""

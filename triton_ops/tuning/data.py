@@ -1,0 +1,79 @@
+"""Inputs for benchmarks and tests: `randn`, and the kinds of data that real models produce and kernels get wrong."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from triton_ops.core.tensors import TensorSpec
+
+_Reshape = Callable[[torch.Tensor, int], torch.Tensor]
+
+
+def _ascending(normal: torch.Tensor, dim: int) -> torch.Tensor:
+    """A rising walk along `dim`. Sorting would need several times the input's memory."""
+    return normal.abs_().cumsum_(dim).mul_(8 / normal.shape[dim]).sub_(3).cummax(dim).values
+
+
+def _with_nans(normal: torch.Tensor, dim: int) -> torch.Tensor:
+    """One element in a hundred is a NaN, of either sign."""
+    return torch.where(torch.rand_like(normal) < 0.01, torch.full_like(normal, torch.nan).copysign_(normal), normal)
+
+
+# Each turns float32 normal noise into its kind, in place where it can.
+_KINDS: dict[str, _Reshape] = {
+    "randn": lambda normal, dim: normal,
+    "constant": lambda normal, dim: normal.fill_(1),
+    "ascending": _ascending,
+    "descending": lambda normal, dim: _ascending(normal, dim).neg_(),
+    "relu": lambda normal, dim: normal.sub_(2).relu_(),
+    "masked": lambda normal, dim: normal.masked_fill_(torch.rand_like(normal) > 0.001, -torch.inf),
+    "clustered": lambda normal, dim: normal.mul_(1e-4).add_(1),
+    "nan": _with_nans,
+}
+DATA_KINDS = tuple(_KINDS)
+USUAL_DATA, *HARD_DATA = DATA_KINDS
+
+
+def make_input(
+    kind: str, shape: Sequence[int], dtype: torch.dtype, dim: int, device: torch.device, seed: int = 0
+) -> torch.Tensor:
+    """Seeded data of one kind. Integers are the floats times 30, with infinities and NaNs at the dtype's limits."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        data = _KINDS[kind](torch.randn(tuple(shape), device=device), dim)
+    if dtype == torch.bool:
+        return data > 0
+    if dtype.is_floating_point:
+        return data.to(dtype)
+    limits = torch.iinfo(dtype)
+    integers = data.mul(30).nan_to_num_(0, 0, 0).clamp_(limits.min, limits.max).to(dtype)
+    return integers.masked_fill_(data == -torch.inf, limits.min).masked_fill_(data.isnan(), limits.max)
+
+
+def filled(spec: TensorSpec, kind: str, dim: int, device: torch.device, seed: int = 0) -> torch.Tensor:
+    """As `make_input`, with the spec's strides and offset."""
+    distinct = without_repeats(tensor := spec.empty(device))
+    distinct.copy_(make_input(kind, distinct.shape, spec.dtype, dim, device, seed))
+    return tensor
+
+
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """Each element of an expanded tensor once."""
+    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+
+
+def causal_lengths(shape: Sequence[int], n: int, device: torch.device) -> torch.Tensor:
+    """Rising evenly to `n`, as under a causal mask."""
+    rows = math.prod(shape)
+    return (torch.arange(1, rows + 1, device=device) * n // rows).view(tuple(shape))
+
+
+def random_indices(shape: Sequence[int], classes: int, device: torch.device) -> torch.Tensor:
+    return torch.randint(classes, tuple(shape), generator=torch.Generator().manual_seed(1), device="cpu").to(device)
+
+
+def borderline_targets(predictions: torch.Tensor, k: int) -> torch.Tensor:
+    """About half of them are in the top k. Random ones would almost all be far outside."""
+    best = predictions.topk(min(2 * k, predictions.shape[-1])).indices
+    return best.gather(-1, random_indices((*best.shape[:-1], 1), best.shape[-1], best.device))[..., 0]

@@ -1,0 +1,79 @@
+"""Finds the config for a problem: a pin, a stored entry, the nearest neighbour, or else the heuristic."""
+
+import functools
+import heapq
+import operator
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from triton_ops.core.device import Gpu
+from triton_ops.core.entry import drop_plans
+from triton_ops.core.plan import Plan
+from triton_ops.tuning import overrides
+from triton_ops.tuning.files import path_in
+from triton_ops.tuning.folders import folders, stray_files, why_no_folder, why_stray
+from triton_ops.tuning.neighbours import Index, Stored
+from triton_ops.tuning.space import Key, Space, config_text
+
+_warned: set[Path] = set()
+
+
+class ConfigWarning(UserWarning):
+    """A file of stored configs has entries that cannot be used. Results are not affected."""
+
+
+def choose(call: Any, gpu: Gpu, build: Callable[[Plan], Any] = lambda plan: plan) -> tuple[Any, Stored | None]:
+    """What `build` makes of the plan for a `Tunable` call, and the entry that decided it, if one did."""
+    op, space, problem = call.function, call.space, call.problem(gpu.multiprocessors)
+    for name, config in reversed(overrides.pins):
+        if name == op:
+            if config and (reason := space.why_illegal(config, problem)):
+                raise ValueError(f"{op}: the pinned config, {config_text(config)}, is illegal here: {reason}")
+            return build(call.plan(problem, config)), None
+    key = space.key_of(problem)
+    for stored in _nearest_first(space, op, gpu.name, key):
+        config = stored.entry.config
+        if config is None:
+            return build(call.plan(problem, None)), stored
+        if not space.why_illegal(config, problem) and (stored.key == key or space.may_borrow(config, problem)):
+            try:
+                return build(call.plan(problem, config)), stored
+            except Exception as error:  # whatever the compiler or the driver makes of it, there is another config
+                _warn(stored.path, f"{stored.path}: {config_text(config)} failed with {type(error).__name__}")
+    return build(call.plan(problem, None)), None
+
+
+def reload() -> None:
+    """Each file is otherwise read once in a process."""
+    _index.cache_clear()
+    _warned.clear()
+    drop_plans()
+
+
+def _nearest_first(space: Space, op: str, gpu_name: str, key: Key) -> Iterator[Stored]:
+    """The merge is stable, so ties go to the op's own entries, and then to the folder that comes first."""
+    by_file = [
+        _index(folder, gpu_name, owner, space).nearest_first(key)
+        for owner in dict.fromkeys([op, space.lender or op])
+        for folder in folders().values()
+    ]
+    return (stored for _, stored in heapq.merge(*by_file, key=operator.itemgetter(0)))
+
+
+@functools.cache
+def _index(folder: Path, gpu_name: str, op: str, space: Space) -> Index:
+    path = path_in(folder, gpu_name, op)
+    if fault := why_no_folder(folder):
+        _warn(folder, fault)
+    for stray in stray_files(folder, gpu_name, op):
+        _warn(stray, f"{stray} is ignored: {why_stray(stray)}")
+    return Index(path, space, functools.partial(_warn, path))
+
+
+def _warn(path: Path, message: str) -> None:
+    if path not in _warned:
+        _warned.add(path)
+        advice = "Other configs are used, with the same results; `triton-ops configs list` shows every fault."
+        warnings.warn(f"{message}. {advice}", ConfigWarning, stacklevel=2)

@@ -1,0 +1,148 @@
+"""A call as one line of text, the same on the command line, in a list of shapes and in a stored entry.
+
+topk --shape 4096x32768 --k 32 --dtype bfloat16
+"""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from triton_ops.core.rows import VECTOR_BYTES
+from triton_ops.core.strides import row_major
+from triton_ops.core.tensors import TensorSpec, contiguous
+
+# Every value that each flag was given. A switch has the value "".
+Flags = Mapping[str, Sequence[str]]
+
+MAX_ELEMENTS = 2**40
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+_SIZES = r"[0-9]{1,18}(?:\s*[x\u00d7]\s*[0-9]{1,18}){0,63}"
+_TENSOR = re.compile(rf"({_SIZES})(?:\s*/\s*({_SIZES}))?(?:\s*\+\s*([0-9]{{1,18}}))?")
+# A word with a backslash or with one of the dashes that editors make of "--", or a flag with one hyphen.
+_STRAY_WORD = re.compile(r"(?<!\S)(?:\S*[\\\u2010-\u2015\u2212]|-[A-Za-z])\S*")
+
+
+class Word(NamedTuple):
+    """A flag for an op's option. Its `default` is an int or None, a tuple of choices, or a bool for a switch."""
+
+    flag: str
+    help: str
+    default: Any
+    negated: str | None = None  # the option that a switch turns off
+    is_required: bool = False
+
+    @property
+    def field(self) -> str:
+        return self.negated or self.flag.replace("-", "_")
+
+    def parse(self, flags: Flags) -> Sequence[Any]:
+        texts = flags.get(self.flag, ())
+        if isinstance(self.default, bool):
+            for text in filter(None, texts):
+                raise ValueError(f"--{self.flag} takes no value, but {quoted(text)} follows it")
+            return [bool(texts) != self.default]
+        if isinstance(self.default, tuple):
+            for text in set(texts) - set(self.default):
+                raise ValueError(f"--{self.flag} must be {' or '.join(self.default)}, not {quoted(text)}")
+            return texts or self.default[:1]
+        values = [parse_int(f"--{self.flag}", text) for text in texts]
+        if self.is_required and min(values, default=1) < 1:
+            raise ValueError(f"--{self.flag} {min(values)} leaves nothing to choose")
+        return values or [self.default]
+
+    def spelled(self, value: Any) -> str:
+        """With a space before it, or nothing for the default."""
+        if isinstance(self.default, bool):
+            return f" --{self.flag}" * (bool(value) != self.default)
+        return (
+            ""
+            if value == (self.default[0] if isinstance(self.default, tuple) else self.default)
+            else f" --{self.flag} {value}"
+        )
+
+
+def switch(flag: str, help: str, negated: str | None = None) -> Word:
+    return Word(flag, help, bool(negated), negated)
+
+
+K, DIM = Word("k", "how many to take.", None, is_required=True), Word("dim", "the dimension.", -1)
+
+
+def layout_of(tensor: TensorSpec) -> str:
+    """SHAPE[/STRIDES][+OFFSET]"""
+    axes = zip(tensor.shape, tensor.strides, row_major(tensor.shape), strict=True)
+    is_contiguous = all(step == dense or size == 1 for size, step, dense in axes)
+    text = "x".join(map(str, tensor.shape)) or "0d"
+    text += "" if is_contiguous else "/" + "x".join(map(str, tensor.strides))
+    return text + (f"+{tensor.offset}" if tensor.offset else "")
+
+
+def quoted(text: str) -> str:
+    """A user's text for a message: short, and with no control characters."""
+    return repr(text if len(text) <= 60 else text[:60] + "...")
+
+
+def split_line(line: str) -> tuple[str, Flags]:
+    if stray := _STRAY_WORD.search(line):
+        hint = "a call takes one line" if "\\" in stray[0] else "a flag starts with two plain hyphens, as in --k"
+        raise ValueError(f"cannot read the word {quoted(stray[0])}: {hint}")
+    op, *parts = re.split(r"\s--", " ".join(line.lower().split()))
+    flags: dict[str, list[str]] = {}
+    for part in parts:
+        name, value = re.split(r"\s?=\s?|\s|$", part, maxsplit=1)
+        flags.setdefault(name, []).append(value)
+    return op, flags
+
+
+def check_flags(op: str, flags: Flags, required: Collection[str], optional: Collection[str]) -> None:
+    for name in flags:
+        if name not in (*required, *optional):
+            known = ", ".join(f"--{each}" for each in (*required, *optional))
+            raise ValueError(f"{op} takes {known}, and not {quoted('--' + name)}")
+    for name in required:
+        if name not in flags:
+            # It may be there, run into the value before it.
+            unread = [
+                f"--{flag} {quoted(text)}"
+                for flag, texts in flags.items()
+                for text in texts
+                if re.search(r"\s[^x\d]|-\D", text)
+            ]
+            raise ValueError(f"{op} needs --{name}" + "".join(f", and cannot read {each}" for each in unread[:1]))
+
+
+def parse_int(flag: str, text: str) -> int:
+    if not re.fullmatch(r"[-+]?[0-9]{1,18}", text):
+        raise ValueError(f"{flag} must be one whole number, not {quoted(text)}; repeat the flag to give several")
+    return int(text)
+
+
+def parse_dtype(flag: str, text: str) -> torch.dtype:
+    dtype = vars(torch).get(_SHORT_DTYPES.get(text, text.removeprefix("torch.")))
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{flag} must be a dtype such as bf16, float32 or int64, not {quoted(text)}")
+    return dtype
+
+
+def parse_tensor(flag: str, text: str, dtype: torch.dtype) -> TensorSpec:
+    if text == "0d":
+        return contiguous((), dtype)
+    if not (match := _TENSOR.fullmatch(text)):
+        raise ValueError(f"{flag} must be sizes joined by x, such as 4096x32768, not {quoted(text)}")
+    shape, strides, offset = (tuple(map(int, re.findall("[0-9]+", part or ""))) for part in match.groups())
+    if 0 in shape:
+        raise ValueError(f"{flag} {text} is empty, so there is nothing to run")
+    if strides and len(strides) != len(shape):
+        raise ValueError(f"{flag} {text} has {len(shape)} sizes and {len(strides)} strides")
+    tensor = TensorSpec(shape, strides or row_major(shape), dtype, sum(offset) % (VECTOR_BYTES // dtype.itemsize))
+    if max(tensor.extent, contiguous(shape, dtype).extent) > MAX_ELEMENTS:
+        raise ValueError(f"{flag} {quoted(text)} is too large: the limit is 2**40 elements")
+    return tensor
+
+
+def parse_tensors(flags: Flags) -> list[TensorSpec]:
+    """Every `--shape` in every `--dtype`."""
+    dtypes = [parse_dtype("--dtype", text) for text in flags.get("dtype", ["float32"])]
+    return [parse_tensor("--shape", text, dtype) for text in flags["shape"] for dtype in dtypes]
