@@ -1,5 +1,7 @@
 """One suite for both worlds: compiled on a GPU, and in Triton's interpreter where there is none."""
 
+import dataclasses
+import gc
 import os
 
 import hypothesis
@@ -17,6 +19,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that torch and transformers have made
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a GPU")
@@ -31,7 +37,8 @@ def _seed():
 def _quicker_interpreter():
     """The interpreter patches all of `triton.language` again for every device function that it calls.
 
-    Once for each module in a launch does the same, in a third of the time.
+    Once for each module in a launch does the same, in a third of the time. It also works out whether each integer sum
+    overflows, which takes most of the rest, though only in debug mode does it look at the answer.
     """
     from triton.runtime import interpreter
 
@@ -48,6 +55,8 @@ def _quicker_interpreter():
         return run_grid(*arguments, **keywords)
 
     with pytest.MonkeyPatch.context() as patch:
+        builder = interpreter.interpreter_builder
+        patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug))
         patch.setattr(interpreter, "_patch_lang", patch_once)
         patch.setattr(interpreter.GridExecutor, "__call__", run_afresh)
         yield

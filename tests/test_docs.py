@@ -10,9 +10,11 @@ import typer
 from support import ROOT, run_python
 from typer.testing import CliRunner
 
+import triton_ops
 from triton_ops.cli.main import app
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+REFERENCE = ROOT / "docs" / "reference.md"  # its blocks are signatures
 ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
 
@@ -33,7 +35,9 @@ def _among_the_files_that_the_manual_names(tmp_path, monkeypatch):
     torch.save(torch.randn(2, 60), "logits.pt")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks_of(page, "python") and page != REFERENCE], ids=lambda page: page.name
+)
 def test_a_pages_examples_run_in_order(page):
     Path("examples.py").write_text("\n".join(blocks_of(page, "python")), encoding="utf-8")
     result = run_python("examples.py", **ONE_RANK)
@@ -59,3 +63,15 @@ def test_links_lead_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], file
+
+
+def test_the_reference_has_an_entry_for_each_public_name():
+    assert sorted(re.findall("^## `(.*)`", REFERENCE.read_text(encoding="utf-8"), re.MULTILINE)) == sorted(
+        triton_ops.__all__
+    )
+
+
+def test_the_guide_to_adding_an_op_quotes_the_real_one():
+    (quoted,) = blocks_of(ROOT / "docs" / "development.md", "py")
+    source = (ROOT / "triton_ops" / "ops" / "in_top_k.py").read_text()
+    assert [line for line in quoted.splitlines() if line.partition(" ...")[0].partition("  # ")[0] not in source] == []
