@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 import triton_ops.kernels
 from triton_ops.core.compilation import variant_of
+from triton_ops.core.device import UNNAMED_GPU
 from triton_ops.core.tensors import contiguous
 from triton_ops.ops.elementwise.configs import Flat, traversal_of
 from triton_ops.ops.elementwise.inference import infer
@@ -99,9 +100,9 @@ def fused_plans():
         MoeRoute(tokens, None, 2, "softmax", 2),
         RouteBackward(weights, tokens, tokens, experts, "softmax", normalize=True),
     ]
-    yield from (call.plan(call.problem(132), None) for call in calls)
+    yield from (call.plan(call.problem(UNNAMED_GPU), None) for call in calls)
     long_rows = contiguous((4096, 9001), torch.float32)
-    yield plan_topk(Topk(long_rows, 2, by="abs", lengths=contiguous((4096,), torch.int32)).problem(132))
+    yield plan_topk(Topk(long_rows, 2, by="abs", lengths=contiguous((4096,), torch.int32)).problem(UNNAMED_GPU))
 
 
 def main(target):

@@ -2,10 +2,11 @@
 
 from support import described
 
+from triton_ops.core.device import UNNAMED_GPU
 from triton_ops.ops.elementwise.pointwise import Pointwise
 
 
 def plan_for(name, *operands):
     """On meta tensors, which are planned as for a GPU."""
     call = described(Pointwise, operands, name)
-    return call.plan(call.problem(132), None)
+    return call.plan(call.problem(UNNAMED_GPU), None)

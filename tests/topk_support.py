@@ -81,7 +81,7 @@ def _described(input, k, dim, largest, sorted, by="value", lengths=None):
 
 
 def selection_of(input, *arguments):
-    return _described(input, *arguments).problem(gpu_of(input.device).multiprocessors)
+    return _described(input, *arguments).problem(gpu_of(input.device))
 
 
 def is_exact(result, input, *arguments):

@@ -92,8 +92,8 @@ def test_recorded_calls_read_back_as_they_were_written(tmp_path):
 )
 def test_a_sweep_finds_candidates_right(line):
     (call,) = parse_line(line)
-    candidates = Planner(call, H100.multiprocessors).candidates()
-    assert space_of(call.function).why_illegal(candidates[0], call.problem(H100.multiprocessors)) is None
+    candidates = Planner(call, H100).candidates()
+    assert space_of(call.function).why_illegal(candidates[0], call.problem(H100)) is None
     for kind in ("randn", "nan"):
         trial = Trial(Setting(call, kind, DEVICE))
         assert [trial.find_fault(config) for config in (candidates[0], candidates[-1])] == [None, None]

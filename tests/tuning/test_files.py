@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from store_support import edit, path_of, store, stored_entries
 
+from triton_ops.core.device import Gpu
 from triton_ops.ops.topk.configs import Block, Prune
 from triton_ops.tuning import files
 from triton_ops.tuning.files import StoreError
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 
 def test_a_file_of_format_1_opens_whole():
     contents = files.read(Path(__file__).parent / "format_1" / "topk.json")
-    assert (contents.gpu, contents.faults) == (("Example GPU", 108), [])
+    assert (contents.gpu, contents.faults) == (Gpu("Example GPU", 108), [])
     first, second = contents.entries.values()
     assert (first.config, first.default_us, first.complete) == (None, 3.5, False)
     assert (second.config, second.us, second.noise_us) == (Prune(32, 256, 1, 4, split=False), 104.2, 1.1)

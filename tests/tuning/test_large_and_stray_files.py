@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import triton_ops
 from triton_ops.cli.main import app
+from triton_ops.core.device import UNNAMED_GPU
 from triton_ops.tuning import lookup
 from triton_ops.tuning.calls import parse_line, space_of
 
@@ -70,7 +71,7 @@ def test_every_call_finds_the_entry_that_a_search_of_all_would(folder, op):
             call = call_of(random_line(choose, op))
         except ValueError:
             continue
-        keys[str(call)] = space.key_of(call.problem(132))
+        keys[str(call)] = space.key_of(call.problem(UNNAMED_GPU))
     stored = list(keys)[:300]
     write(folder, stored)
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from store_support import call_of
 
 from triton_ops.bench.suites import suite
+from triton_ops.core.device import UNNAMED_GPU
 from triton_ops.core.tensors import TensorSpec
 from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.shape_list import read_calls
@@ -40,7 +41,7 @@ def test_operands_differ_from_the_shape_and_dtype_as_described():
 
 def test_every_built_in_call_reads_back():
     for call in (*suite("workloads"), *suite("common")):
-        assert call_of(str(call)).problem(132) == call.problem(132)
+        assert call_of(str(call)).problem(UNNAMED_GPU) == call.problem(UNNAMED_GPU)
 
 
 @pytest.mark.parametrize(

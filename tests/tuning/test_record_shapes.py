@@ -7,6 +7,7 @@ from support import DEVICE
 
 import triton_ops
 from triton_ops import record_shapes
+from triton_ops.core.device import UNNAMED_GPU
 from triton_ops.tuning import lookup, tunable
 
 
@@ -33,7 +34,7 @@ def test_each_call_is_listed_once_and_at_once(tmp_path):
 
 def test_a_listed_call_has_the_key_that_the_real_one_looks_up(tmp_path, monkeypatch):
     def spy(call, *rest):
-        keys.append(call.space.key_of(call.problem(132)))
+        keys.append(call.space.key_of(call.problem(UNNAMED_GPU)))
         return lookup.choose(call, *rest)
 
     keys, x = [], torch.randn(8, 32, device=DEVICE)
@@ -48,7 +49,7 @@ def test_a_listed_call_has_the_key_that_the_real_one_looks_up(tmp_path, monkeypa
         triton_ops.where(x[:, :1] > 0, 1.0, x.int())
         triton_ops.select("le", x, 0, x.half(), True)
     calls = list(map(call_of, listed(tmp_path / "list")))
-    assert [call.space.key_of(call.problem(132)) for call in calls] == keys
+    assert [call.space.key_of(call.problem(UNNAMED_GPU)) for call in calls] == keys
     assert len(keys) == 8
 
 

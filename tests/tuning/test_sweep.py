@@ -13,6 +13,7 @@ from store_support import GPU, call_of, only_candidates, store
 from support import DEVICE
 
 from triton_ops.bench.suites import suite
+from triton_ops.core.device import UNNAMED_GPU
 from triton_ops.ops.elementwise.configs import Flat, Tiled
 from triton_ops.ops.elementwise.primitives import PUBLIC
 from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Tile
@@ -25,7 +26,7 @@ from triton_ops.tuning.sweeps.worker import Failure, Worker
 
 
 def candidates_for(line):
-    return Planner(call_of(line), 132).candidates()
+    return Planner(call_of(line), UNNAMED_GPU).candidates()
 
 
 def test_the_search_covers_every_algorithm():
@@ -37,7 +38,7 @@ def test_the_search_covers_every_algorithm():
 
 def test_the_default_comes_first_and_all_are_legal_and_distinct():
     for call in suite("workloads"):
-        plans = Planner(call, 132)
+        plans = Planner(call, UNNAMED_GPU)
         configs = plans.candidates()
         assert configs[0] == plans.plan(None).config
         assert 2 <= len({plans.plan(config).steps for config in configs}) == len(configs) <= 40
@@ -66,7 +67,7 @@ POINTWISE_CONFIGS = st.builds(Flat, powers(4, 12), WARPS) | st.builds(Tiled, pow
 
 
 def assert_exact_if_legal(line, config, kind="randn"):
-    plans = Planner(call_of(line), GPU.multiprocessors)
+    plans = Planner(call_of(line), GPU)
     assume(not plans.space.why_illegal(config, plans.problem))
     assert Trial(Setting(call_of(line), kind, DEVICE)).find_fault(config) is None
 
@@ -136,7 +137,7 @@ def test_a_worker_is_replaced_after_an_error():
 
 def test_each_kernel_is_compiled_once_and_a_failure_is_kept():
     call = call_of("topk --shape 4x64 --k 2")
-    plan = Planner(call, 132).plan(None)
+    plan = Planner(call, UNNAMED_GPU).plan(None)
     with contextlib.closing(Compiler("no such target", 132, processes=2, timeout=60)) as compiler:
         (job,) = compiler.submit(call, plan)
         assert compiler.submit(call_of("topk --shape 8x64 --k 2"), plan) == [job]

@@ -19,11 +19,7 @@ def plan_of(call: Tunable, device: torch.device) -> dict[str, str]:
     if stored is None or stored.entry.config is None:
         origin = "heuristic"
     else:
-        origin = (
-            "own entry"
-            if stored.is_for(call.function, call.space.key_of(call.problem(gpu.multiprocessors)))
-            else "neighbour"
-        )
+        origin = "own entry" if stored.is_for(call.function, call.space.key_of(call.problem(gpu))) else "neighbour"
     return {"call": str(call), "config": config_text(plan.config), "origin": origin}
 
 

@@ -42,7 +42,7 @@ def explain(
 
 
 def _explanation(call: Tunable, gpu: Gpu) -> Iterator[str]:
-    space, problem = call.space, call.problem(gpu.multiprocessors)
+    space, problem = call.space, call.problem(gpu)
     plan, stored = choose(call, gpu)
     yield str(call)
     yield f"  GPU:     {gpu.name}, planned for {gpu.multiprocessors} multiprocessors"

@@ -6,7 +6,7 @@ from typing import Annotated
 import torch
 import typer
 
-from triton_ops.core.device import DEFAULT_MULTIPROCESSORS, INTERPRETED, Gpu, gpu_of
+from triton_ops.core.device import INTERPRETED, Gpu, gpu_of
 from triton_ops.tuning.files import StoreError, folder_name, read_gpu
 from triton_ops.tuning.folders import stored_files, why_stray
 
@@ -50,4 +50,4 @@ def named_gpu(name: str) -> Gpu:
     found = [gpu for folder, gpu in known.items() if matches(name, folder)]
     if len(found) > 1:
         raise ValueError(f"--gpu {name!r} could be any of {', '.join(repr(gpu.name) for gpu in found)}")
-    return found[0] if found else Gpu(name.strip(), DEFAULT_MULTIPROCESSORS)
+    return found[0] if found else Gpu(name.strip())

@@ -13,7 +13,7 @@ from triton_ops.cli import gpus
 from triton_ops.cli.calls import Lists, check_interpretable, chosen_calls, describing_calls
 from triton_ops.cli.terminal import refusing_bad_input
 from triton_ops.cli.tune_output import TuneOutput, print_dry_run
-from triton_ops.core.device import DEFAULT_MULTIPROCESSORS, Gpu, gpu_of
+from triton_ops.core.device import UNNAMED_GPU, Gpu, gpu_of
 from triton_ops.tuning.files import StoreError
 from triton_ops.tuning.folders import FOLDER_VARIABLE, writable_folder
 from triton_ops.tuning.notation import Flags, parse_int
@@ -106,7 +106,7 @@ def _target(device: torch.device | None, name: str | None, dry_run: bool) -> Gpu
         raise ValueError("there is no GPU to measure; --dry-run needs none")
     if name is not None:
         return gpus.named_gpu(name)
-    return gpu_of(device) if device else Gpu("an unnamed GPU", DEFAULT_MULTIPROCESSORS)
+    return gpu_of(device) if device else UNNAMED_GPU
 
 
 def _check_seconds(budget: float | None, timeout: float) -> None:

@@ -7,15 +7,19 @@ import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-# Plans made without a GPU are those of an H100.
-DEFAULT_MULTIPROCESSORS = 132
 WARP = 32
 MAX_WARPS = 16  # 1024 threads where a warp has 64
 
 
 class Gpu(NamedTuple):
+    """What is not known of a GPU is taken to be as on an H100."""
+
     name: str
-    multiprocessors: int
+    multiprocessors: int = 132
+    shared_memory: int = 232448  # the bytes that one program may have
+
+
+UNNAMED_GPU = Gpu("an unnamed GPU")
 
 
 def runs_kernels(device: torch.device) -> bool:
@@ -26,6 +30,7 @@ def runs_kernels(device: torch.device) -> bool:
 def gpu_of(device: torch.device) -> Gpu:
     """The interpreter counts as a GPU of its own, so that what is tuned in it never reaches a real one."""
     if device.type != "cuda":
-        return Gpu("Triton interpreter", DEFAULT_MULTIPROCESSORS)
+        return Gpu("Triton interpreter")
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(properties.name, properties.multi_processor_count)
+    shared_memory = getattr(properties, "shared_memory_per_block_optin", 0)  # ROCm does not say
+    return Gpu(properties.name, properties.multi_processor_count, shared_memory)

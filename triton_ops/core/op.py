@@ -96,9 +96,9 @@ class Op:
         """The results in plain torch, with the same contract."""
         raise NotImplementedError
 
-    def problem(self, multiprocessors: int) -> Any:
+    def problem(self, gpu: Gpu) -> Any:
         """What a config must suit. An op that takes no config needs to know only the GPU's size."""
-        return multiprocessors
+        return gpu.multiprocessors
 
     def plan(self, problem: Any, config: Any) -> Plan:
         """By `config`, or with None by the heuristic."""
@@ -208,7 +208,7 @@ class Op:
         """Called once for each plan, on any device."""
 
     def with_plan(self, gpu: Gpu, build: Callable[[Plan], Any]) -> Any:
-        return build(self.plan(self.problem(gpu.multiprocessors), None))
+        return build(self.plan(self.problem(gpu), None))
 
 
 def _zeros(outputs: Sequence[Output], device: torch.device, *_: object) -> tuple[Tensor | None, ...]:

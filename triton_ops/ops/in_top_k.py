@@ -8,6 +8,7 @@ from torch import Tensor
 
 from triton_ops.core.checks import REAL_DTYPES, check_has_rows, check_leading
 from triton_ops.core.compat import require
+from triton_ops.core.device import Gpu
 from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Options, one_of, per_row, rows
 from triton_ops.core.plan import Buffer, Plan, Scratch, launch
@@ -73,8 +74,8 @@ class InTopK(Tunable):
         hits = exists[..., 0] & (rivals.sum(-1) < min(self.k, len(classes)))
         return ((hits & predictions.isfinite().all(-1) if self.finite_only else hits).contiguous(),)
 
-    def problem(self, multiprocessors: int) -> Pass:
-        return Pass(self.predictions.dtype, rows_of(self.predictions), multiprocessors)
+    def problem(self, gpu: Gpu) -> Pass:
+        return Pass(self.predictions.dtype, rows_of(self.predictions), gpu.multiprocessors)
 
     def plan(self, problem: Pass, config: Stream | None) -> Plan:
         config, scratch, src = config or problem.choose_config(), Scratch(), problem.rows

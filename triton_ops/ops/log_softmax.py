@@ -12,6 +12,7 @@ from torch import Tensor
 
 from triton_ops.core.checks import FLOAT_DTYPES, as_number, check_has_rows, check_leading
 from triton_ops.core.compat import require
+from triton_ops.core.device import Gpu
 from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Saved, rows, runtime
 from triton_ops.core.plan import Buffer, Launch, Number, Plan, Scratch, launch
@@ -105,8 +106,8 @@ class TopkLogSoftmax(_LogSoftmax):
         log_probs, normalisers = _gathered(logits, indices, temperature)
         return log_probs, indices, normalisers
 
-    def problem(self, multiprocessors: int) -> Selection:
-        return Topk(self.logits, self.k).problem(multiprocessors)
+    def problem(self, gpu: Gpu) -> Selection:
+        return Topk(self.logits, self.k).problem(gpu)
 
     def plan(self, problem: Selection, config: Config | None) -> Plan:
         # With the exponentials, the pass needs too many registers to share a kernel with the selection.
@@ -159,8 +160,8 @@ class GatherLogSoftmax(_LogSoftmax):
     def reference(self, *operands: Any) -> Sequence[Tensor]:
         return _gathered(*operands)
 
-    def problem(self, multiprocessors: int) -> Pass:
-        return Pass(self.logits.dtype, rows_of(self.logits), multiprocessors)
+    def problem(self, gpu: Gpu) -> Pass:
+        return Pass(self.logits.dtype, rows_of(self.logits), gpu.multiprocessors)
 
     def plan(self, problem: Pass, config: Stream | None) -> Plan:
         config, scratch, inverse = config or problem.choose_config(), Scratch(), Number(2, inverse_bits)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triton_ops.core.checks import as_number
-from triton_ops.core.device import WARP
+from triton_ops.core.device import WARP, Gpu
 from triton_ops.core.entry import call
 from triton_ops.core.op import Op, Operands, Saved, one_of, rows, runtime
 from triton_ops.core.plan import Buffer, Launch, Number, Plan, Scratch, launch
@@ -107,8 +107,8 @@ class TopkMask(_Keeping, Tunable):
             kept, _ = reference.topk(values, 1, self.dim, largest=False, sorted=True, by=self.by)
         return _kept(input, kept, input if self._by_value else None, self.dim, self.by, fill), kept
 
-    def problem(self, multiprocessors: int) -> Selection:
-        return self._selection.problem(multiprocessors)
+    def problem(self, gpu: Gpu) -> Selection:
+        return self._selection.problem(gpu)
 
     def plan(self, problem: Selection, config: Config | None) -> Plan:
         scratch, fill, size = Scratch(), Number(1, self._fill_encoder), problem.multiprocessors
@@ -121,7 +121,7 @@ class TopkMask(_Keeping, Tunable):
         indices = scratch.take(torch.int64, values.numel) if self.keep_ties else kept[0]
         steps = topk_steps(problem, config, TopkBuffers(source[0], values, indices), scratch)
         if self.keep_ties:
-            worst = Topk(winners, 1, self.dim, False, by=self.by).problem(size)
+            worst = Topk(winners, 1, self.dim, False, by=self.by).selection(size)
             steps += topk_steps(worst, choose_config(worst), TopkBuffers(values, kept[0], indices), scratch)
             steps.append(elementwise_step(keep_reaching, [source, source, kept, fill], result, problem.order))
         else:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from triton_ops.core.device import DEFAULT_MULTIPROCESSORS
+from triton_ops.core.device import UNNAMED_GPU
 from triton_ops.core.registration import REGISTRY
 from triton_ops.tuning import overrides
 from triton_ops.tuning.notation import Flags, check_flags, quoted, split_line
@@ -45,7 +45,7 @@ def calls_of(name: str, flags: Flags, with_plans: bool = True) -> list[Any]:
         for call in calls:
             call.outputs()
             if with_plans:
-                call.plan(call.problem(DEFAULT_MULTIPROCESSORS), None)
+                call.plan(call.problem(UNNAMED_GPU), None)
     except (RuntimeError, IndexError, TypeError) as error:
         raise ValueError(str(error)) from None
     return calls

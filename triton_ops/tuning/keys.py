@@ -13,7 +13,7 @@ import re
 from collections.abc import Hashable
 from typing import Any
 
-from triton_ops.core.device import DEFAULT_MULTIPROCESSORS
+from triton_ops.core.device import UNNAMED_GPU
 from triton_ops.core.rows import VECTOR_BYTES
 from triton_ops.tuning.calls import calls_of, space_of
 from triton_ops.tuning.notation import quoted, split_line
@@ -51,4 +51,4 @@ def problem_of(line: str, op: str) -> Any:
     calls = calls_of(*split_line(line), with_plans=False)
     if len(calls) != 1 or calls[0].function != op:
         raise ValueError(f"{quoted(line)} is not one call of {op}")
-    return calls[0].problem(DEFAULT_MULTIPROCESSORS)
+    return calls[0].problem(UNNAMED_GPU)

@@ -26,7 +26,7 @@ class ConfigWarning(UserWarning):
 
 def choose(call: Any, gpu: Gpu, build: Callable[[Plan], Any] = lambda plan: plan) -> tuple[Any, Stored | None]:
     """What `build` makes of the plan for a `Tunable` call, and the entry that decided it, if one did."""
-    op, space, problem = call.function, call.space, call.problem(gpu.multiprocessors)
+    op, space, problem = call.function, call.space, call.problem(gpu)
     for name, config in reversed(overrides.pins):
         if name == op:
             if config and (reason := space.why_illegal(config, problem)):

@@ -12,6 +12,7 @@ from torch import Tensor
 from triton_ops.core.autograd import describe
 from triton_ops.core.checks import ELEMENTWISE_DTYPES, as_operand, check_dense, check_dtype
 from triton_ops.core.compat import is_watched
+from triton_ops.core.device import Gpu
 from triton_ops.core.entry import call, prepare, prepared
 from triton_ops.core.memory import keys_of
 from triton_ops.core.op import Operands, Options, Run
@@ -86,7 +87,7 @@ class Pointwise(Chain, Tunable):
     def takes_config(self) -> bool:
         return self.primitive in PUBLIC
 
-    def problem(self, multiprocessors: int) -> Traversal:
+    def problem(self, gpu: Gpu) -> Traversal:
         value = cast(self.inferred[0].value, self.result.dtype)
         return traversal_of({len(self.operands): value}, [*self.operands, self.result])
 

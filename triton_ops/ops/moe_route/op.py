@@ -9,7 +9,7 @@ from torch import Tensor
 
 from triton_ops.core.checks import FLOAT_DTYPES, as_number, can_be_equal, check_dtype, check_has_rows
 from triton_ops.core.compat import require
-from triton_ops.core.device import WARP
+from triton_ops.core.device import WARP, Gpu
 from triton_ops.core.entry import call
 from triton_ops.core.integers import ceil_div, ceil_pow2
 from triton_ops.core.op import Op, Operands, Options, Output, Saved, float32_bits, one_of, rows, runtime, table
@@ -154,9 +154,9 @@ class MoeRoute(Tunable):
         counts = experts.flatten().bincount(minlength=scores.shape[-1]) if self.return_counts else None
         return weights, experts, scores if self.return_scores else None, counts
 
-    def problem(self, multiprocessors: int) -> Tokens:
+    def problem(self, gpu: Gpu) -> Tokens:
         experts = Experts(self.groups, self.logits.shape[-1] // self.groups)
-        return Tokens(self.logits.dtype, rows_of(self.logits), experts, self.k, multiprocessors)
+        return Tokens(self.logits.dtype, rows_of(self.logits), experts, self.k, gpu.multiprocessors)
 
     def plan(self, problem: Tokens, config: Tile | None) -> Plan:
         config, src, biases = config or problem.choose_config(), problem.src, self.bias and rows_of(self.bias)
@@ -275,8 +275,8 @@ class RouteBackward(Op):
             reference.route_backward(weights_grad, scores_grad, logits, experts, scale, self.score, self.normalize),
         )
 
-    def problem(self, multiprocessors: int) -> Tokens:
-        return MoeRoute(self.logits, None, self.experts.shape[-1]).problem(multiprocessors)
+    def problem(self, gpu: Gpu) -> Tokens:
+        return MoeRoute(self.logits, None, self.experts.shape[-1]).problem(gpu)
 
     def plan(self, problem: Tokens, _: None) -> Plan:
         # With no rounds to repeat, more threads cost little, and unaligned rows need them to read whole cache lines.

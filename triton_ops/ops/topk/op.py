@@ -9,6 +9,7 @@ from torch import Tensor
 
 from triton_ops.core.checks import INTEGER_DTYPES, REAL_DTYPES, can_be_equal, check_dtype, check_tensor
 from triton_ops.core.compat import is_known, require
+from triton_ops.core.device import Gpu
 from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Saved, one_of, per_row, rows
 from triton_ops.core.out import check_writable, refuse_autograd, resize_out
@@ -139,9 +140,12 @@ class Topk(Tunable):
     def reference(self, *operands: Any) -> Sequence[Tensor]:
         return reference.topk(operands[0], self.k, self.dim, self.largest, self.sorted, self.by, operands[1])
 
-    def problem(self, multiprocessors: int) -> Selection:
+    def problem(self, gpu: Gpu) -> Selection:
+        return self.selection(gpu.multiprocessors)
+
+    def selection(self, multiprocessors: int) -> Selection:
         if not self.input.shape:  # one row of one element, which torch gives back even for k = 0
-            return replace(self, input=self.input._replace(shape=(1,), strides=(1,)), k=1).problem(multiprocessors)
+            return replace(self, input=self.input._replace(shape=(1,), strides=(1,)), k=1).selection(multiprocessors)
         src, dst = rows_of(self.input, self.dim), rows_of(self.result, self.dim, like=self.input, wide=False)
         lengths = self.lengths and Lengths(self.lengths.dtype, one_for_each_row(self.lengths, self.input, self.dim))
         order = Order(self.largest, self.by == "abs")

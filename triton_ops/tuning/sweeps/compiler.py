@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from triton_ops.core.compilation import Variant, variant_of
+from triton_ops.core.device import Gpu
 from triton_ops.core.plan import Plan
 from triton_ops.tuning.sweeps import trial
 from triton_ops.tuning.sweeps.worker import Worker
@@ -12,8 +13,8 @@ from triton_ops.tuning.tunable import Tunable
 
 
 class Compiler:
-    def __init__(self, target: Any, multiprocessors: int, processes: int, timeout: float) -> None:
-        self._target, self._multiprocessors, self._timeout = target, multiprocessors, timeout
+    def __init__(self, target: Any, gpu: Gpu, processes: int, timeout: float) -> None:
+        self._target, self._gpu, self._timeout = target, gpu, timeout
         # They give way to the process that is timing.
         self._workers = [Worker(niceness=5) for _ in range(processes)]
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
@@ -38,7 +39,7 @@ class Compiler:
     def _compile(self, call: Tunable, config: Any, position: int) -> None:
         worker = self._idle.get()
         try:
-            arguments = (call, self._multiprocessors, config, position, self._target)
+            arguments = (call, self._gpu, config, position, self._target)
             worker.call(self._timeout, trial.compile_launch, *arguments)
         finally:
             self._idle.put(worker)

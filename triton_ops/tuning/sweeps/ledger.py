@@ -71,7 +71,7 @@ class Ledger:
         return entry
 
     def key_of(self, call: Tunable) -> Key:
-        return call.space.key_of(call.problem(self._gpu.multiprocessors))
+        return call.space.key_of(call.problem(self._gpu))
 
 
 def _rounded(us: float, digits: int = 4) -> float:

@@ -4,13 +4,14 @@ import contextlib
 import math
 from typing import Any
 
+from triton_ops.core.device import Gpu
 from triton_ops.core.plan import Plan
 from triton_ops.tuning.tunable import Tunable
 
 
 class Planner:
-    def __init__(self, call: Tunable, multiprocessors: int) -> None:
-        self.call, self.space, self.problem = call, call.space, call.problem(multiprocessors)
+    def __init__(self, call: Tunable, gpu: Gpu) -> None:
+        self.call, self.space, self.problem = call, call.space, call.problem(gpu)
 
     def plan(self, config: Any) -> Plan:
         return self.call.plan(self.problem, config)

@@ -46,7 +46,7 @@ class Report(NamedTuple):
 
 def job_for(call: Tunable, gpu: Gpu) -> Job:
     """The config in use is a candidate too, so that a sweep never makes a call slower."""
-    planner = Planner(call, gpu.multiprocessors)
+    planner = Planner(call, gpu)
     in_use, _ = choose(call, gpu)
     configs = planner.candidates(in_use.config)
     return Job(call, planner, configs, next(each for each in configs if planner.plan(each).steps == in_use.steps))
@@ -68,9 +68,7 @@ def sweep(
         if device.type == "cuda":
             target, identity = worker.call(max(timeout, _LEAST_SETUP_SECONDS), trial.describe_gpu, device)
             processes = max((len(os.sched_getaffinity(0)) if cores is None else cores) - 1, 1)
-            compiler = stack.enter_context(
-                contextlib.closing(Compiler(target, gpu.multiprocessors, processes, timeout))
-            )
+            compiler = stack.enter_context(contextlib.closing(Compiler(target, gpu, processes, timeout)))
         # Sweeps that share a GPU take turns, or each would time the others' kernels.
         turn = FileLock(Path(tempfile.gettempdir()) / f"triton-ops-{os.getuid()}-{identity}.lock")
 

@@ -9,7 +9,7 @@ import torch
 
 from triton_ops.core.compat import current_target
 from triton_ops.core.compilation import variant_of
-from triton_ops.core.device import gpu_of
+from triton_ops.core.device import Gpu, gpu_of
 from triton_ops.core.execution import bind
 from triton_ops.core.op import Output
 from triton_ops.core.tensors import TensorSpec, as_bits, contiguous
@@ -35,9 +35,9 @@ def describe_gpu(device: torch.device) -> tuple[Any, str]:
         return current_target(), str(torch.cuda.get_device_properties(device).uuid)
 
 
-def compile_launch(call: Tunable, multiprocessors: int, config: Any, position: int, target: Any) -> None:
+def compile_launch(call: Tunable, gpu: Gpu, config: Any, position: int, target: Any) -> None:
     """Into Triton's cache on disk."""
-    variant_of(Planner(call, multiprocessors).plan(config).launches[position]).compile(target)
+    variant_of(Planner(call, gpu).plan(config).launches[position]).compile(target)
 
 
 def prepare(setting: Setting) -> None:
@@ -58,7 +58,7 @@ class Trial:
     def __init__(self, setting: Setting) -> None:
         self.setting, self._device = setting, setting.device
         self._subject = setting.call
-        self._planner = Planner(setting.call, gpu_of(setting.device).multiprocessors)
+        self._planner = Planner(setting.call, gpu_of(setting.device))
         inputs = self._subject.make_inputs(setting.kind, setting.device)
         self._expected = self._subject.expected(*inputs)
         self._copies = rotating_copies(inputs)
