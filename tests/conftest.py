@@ -1,6 +1,5 @@
 """One suite for both worlds: compiled on a GPU, and in Triton's interpreter where there is none."""
 
-import dataclasses
 import gc
 import os
 
@@ -35,30 +34,11 @@ def _seed():
 
 @pytest.fixture(autouse=True, scope="session")
 def _quicker_interpreter():
-    """The interpreter patches all of `triton.language` again for every device function that it calls.
-
-    Once for each module in a launch does the same, in a third of the time. It also works out whether each integer sum
-    overflows, which takes most of the rest, though only in debug mode does it look at the answer.
-    """
-    from triton.runtime import interpreter
-
-    patch_language, run_grid, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        modules = frozenset(name for name in ("tl", "core") if name in function.__globals__)
-        if modules not in patched:
-            patched.add(modules)
-            return patch_language(function)
-
-    def run_afresh(*arguments, **keywords):
-        patched.clear()
-        return run_grid(*arguments, **keywords)
+    import quick_interpreter
 
     with pytest.MonkeyPatch.context() as patch:
-        builder = interpreter.interpreter_builder
-        patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug))
-        patch.setattr(interpreter, "_patch_lang", patch_once)
-        patch.setattr(interpreter.GridExecutor, "__call__", run_afresh)
+        if not ON_GPU:  # the compiler builds its types with the same classes
+            quick_interpreter.install(patch)
         yield
 
 

@@ -6,9 +6,9 @@ from topk_support import plan_for
 from triton_ops.core.compilation import check_size
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_compiles_with_wide_loads(target):
-    result = run_python(ROOT / "tests" / "compile_ahead.py", target)
+def test_every_kernel_compiles_with_wide_loads():
+    """`.ci/run` does the same for the other targets."""
+    result = run_python(ROOT / "tests" / "compile_ahead.py", "sm_90")
     assert result.returncode == 0, result.stderr
 
 

@@ -35,13 +35,21 @@ def _among_the_files_that_the_manual_names(tmp_path, monkeypatch):
     torch.save(torch.randn(2, 60), "logits.pt")
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks_of(page, "python") and page != REFERENCE], ids=lambda page: page.name
-)
-def test_a_pages_examples_run_in_order(page):
-    Path("examples.py").write_text("\n".join(blocks_of(page, "python")), encoding="utf-8")
-    result = run_python("examples.py", **ONE_RANK)
-    assert result.returncode == 0, result.stderr
+def test_each_pages_examples_run_in_order():
+    """Each page gets a process of its own, forked so that torch is imported only once."""
+    script = """if True:
+        import multiprocessing, runpy, sys, torch
+        for name in sys.argv[1:]:
+            page = multiprocessing.get_context("fork").Process(target=runpy.run_path, args=(name, None, "__main__"))
+            page.start()
+            page.join()
+            print(name, "ended with", page.exitcode)
+    """
+    examples = {f"{page.name}.py": code for page in PAGES if page != REFERENCE and (code := blocks_of(page, "python"))}
+    for name, blocks in examples.items():
+        Path(name).write_text("\n".join(blocks), encoding="utf-8")
+    result = run_python("-c", script, *examples, **ONE_RANK)
+    assert re.findall(r"(\S+) ended with 0", result.stdout) == list(examples) != [], result.stderr
 
 
 @pytest.mark.parametrize("words", [words for page in PAGES for words in commands_of(page)], ids=" ".join)
