@@ -62,6 +62,8 @@ def test_what_is_watching():
             assert states() == (True, False, False, False)
     with forward_ad.dual_level():
         assert (*states(), compat.carries_tangents()) == (True, False, True, True, True)
+        with forward_ad._set_fwd_grad_enabled(False), compat.carrying_tangents():
+            assert compat.carries_tangents()
     with torch.device("meta"):
         assert states()[:2] == (True, True)
         with compat.ignoring_function_modes():

@@ -92,3 +92,9 @@ def test_inference_mode_and_a_default_device():
         second = topk(input, 5)
     assert_matches_oracle(first, input, 4)
     assert_matches_oracle(second, input, 5)
+
+
+def test_forward_mode_twice():
+    x = torch.tensor([1.0, 3.0, 2.0], device=DEVICE)
+    hessian = torch.func.jacfwd(torch.func.jacfwd(lambda x: topk(x * x, 2).values.sum()))(x)
+    assert hessian.tolist() == [[0, 0, 0], [0, 2, 0], [0, 0, 2]]

@@ -71,6 +71,11 @@ def carries_tangents() -> bool:
     return forward_ad._current_level >= 0 and forward_ad._is_fwd_grad_enabled()
 
 
+def carrying_tangents() -> Any:
+    """For torch's own ops on tangents inside a `jvp`. An outer `jvp` would take their results for constants."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
 def is_transforming() -> bool:
     """Whether `torch.func` or forward mode is at work. Functionalization, which takes a registered op, is not meant."""
     if forward_ad._current_level >= 0:

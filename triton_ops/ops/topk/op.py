@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triton_ops.core.checks import INTEGER_DTYPES, REAL_DTYPES, can_be_equal, check_dtype, check_tensor
-from triton_ops.core.compat import is_known, require
+from triton_ops.core.compat import carrying_tangents, is_known, require
 from triton_ops.core.device import Gpu
 from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Saved, one_of, per_row, rows
@@ -27,6 +27,7 @@ from triton_ops.tuning.tunable import Tunable
 
 RANKINGS = ("value", "abs")
 BY = Word("by", "value or abs.", RANKINGS)
+SMALLEST, UNSORTED = switch("smallest", "largest=False.", "largest"), switch("unsorted", "sorted=False.", "sorted")
 
 
 def topk(
@@ -114,10 +115,7 @@ class Topk(Tunable):
         " -> (Tensor values, Tensor indices)"
     )
     space, depends_on_data = TOPK, True
-    words = (
-        *(K, DIM, BY, switch("smallest", "largest=False.", "largest"), switch("unsorted", "sorted=False.", "sorted")),
-        switch("lengths", "with a length for each row."),
-    )
+    words = (K, DIM, BY, SMALLEST, UNSORTED, switch("lengths", "with a length for each row."))
 
     def outputs(self) -> list[TensorSpec]:
         shape = winners_shape(self.name, "input", self.input, self.k, self.dim)
@@ -167,9 +165,10 @@ class Topk(Tunable):
 
     def jvp(self, saved: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
         (indices,) = saved
-        if self.lengths:
-            return (tangents[0].gather(self.dim, indices.clamp(min=0)).masked_fill(indices < 0, 0),)
-        return (tangents[0].gather(self.dim, indices),)
+        with carrying_tangents():
+            if self.lengths:
+                return (tangents[0].gather(self.dim, indices.clamp(min=0)).masked_fill(indices < 0, 0),)
+            return (tangents[0].gather(self.dim, indices),)
 
     @classmethod
     def from_words(cls, first: TensorSpec, **fields: Any) -> "Topk":
