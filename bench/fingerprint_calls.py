@@ -30,6 +30,9 @@ in_top_k --shape 64x50257 --shape 4096x96 --k 4 --ties include --ties exclude --
 in_top_k --shape 64x4096 --k 4 --dtype int32
 moe_route --shape 4096x96 --k 4 --k 40 --groups 2 --score softmax --score sigmoid --unnormalized --return-counts
 moe_route --shape 4096x96 --k 4 --score softmax --score sigmoid --return-scores
+sparse_matmul --shape 2x100 --n 4096 --k 512 --transposed
+gather_linear --shape 2x8192 --n 4096 --k 3 --bias
+linear_topk --shape 4096x100 --n 50257 --k 8 --dtype fp16 --dtype fp32 --bias --smallest
 add --shape 4294967296 --dtype int8
 add --shape 65536x65536 --dtype int8 --operand b=65536x65536/1x65536 --operand a=65536x1
 add --shape 64x64x64 --operand a=64x64x64/8192x128x2 --operand b=0d
@@ -48,7 +51,7 @@ class Workload(NamedTuple):
 
 
 def workloads() -> Iterator[Workload]:
-    calls = [call for name in ("workloads", "common", "grid") for call in suite(name)]
+    calls = [call for name in ("workloads", "products", "common", "grid") for call in suite(name)]
     for call in (*calls, *(call for line in _LINES.strip().splitlines() for call in parse_line(line))):
         yield Workload(str(call), *_function_and_operands(call))
     for each in chains.WORKLOADS:

@@ -28,7 +28,7 @@ import triton_ops.kernels
 from triton_ops.core.compilation import variant_of
 from triton_ops.core.device import Gpu
 from triton_ops.core.memory import keys_of, spec_from
-from triton_ops.core.plan import Buffer, Launch, Number, Plan
+from triton_ops.core.plan import Buffer, Launch, Number, Plan, View
 from triton_ops.core.registration import REGISTRY
 from triton_ops.core.rows import Rows
 
@@ -102,6 +102,8 @@ def features_of(launch: Launch) -> set[Any]:
     def of(value: Any, is_constant: bool) -> Any:
         if isinstance(value, Buffer):
             return value.dtype.itemsize, value.dtype.is_floating_point
+        if isinstance(value, View):
+            return value.tile
         if isinstance(value, Rows):
             return value.kind, len(value.sizes) > 1
         if isinstance(value, tuple) and not is_constant:

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import re
 import sys
+from dataclasses import replace
 
 import torch
 from elementwise_plans import plan_for as pointwise_plan
@@ -27,6 +28,7 @@ from triton_ops.ops.topk.configs import Nested
 from triton_ops.ops.topk.op import Topk
 from triton_ops.ops.topk.planning import plan_topk
 from triton_ops.ops.topk_mask import Keep
+from triton_ops.tuning.calls import parse_line
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -36,6 +38,7 @@ TARGETS = {
 }
 STREAMING_KERNELS = {"tile_kernel", "block_kernel", "prune_kernel", "maxima_along_kernel", "radix_count_kernel"}
 STREAMING_KERNELS |= {"mark_kernel", "sample_kernel"}
+STREAMING_KERNELS |= {"sparse_matmul_kernel", "gather_linear_kernel", "pieces_kernel", "table_gradient_kernel"}
 STREAMING_KERNELS |= {
     "flat_kernel",
     "tiled_kernel",
@@ -105,6 +108,30 @@ def fused_plans():
     yield plan_topk(Topk(long_rows, 2, by="abs", lengths=contiguous((4096,), torch.int32)).problem(UNNAMED_GPU))
 
 
+def product_plans():
+    """Their top-k launches are left to the other plans."""
+    lines = [
+        "sparse_matmul --shape 1x256 --n 64 --k 512 --dtype bf16",
+        "gather_linear --shape 64x256 --n 64 --k 4 --dtype bf16 --bias",
+        "table_gradient --shape 512x256 --n 64 --k 16 --dtype bf16 --float32-table",
+        "linear_topk --shape 1024x128 --n 50257 --k 8 --dtype bf16 --bias",
+        "linear_topk --shape 1024x128 --n 50257 --k 8",
+    ]
+    for (call,) in map(parse_line, lines):
+        plan = call.plan(call.problem(UNNAMED_GPU), None)
+        yield replace(plan, steps=[each for each in plan.launches if ".topk." not in each.kernel.fn.__module__])
+
+
+def check_the_two_products(target):
+    """They must use one instruction, and fit in the shared memory that a config is checked against."""
+    (call,) = parse_line("linear_topk --shape 1024x128 --n 50257 --k 8 --dtype bf16 --bias")
+    plan = call.plan(problem := call.problem(UNNAMED_GPU), None)
+    binaries = [variant_of(each).compile(target) for each in plan.launches if "STEPS" in each.named]
+    first, second = ({*re.findall(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync", each.asm["ptx"])} for each in binaries)
+    assert first == second != set()
+    assert max(each.metadata.shared for each in binaries) <= plan.config.shared_memory(problem)
+
+
 def main(target):
     plans = [
         plan_for((4096, 64), 4),
@@ -115,6 +142,7 @@ def main(target):
         plan_for((2**17, 32), 2048, dim=0, sorted=False),
         *elementwise_plans(),
         *fused_plans(),
+        *product_plans(),
         every_binary_op(),
     ]
     strided = plan_for((20000, 64), 4, dim=0).launches[0]
@@ -131,6 +159,8 @@ def main(target):
         if target.backend == "cuda" and name in STREAMING_KERNELS and variant not in narrow:
             assert re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", binary.asm["ptx"]), name
     assert compiled == all_kernel_names(), all_kernel_names() - compiled
+    if target.backend == "cuda":
+        check_the_two_products(target)
 
 
 if __name__ == "__main__":

@@ -30,14 +30,27 @@ def chain(x, y, unsaved, k):
     return torch.where(x > 0, x.sqrt() * y, x / k) + unsaved, y.tanh()
 
 
+def table_for(x):
+    """Small integers, so that its products with those are exact."""
+    return (torch.arange(8 * x.shape[-1], device=x.device).view(8, -1) % 7 - 3).to(x.dtype)
+
+
+def autoencoder(x, k):
+    """Its tables get gradients too."""
+    table = table_for(x) + x.flatten(0, -2)[:1].sum(0)
+    values, indices = triton_ops.linear_topk(x, table, k, bias=table[:, 0], largest=False, sorted=False)
+    return triton_ops.sparse_matmul(values, indices, table) / 16
+
+
 def by_description(op):
-    """With its defaults. Its further tensors hold indices, as their roles shape them."""
+    """With its defaults. Its further tensors hold indices, as their roles shape them, or are a table."""
     function = getattr(triton_ops, op.name)
     others = [each for each in op.operand_parameters[1:] if each.role is not Role.RUNTIME and not each.is_optional]
     takes_k = any(each.name == "k" for each in op.parameters)
 
     def run(x, k):
-        tensors = [classes(x) if each.role is Role.PER_ROW else classes(x, k) for each in others]
+        shaped = {Role.PER_ROW: classes, Role.ROWS: lambda x: classes(x, k), Role.TABLE: table_for}
+        tensors = [shaped[each.role](x) for each in others]
         results = function(x, *tensors, k) if takes_k else function(x, *tensors)
         product = 1
         for result in [results] if torch.is_tensor(results) else results:
@@ -57,6 +70,8 @@ OPS = {op.name: by_description(op) for op in tunable_ops() if op.name in triton_
     "gather_log_softmax-cold": lambda x, k: gather_log_softmax(x, classes(x, k), temperature=0.5),
     "topk_mask-fill": lambda x, k: topk_mask(x, k, fill=1.5),
     "topk_mask-ties": lambda x, k: topk_mask(x, k, keep_ties=True, by="abs"),
+    "sparse_matmul": lambda x, k: triton_ops.sparse_matmul(x, classes(x, x.shape[-1]), table_for(x)),
+    "autoencoder": autoencoder,
     "where": lambda x, k: triton_ops.where(x > 0, x, x[..., :1]),
     "select": lambda x, k: triton_ops.select("ge", x, x[..., :1], x, k),
     "binary": lambda x, k: triton_ops.binary(triton_ops.Opcode.MUL, x, x[..., :1]),

@@ -1,11 +1,12 @@
-"""Tiny versions of the training loops in `bench/training`, and the example."""
+"""Tiny versions of the training loops in `bench/training`, and the examples."""
 
 import json
 import runpy
 import sys
 
 import pytest
-from support import ROOT
+import torch
+from support import DEVICE, ROOT
 
 
 @pytest.mark.parametrize("task", ["moe", "sae", "distill"])
@@ -21,3 +22,21 @@ def test_every_version_has_the_same_loss_curve(task, tmp_path, monkeypatch):
 def test_the_example(capsys):
     runpy.run_path(str(ROOT / "examples" / "lines_to_change.py"))
     assert "the same" in capsys.readouterr().out
+
+
+def test_the_autoencoder_example_sends_its_auxiliary_loss_to_the_dead_latents_alone():
+    example = runpy.run_path(str(ROOT / "examples" / "gpt2_autoencoder.py"))
+    model, x = example["Autoencoder"](8, 12, 1).to(DEVICE), torch.randn(3, 8, device=DEVICE)
+    model.idle_steps[:6] = 100
+    model(x)[1].backward()
+    for parameter in model.parameters():
+        assert parameter.grad[model.idle_steps > 100].any()
+        assert not parameter.grad[model.idle_steps < 100].any()
+    assert all(0 < each < 1 for each in example["train"](x, latents=12, k=2, rows=3, steps=1))
+
+
+def test_the_neighbours_example():
+    example, points = runpy.run_path(str(ROOT / "examples" / "gpt2_neighbours.py")), torch.randn(40, 8, device=DEVICE)
+    indices = example["nearest"](points[:3], points, 4)
+    assert indices[:, 0].tolist() == [0, 1, 2]
+    assert [example["are_nearest"](points[:3], points, each) for each in (indices, indices.flip(-1))] == [True, False]

@@ -39,8 +39,11 @@ from triton_ops.ops.elementwise.api import (
 from triton_ops.ops.elementwise.opcode import Opcode
 from triton_ops.ops.fuse.api import fuse
 from triton_ops.ops.in_top_k import in_top_k
+from triton_ops.ops.linear_topk.op import linear_topk
 from triton_ops.ops.log_softmax import gather_log_softmax, topk_log_softmax
 from triton_ops.ops.moe_route.op import Routing, moe_route
+from triton_ops.ops.sparse_products.gather_linear import gather_linear
+from triton_ops.ops.sparse_products.sparse_matmul import sparse_matmul
 from triton_ops.ops.topk.op import topk
 from triton_ops.ops.topk_mask import topk_mask
 from triton_ops.tuning.calls import pin_config
@@ -69,11 +72,13 @@ __all__ = [
     "fmin",
     "fmod",
     "fuse",
+    "gather_linear",
     "gather_log_softmax",
     "ge",
     "gt",
     "in_top_k",
     "le",
+    "linear_topk",
     "logical_and",
     "logical_or",
     "logical_xor",
@@ -88,6 +93,7 @@ __all__ = [
     "record_shapes",
     "remainder",
     "select",
+    "sparse_matmul",
     "squared_difference",
     "sub",
     "topk",

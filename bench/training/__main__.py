@@ -1,4 +1,4 @@
-"""Trains three models with and without triton-ops, and compares step time, peak memory and the loss curves."""
+"""Trains models with and without triton-ops, and compares step time, peak memory and the loss curves."""
 
 import argparse
 import importlib
@@ -11,7 +11,7 @@ from loop import largest_gap, train
 
 import triton_ops
 
-TASKS = ("moe", "sae", "distill")
+TASKS = ("moe", "sae", "sae_large", "distill")
 
 
 def main() -> None:

@@ -17,7 +17,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import triton_ops
-from triton_ops import fuse, gather_log_softmax, in_top_k, moe_route, topk, topk_log_softmax, topk_mask
+from triton_ops import (
+    fuse,
+    gather_linear,
+    gather_log_softmax,
+    in_top_k,
+    linear_topk,
+    moe_route,
+    sparse_matmul,
+    topk,
+    topk_log_softmax,
+    topk_mask,
+)
 from triton_ops.core.tensors import as_bits
 
 BACKEND, DEVICE, RANKS = sys.argv[1], sys.argv[2], int(sys.argv[3])
@@ -130,13 +141,14 @@ def check_that_only_k_values_a_row_are_sent(line, square):
 def check_that_rows_sharded_on_another_dim_send_nothing(line, square):
     for mesh, placements in ((line, [Shard(0)]), (square, [Shard(1), Shard(0)])):
         x, indices = (tied(5, 3, 8), placements), (torch.randint(8, (5, 3, 2), device=DEVICE), placements)
-        bias = torch.randn(8, device=DEVICE)
+        bias, table = torch.randn(8, device=DEVICE), tied(8, 8)
         for function in (
             lambda x, at: topk(x, 3, lengths=at[..., 0]),
             lambda x, at: in_top_k(x, at[..., 0], 3),
             lambda x, at: topk_log_softmax(x, 3),
             lambda x, at: gather_log_softmax(x, at),
             lambda x, at: topk_mask(x, 3, keep_ties=True),
+            lambda x, at: products(x, table, bias, at),
             lambda x, at: moe_route(x, 2, bias=bias, return_scores=True, return_counts=True),
             lambda x, at: triton_ops.select("gt", x, at[..., :1], x, 0.5),
             lambda x, at: fuse(lambda x, y: torch.where(x > 0, x.sqrt(), y))(x, at[..., :1]),
@@ -151,6 +163,44 @@ def check_ops_that_gather_the_row_and_sums_that_are_pending(line, square):
     pending = DTensor.from_local(x * (dist.get_rank() + 1), line, [Partial()])
     for function in (lambda x: topk(x, 3).values, lambda x: triton_ops.maximum(x, 1)):
         torch.testing.assert_close(function(pending).full_tensor(), function(x * sum(range(RANKS + 1))))
+
+
+def products(x, table, bias, at, k=3):
+    winners = (
+        linear_topk(x, table, min(k, len(table)), bias=bias),
+        linear_topk(x, table, 2, largest=False, sorted=False),
+    )
+    return *winners, gather_linear(x, table, at, bias=bias), sparse_matmul(x[..., : at.shape[-1]], at, table)
+
+
+def check_products_with_any_placement_of_rows_and_table(line, square):
+    """With 4 ranks, a table of 10 leaves the last part short, and one of 3 leaves it empty."""
+    for mesh, of_rows, of_table, n in [
+        *(
+            (line, [rows], [table], 10)
+            for rows in (Replicate(), Shard(0))
+            for table in (Replicate(), Shard(0), Shard(1))
+        ),
+        (line, [Shard(2)], [Shard(0)], 3),
+        (line, None, [Shard(0)], 5),
+        (square, [Shard(1), Replicate()], [Replicate(), Shard(0)], 9),
+        (square, [Replicate(), Shard(0)], [Shard(0), Shard(0)], 9),
+        (square, [Shard(0), Replicate()], [_StridedShard(0, split_factor=square.size(1)), Shard(0)], 8),
+    ]:
+        x, table, at = tied(5, 2, 4), tied(n, 4), torch.randint(-1, n + 1, (5, 2, 4), device=DEVICE)
+        operands = (x, of_rows), (table, of_table), (tied(n), [Shard(0)] * mesh.ndim), (at, None)
+        compare(products, mesh, *operands, exact=False)
+
+
+def check_that_a_sharded_table_sends_neither_itself_nor_scores(line, square):
+    rows, d, k = 3, 8, 4
+    x, table, at = tied(rows, d), (tied(4001, d), [Shard(0)]), torch.randint(4001, (rows, k), device=DEVICE)
+    for function in (
+        lambda x, table: linear_topk(x, table, k),
+        lambda x, table: gather_linear(x, table, at),
+        lambda x, table: sparse_matmul(x[:, :k], at, table),
+    ):
+        compare(function, line, (x, [Replicate()]), table, exact=False, most_sent=rows * (3 * k + d))
 
 
 def check_the_strided_sharding_of_fsdp2(line, square):
@@ -202,6 +252,9 @@ def check_compiled(line, square):
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
     operands = [(tied(4, 12), [Shard(1)]) for _ in range(2)]
     compare(lambda *x: (compiled if isinstance(x[0], DTensor) else loss)(*x), line, *operands, exact=False)
+    compiled = torch.compile(products, fullgraph=True, backend="aot_eager")
+    operands = (tied(3, 4), [Replicate()]), (tied(12, 4), [Shard(0)]), (tied(12), [Shard(0)]), (tied(3, 2).long(), None)
+    compare(lambda *x: (compiled if isinstance(x[0], DTensor) else products)(*x), line, *operands, exact=False)
 
 
 class Everything(torch.nn.Module):

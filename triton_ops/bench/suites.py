@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from triton_ops.bench.workloads import elementwise, grid, topk, training
+from triton_ops.bench.workloads import elementwise, grid, products, topk, training
 from triton_ops.core.tensors import contiguous
 from triton_ops.ops.topk.op import Topk
 from triton_ops.tuning.calls import parse_line
@@ -20,12 +20,13 @@ def suite(name: str) -> list[Tunable]:
         return [*_common(), *_common_fused()]
     if name == "grid":
         return [each.call for each in grid.workloads()]
-    by_workload = _workloads()
-    if name == "workloads":
-        return [call for calls in by_workload.values() for call in calls]
+    groups = {"workloads": _workloads(), "products": {each.name: [each.call] for each in products.WORKLOADS}}
+    if name in groups:
+        return [call for calls in groups[name].values() for call in calls]
+    by_workload = groups["workloads"] | groups["products"]
     if name not in by_workload:
         raise ValueError(
-            f"--suite must be workloads, common, grid or one of {', '.join(by_workload)}, not {quoted(name)}"
+            f"--suite must be workloads, products, common, grid or one of {', '.join(by_workload)}, not {quoted(name)}"
         )
     return by_workload[name]
 

@@ -47,7 +47,9 @@ def bench(
     ] = None,
     families: Annotated[
         list[str] | None,
-        typer.Option("--op", metavar="NAME", help="Run only topk, fused (the training ops), elementwise or fuse."),
+        typer.Option(
+            "--op", metavar="NAME", help="Run only topk, fused (the training ops), products, elementwise or fuse."
+        ),
     ] = None,
     workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,
     data: Annotated[

@@ -1,5 +1,6 @@
 """`triton-ops explain`."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -17,6 +18,8 @@ from triton_ops.tuning.neighbours import Stored
 from triton_ops.tuning.notation import Flags
 from triton_ops.tuning.space import config_text, encode
 from triton_ops.tuning.tunable import Tunable
+
+_MOST_STEPS = 32
 
 
 @describing_calls
@@ -54,8 +57,11 @@ def _explanation(call: Tunable, gpu: Gpu) -> Iterator[str]:
     else:
         yield "  From:    the heuristic, because nothing is stored for this GPU"
     yield f"  Scratch: {plan.scratch_bytes} bytes"
-    for number, step in enumerate(plan.steps):
-        yield f"  {'' if number else 'Steps:':8} {step}"
+    lines = list(map(str, plan.steps))
+    if len(lines) > _MOST_STEPS:  # a product by bands or slices repeats the same few
+        lines = [f"{line} ({count} times)" if count > 1 else line for line, count in Counter(lines).items()]
+    for number, line in enumerate(lines):
+        yield f"  {'' if number else 'Steps:':8} {line}"
     yield f"  Pin it:  triton_ops.pin_config({call.function!r}, {encode(plan.config)})"
 
 

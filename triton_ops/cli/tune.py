@@ -39,7 +39,8 @@ def tune(
         typer.Argument(help="topk, moe_route, add, ... With --suite or --from it keeps that op's calls only."),
     ] = None,
     suite: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="workloads, common, or one workload of the benchmark.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="workloads, products, common, or one workload of the benchmark."),
     ] = None,
     lists: Lists = None,
     budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Start nothing new after this long.")] = None,

@@ -111,6 +111,7 @@ class _Transformable(torch.autograd.Function):
         site, *operands = inputs
         call, ctx.result_count = site.subject(operands), len(output)
         ctx.save_for_forward(*save(ctx, call, operands, output))
+        ctx.state = call.wanting(ctx.needs_input_grad[1:]), *ctx.state[1:]
         ctx.mark_non_differentiable(*constants_among(call, output))
 
     backward = staticmethod(backward)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.core.compat import KernelSource, options_for, source_digest, targets_hopper_or_later
-from triton_ops.core.plan import Buffer, Launch, Number
+from triton_ops.core.plan import Buffer, Launch, Number, View
 
 TRITON_DTYPES = {
     torch.bool: tl.int1,
@@ -86,6 +86,8 @@ def variant_of(launch: Launch) -> Variant:
             if value.alignment:
                 alignments.append((path, value.alignment))
             return "*" + str(TRITON_DTYPES[value.dtype]).replace("uint", "u").replace("int", "i")
+        if isinstance(value, View):
+            return f"tensordesc<{TRITON_DTYPES[value.buffer.dtype]}{list(value.tile or ())}>"
         return "i64" if isinstance(value, Number) or value >= 2**31 else "i32"
 
     types = type_of(tuple([tl.constexpr(x) if name.isupper() else x for name, x in launch.named.items()]), ())

@@ -16,11 +16,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from triton_ops.core import compat
 from triton_ops.core.compilation import Variant, check_size, variant_of
 from triton_ops.core.device import INTERPRETED
-from triton_ops.core.plan import Buffer, Group, Number, Plan, Step, TorchCall
+from triton_ops.core.plan import Buffer, Group, Number, Plan, Step, TorchCall, View
 from triton_ops.core.tensors import TensorSpec, contiguous
 
 _interpreting = threading.Lock()  # the interpreter keeps the running program in globals
@@ -71,12 +72,12 @@ def _written_out(
     names |= {"index": device.index, "launch_settings": compat.launch_settings, "stepwise": stepwise}
 
     def text_of(value: Any) -> str:
+        if isinstance(value, Buffer) and value.operand is None:
+            return f"scratch + {text_of(value.offset)}"
         if isinstance(value, Buffer):
-            return (
-                f"scratch + {text_of(value.offset)}"
-                if value.operand is None
-                else f"operands[{value.operand}].data_ptr()"
-            )
+            return f"operands[{value.operand}].data_ptr()" + (f" + {text_of(value.offset)}" if value.offset else "")
+        if isinstance(value, View):
+            return f"{text_of(functools.partial(_in_python, value))}(operands)"
         if isinstance(value, Number):
             return f"{text_of(value.encode)}(operands[{value.operand}])"
         if isinstance(value, Group):
@@ -131,8 +132,14 @@ def _in_python(value: Any, operands: Sequence[Any]) -> Any:
         return tuple(_in_python(each, operands) for each in value)
     if isinstance(value, Number):
         return value.encode(operands[value.operand])
+    if isinstance(value, View):
+        start = _in_python(value.buffer, operands)
+        view = start.as_strided(value.shape, value.strides, start.storage_offset())
+        return TensorDescriptor.from_tensor(view, list(value.tile)) if value.tile else view
     if not isinstance(value, Buffer):
         return value
     if value.operand is None:
         return operands[-1].narrow(0, value.offset, value.numel * value.dtype.itemsize).view(value.dtype)
-    return operands[value.operand].detach()
+    tensor = operands[value.operand].detach()
+    start = tensor.storage_offset() + value.offset // value.dtype.itemsize
+    return tensor.as_strided((1,), (1,), start) if value.offset else tensor

@@ -135,6 +135,10 @@ class Op:
 
     # Few ops need to change what follows.
 
+    def wanting(self, gradients: Sequence[bool]) -> "Op":
+        """The call, once it is known which operands want a gradient. Under a transform, all floats seem to."""
+        return self
+
     def summed_results(self) -> Sequence[int]:
         """The positions of the results that add up over the rows, where the others have rows of their own."""
         return ()

@@ -1,7 +1,8 @@
 """A plan: the launches of one call and their scratch memory, as a value that needs no GPU."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,8 +21,28 @@ class Buffer:
     dtype: torch.dtype
     operand: int | None = None
     alignment: int = 0  # bytes that the compiler may count on
-    offset: int = 0  # in bytes, from the start of the scratch memory
+    offset: int = 0  # in bytes, from the start of the operand or of the scratch memory
     numel: int = 0
+
+    def after(self, elements: int) -> "Buffer":
+        nbytes = elements * self.dtype.itemsize
+        alignment = 0 if nbytes % VECTOR_BYTES else self.alignment
+        return replace(self, alignment=alignment, offset=self.offset + nbytes, numel=max(self.numel - elements, 0))
+
+
+@dataclass(frozen=True)
+class View:
+    """A strided tensor in a buffer, for torch. With a `tile`, a descriptor through which a kernel loads such tiles."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    tile: tuple[int, ...] | None = None
+
+    def narrow(self, start: int, length: int) -> "View":
+        """Up to `length` entries of the first axis."""
+        shape = (min(length, self.shape[0] - start), *self.shape[1:])
+        return replace(self, buffer=self.buffer.after(start * self.strides[0]), shape=shape)
 
 
 @dataclass(frozen=True)
@@ -40,13 +61,21 @@ class Scratch:
     """Shares one allocation out among the steps of a plan."""
 
     def __init__(self) -> None:
-        self.nbytes = 0
+        self.nbytes = self._taken = 0
 
     def take(self, dtype: torch.dtype, numel: int, vectors: bool = True) -> Buffer:
         """With `vectors`, Triton gives each thread neighbours, which slows scattered stores and the bitonic network."""
-        offset = round_up(self.nbytes, _SCRATCH_ALIGNMENT)
-        self.nbytes = offset + numel * dtype.itemsize
+        offset = round_up(self._taken, _SCRATCH_ALIGNMENT)
+        self._taken = offset + numel * dtype.itemsize
+        self.nbytes = max(self.nbytes, self._taken)
         return Buffer(dtype, alignment=VECTOR_BYTES if vectors else 0, offset=offset, numel=numel)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """What is taken inside the block is free again for the steps that follow it."""
+        taken = self._taken
+        yield
+        self._taken = taken
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What Triton's interpreter lacks or gets wrong. On a GPU each of these is the plain operation."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import triton
@@ -13,11 +14,21 @@ from triton_ops.core.device import INTERPRETED
 _INTERPRETED = tl.constexpr(INTERPRETED)
 
 
+def _steps_in_python(start: tl.tensor, end: tl.tensor, step: tl.tensor, flatten: bool) -> Iterator[tl.tensor]:
+    """Triton 3.6's interpreter has no `for` with a run-time bound, and a `while` is never pipelined."""
+    while start < end:
+        yield start
+        start += step
+
+
+pipelined_range = _steps_in_python if INTERPRETED else tl.range
+
+
 @triton.constexpr_function
 def _in_numpy(name: str, *operands: tl.tensor) -> tl.tensor:
     """libdevice does not run in the interpreter, whose tensors are NumPy arrays."""
-    function = (lambda a, b, c: a * b + c) if name == "fma" else getattr(np, name, None)
-    function = function or np.vectorize(getattr(math, name))
+    own = {"fma": lambda a, b, c: a * b + c, "add_product": lambda total, a, b: total + a @ b}
+    function = own.get(name) or getattr(np, name, None) or np.vectorize(getattr(math, name))
     return in_interpreter(lambda *arrays: function(*(each.astype(np.float64) for each in arrays)), *operands)
 
 
@@ -113,3 +124,12 @@ def float32_to_half(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         return tl.where(x != x, 0x7FFF, rounded).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         return x.to(DTYPE)
+
+
+@triton.jit
+def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`total + a @ b`, of 16-bit floats and in float32."""
+    if _INTERPRETED:
+        return _in_numpy("add_product", total, half_to_float32(a), half_to_float32(b))
+    else:
+        return tl.dot(a, b, total)

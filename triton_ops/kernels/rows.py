@@ -48,6 +48,13 @@ def at(row_start: tl.tensor, rows: Rows, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_rows(tensor_ptr: tl.tensor, rows: Rows, row: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """With zeros outside `mask`, and past the rows' end."""
+    pointers = at(tensor_ptr + row_offset(rows, row), rows, columns)
+    return tl.load(pointers, mask & (columns < row_length(rows)), other=0.0)
+
+
+@triton.jit
 def aligned_start(row_start: tl.tensor, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
     """The 16-byte boundary at or below a contiguous row, and the `skew`: the elements from there to the row."""
     if rows.contiguous and rows.align == 1:

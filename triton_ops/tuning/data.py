@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from triton_ops.core.integers import clamp, floor_pow2
 from triton_ops.core.tensors import TensorSpec
 
 _Reshape = Callable[[torch.Tensor, int], torch.Tensor]
@@ -77,3 +78,23 @@ def borderline_targets(predictions: torch.Tensor, k: int) -> torch.Tensor:
     """About half of them are in the top k. Random ones would almost all be far outside."""
     best = predictions.topk(min(2 * k, predictions.shape[-1])).indices
     return best.gather(-1, random_indices((*best.shape[:-1], 1), best.shape[-1], best.device))[..., 0]
+
+
+def table_indices(kind: str, shape: Sequence[int], n: int, device: torch.device) -> torch.Tensor:
+    """Even, but for three kinds: one index everywhere, the same k in every row, and Zipf's law for "clustered"."""
+    if kind in ("constant", "ascending"):
+        chosen = torch.arange(shape[-1], device=device) * (kind == "ascending") * n // shape[-1]
+        return chosen.expand(tuple(shape)).contiguous()
+    if kind != "clustered":
+        return random_indices(shape, n, device)
+    generator = torch.Generator().manual_seed(1)
+    shares = torch.arange(1, n + 1, dtype=torch.float64, device="cpu").reciprocal().cumsum(0)
+    draws = torch.rand(tuple(shape), dtype=torch.float64, generator=generator, device="cpu") * shares[-1]
+    return torch.randperm(n, generator=generator, device="cpu")[torch.searchsorted(shares, draws)].to(device)
+
+
+def for_exact_products(tensor: torch.Tensor, width: int) -> torch.Tensor:
+    """Rounded in place to the finest grid on which float32 adds up `width` products of such numbers exactly."""
+    steps = clamp(floor_pow2(math.isqrt(2**22 // width)), 1, 64)
+    without_repeats(tensor).mul_(steps).round_().div_(steps)
+    return tensor

@@ -68,6 +68,7 @@ def switch(flag: str, help: str, negated: str | None = None) -> Word:
 
 
 K, DIM = Word("k", "how many to take.", None, is_required=True), Word("dim", "the dimension.", -1)
+BIAS = switch("bias", "with a bias.")
 
 
 def layout_of(tensor: TensorSpec) -> str:

@@ -51,8 +51,13 @@ class Tunable(Op, Subject):
         return {each.name: getattr(self, each.name) for each in self.parameters if each.role is not Role.RUNTIME}
 
     def __str__(self) -> str:
-        first, (k, *others) = self.specs[0], map(self.spelled, self.words)
+        first, (k, *others) = self.shown, map(self.spelled, self.words)
         return f"{self.name} --shape {notation.layout_of(first)}{k} --dtype {dtype_name(first.dtype)}{''.join(others)}"
+
+    @property
+    def shown(self) -> TensorSpec:
+        """What --shape and --dtype describe."""
+        return self.specs[0]
 
     def spelled(self, word: Word) -> str:
         value = getattr(self, word.field)

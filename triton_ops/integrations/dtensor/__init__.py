@@ -15,10 +15,11 @@ from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Options, Role
 from triton_ops.core.registration import REGISTRY
 from triton_ops.core.tensors import TensorSpec, without
-from triton_ops.integrations.dtensor import elementwise, log_softmax, selection
+from triton_ops.integrations.dtensor import elementwise, log_softmax, selection, tables
 from triton_ops.integrations.dtensor.placement import as_dtensor, assemble, local_part, mesh_of
 from triton_ops.integrations.dtensor.rows import ShardedRows
 from triton_ops.ops.elementwise.chain import Chain
+from triton_ops.ops.products import Product
 
 # For the ops that can work on parts of rows, and exchange little. Any other first gathers its rows whole.
 _ON_CUT_ROWS: dict[str, Callable[..., Sequence[Any]]] = {
@@ -49,6 +50,8 @@ def _run_on_rank(name: str, rank: tuple[int, int] | None, options: Options, *ope
 
 def _by_roles(described: Any, operands: Operands, options: Options) -> Sequence[Any]:
     outputs, first, mesh = described.outputs(), operands[0], mesh_of(described.name, *operands)
+    if isinstance(described, Product) and (parts := tables.parts_of_table(described, operands, mesh)).cuts:
+        return tables.run(described, operands, options, parts)
     rows = ShardedRows(first, mesh, getattr(described, "dim", -1), may_be_cut=described.name in _ON_CUT_ROWS)
     # Ranks with different rows each have a term of a sum, which costs no communication.
     summed = [each if each.is_replicate() else Partial() for each in rows.placements]

@@ -1,11 +1,12 @@
 """Rows that are spread over a mesh, and the exchanges between ranks that hold parts of the same rows."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Placement, Replicate, Shard
 
 from triton_ops.core.compat import all_gather
 from triton_ops.core.integers import ceil_div, clamp
@@ -21,21 +22,17 @@ class _Cut(NamedTuple):
     sizes: list[int]  # as `torch.chunk` makes them, so only the last are short
 
 
-class ShardedRows:
-    """The rows of `tensor` along `dim`. Unless they `may_be_cut`, each is first gathered whole."""
+def cutting_dims(placements: Sequence[Placement], dim: int) -> list[int]:
+    """The dimensions of the mesh that share out `dim`. None does if one of them is strided, as FSDP2's can be."""
+    cutting = [at for at, each in enumerate(placements) if sharded_axis(each) == dim]
+    return cutting if all(type(placements[at]) is Shard for at in cutting) else []
 
-    def __init__(self, tensor: Tensor, mesh: DeviceMesh, dim: int = -1, may_be_cut: bool = True) -> None:
-        given, self.mesh, self.dim = as_dtensor(tensor, mesh).placements, mesh, dim % max(tensor.ndim, 1)
-        cutting = [at for at, each in enumerate(given) if sharded_axis(each) == self.dim]
-        if not may_be_cut or any(type(given[at]) is not Shard for at in cutting):
-            cutting = []
-        # Of whatever has one entry for each row, or k.
-        self.placements = [Replicate() if sharded_axis(each) in (None, self.dim) else each for each in given]
-        self.local = local_part(
-            tensor, mesh, [given[at] if at in cutting else each for at, each in enumerate(self.placements)]
-        )
 
-        self.cuts, self.start, self.length = [], 0, tensor.shape[self.dim] if cutting else 0
+class Parts:
+    """An axis of this `length` that is shared out. This rank has the `length` from `start` on."""
+
+    def __init__(self, mesh: DeviceMesh, cutting: Sequence[int], length: int) -> None:
+        self.mesh, self.cuts, self.start, self.length = mesh, [], 0, length
         for mesh_dim in cutting:
             ranks, own = mesh.size(mesh_dim), mesh.get_local_rank(mesh_dim)
             chunk = ceil_div(self.length, ranks)
@@ -43,18 +40,8 @@ class ShardedRows:
             self.cuts.append(_Cut(mesh_dim, sizes))
             self.start, self.length = self.start + sum(sizes[:own]), sizes[own]
 
-    def part_of(self, companion: Tensor) -> Tensor:
-        """This rank's rows of a tensor with the same axes."""
-        return local_part(companion, self.mesh, self.placements)
-
     def holds(self, indices: Tensor) -> Tensor:
         return (indices >= self.start) & (indices < self.start + self.length)
-
-    def own_values(self, indices: Tensor) -> Tensor:
-        """The elements at these indices along the last axis, or any value where another rank holds one."""
-        if self.length == 0:
-            return self.local.new_zeros(indices.shape)
-        return self.local.detach().gather(-1, (indices - self.start).clamp(0, self.length - 1))
 
     def from_all_parts(self, tensor: Tensor) -> Tensor:
         """What each rank that holds a part of these rows has in its place, along a new first axis."""
@@ -95,3 +82,27 @@ class ShardedRows:
         if tensor.numel() == 0:
             return tensor.new_empty(len(cut.sizes), *tensor.shape)
         return all_gather(tensor[None], self.mesh, cut.mesh_dim)
+
+
+class ShardedRows(Parts):
+    """The rows of `tensor` along `dim`. Unless they `may_be_cut`, each is first gathered whole."""
+
+    def __init__(self, tensor: Tensor, mesh: DeviceMesh, dim: int = -1, may_be_cut: bool = True) -> None:
+        given, self.dim = as_dtensor(tensor, mesh).placements, dim % max(tensor.ndim, 1)
+        cutting = cutting_dims(given, self.dim) if may_be_cut else []
+        super().__init__(mesh, cutting, tensor.shape[self.dim] if cutting else 0)
+        # Of whatever has one entry for each row, or k.
+        self.placements = [Replicate() if sharded_axis(each) in (None, self.dim) else each for each in given]
+        self.local = local_part(
+            tensor, mesh, [given[at] if at in cutting else each for at, each in enumerate(self.placements)]
+        )
+
+    def part_of(self, companion: Tensor) -> Tensor:
+        """This rank's rows of a tensor with the same axes."""
+        return local_part(companion, self.mesh, self.placements)
+
+    def own_values(self, indices: Tensor) -> Tensor:
+        """The elements at these indices along the last axis, or any value where another rank holds one."""
+        if self.length == 0:
+            return self.local.new_zeros(indices.shape)
+        return self.local.detach().gather(-1, (indices - self.start).clamp(0, self.length - 1))

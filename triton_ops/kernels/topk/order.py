@@ -114,15 +114,22 @@ def _larger_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def best_float(x: tl.tensor, AXIS: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
+    """The best float32 along `AXIS`. Comparing floats as floats takes one instruction an element in place of four."""
+    if not _REDUCE_AS_FLOATS:
+        key = tl.max(to_key(x, ORDER), AXIS)
+        return float_of_key(key if ORDER.largest else _nan_key(x.dtype, ORDER) - key, x.dtype)
+    elif ORDER.largest:
+        return tl.reduce(x, AXIS, _larger_or_nan)
+    else:
+        return tl.min(x, AXIS)  # NaN only if all are NaN, as befits the worst value
+
+
+@triton.jit
 def best_key(x: tl.tensor, AXIS: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
-    """The best key along `AXIS`. Comparing floats as floats takes one instruction an element in place of four."""
     if _REDUCE_AS_FLOATS and x.dtype.is_floating() and x.dtype.primitive_bitwidth <= 32:
         floats = tl.abs(x.to(tl.float32)) if ORDER.by_abs else x.to(tl.float32)
-        if ORDER.largest:
-            best = tl.reduce(floats, AXIS, _larger_or_nan)
-        else:
-            best = tl.min(floats, AXIS)  # NaN only if all are NaN, as befits the worst value
-        return to_key(best.to(x.dtype), ORDER)
+        return to_key(best_float(floats, AXIS, ORDER).to(x.dtype), ORDER)
     else:
         return tl.max(to_key(x, ORDER), AXIS)
 

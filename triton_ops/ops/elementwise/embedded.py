@@ -9,7 +9,7 @@ from triton_ops.core.rows import VECTOR_BYTES
 from triton_ops.core.tensors import TensorSpec
 from triton_ops.ops.elementwise.configs import traversal_of
 from triton_ops.ops.elementwise.planning import plan_elementwise
-from triton_ops.ops.elementwise.values import Call, Operand, Tier
+from triton_ops.ops.elementwise.values import Call, Operand, Tier, cast
 
 Placed = tuple[Buffer, TensorSpec]
 
@@ -35,3 +35,12 @@ def elementwise_step(
 
     vector = VECTOR_BYTES // result[1].dtype.itemsize  # the rows' float32 values must not narrow it
     return plan_elementwise(replace(problem, arguments=list(map(placed, problem.arguments)), vector=vector)).launches[0]
+
+
+def copy_step(source: Placed, result: Placed) -> Launch:
+    """To another dtype, or other strides."""
+    value = cast(Operand(source[1].dtype, Tier.TENSOR, 0, "", False), result[1].dtype)
+    problem = traversal_of({1: value}, [source[1], result[1]])
+    pairs = zip((source[0], result[0]), problem.arguments, strict=True)
+    placed: list[Buffer | Number] = [replace(x, alignment=getattr(planned, "alignment", 0)) for x, planned in pairs]
+    return plan_elementwise(replace(problem, arguments=placed)).launches[0]

@@ -22,7 +22,7 @@ from triton_ops.ops.moe_route import reference
 from triton_ops.ops.moe_route.space import ROUTERS, Tokens
 from triton_ops.ops.topk.configs import Tile
 from triton_ops.tuning import data, verify
-from triton_ops.tuning.notation import K, Word, switch
+from triton_ops.tuning.notation import BIAS, K, Word, switch
 from triton_ops.tuning.tunable import Tunable
 
 SCORES = ("softmax", "sigmoid")
@@ -106,7 +106,7 @@ class MoeRoute(Tunable):
     )
     space, is_rounded = ROUTERS, True
     words = (
-        *(K, Word("score", "softmax or sigmoid.", SCORES), switch("bias", "with a bias.")),
+        *(K, Word("score", "softmax or sigmoid.", SCORES), BIAS),
         *(Word("groups", "the groups of experts.", 1), Word("top-groups", "the groups that a token may use.", 1)),
         Word("group-top", "the scores that rank a group: 2, or 1 in groups of one.", None),
         switch("unnormalized", "normalize=False.", "normalize"),

@@ -1,0 +1,59 @@
+"""The products with a table whose rows are shared out. Ranks exchange k or d numbers a row, and never the scores.
+
+Each rank runs the op on its own part of the table. Another rank's index is out of range there and so counts as padding,
+which leaves each rank with a term of the result.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Partial, Replicate, Shard
+
+from triton_ops.core.entry import call
+from triton_ops.core.op import Operands, Options, Role
+from triton_ops.integrations.dtensor.placement import as_dtensor, assemble, local_part, sharded_axis
+from triton_ops.integrations.dtensor.rows import Parts, cutting_dims
+from triton_ops.ops.linear_topk.op import LinearTopk
+from triton_ops.ops.products import Product
+
+
+def parts_of_table(whole: Product, operands: Operands, mesh: DeviceMesh) -> Parts:
+    table = operands[whole.operand_names.index(whole.table_name)]
+    return Parts(mesh, cutting_dims(as_dtensor(table, mesh).placements, 0), table.shape[0])
+
+
+def run(whole: Product, operands: Operands, options: Options, parts: Parts) -> Sequence[Tensor]:
+    mesh, first, cutting = parts.mesh, operands[0], [cut.mesh_dim for cut in parts.cuts]
+    given = as_dtensor(first, mesh).placements
+    of_rows = [Replicate() if sharded_axis(each) in (None, first.ndim - 1) else each for each in given]
+
+    def placed(where_cut: Any, elsewhere: Sequence[Any] = of_rows) -> list[Any]:
+        return [where_cut if at in cutting else each for at, each in enumerate(elsewhere)]
+
+    def part_of(x: Any, name: str, role: Role | None) -> Any:
+        if x is None:
+            return None
+        if role is Role.TABLE:
+            summed = [each if each.is_replicate() else Partial() for each in of_rows]
+            return local_part(x, mesh, placed(Shard(0), [Replicate()] * mesh.ndim), placed(Shard(0), summed))
+        part = local_part(x, mesh, placed(Replicate()), placed(Partial()))
+        return part.long() - parts.start if name == "indices" else part
+
+    local = [part_of(x, each.name, each.role) for x, each in zip(operands, whole.operand_parameters, strict=True)]
+    results = _winners(whole, local, parts) if isinstance(whole, LinearTopk) else call(type(whole), local, options)
+    return tuple(
+        assemble(x, mesh, placed(kind), whole.result.shape).redistribute(mesh, of_rows)
+        for x, kind in zip(results, (Partial(), Replicate()), strict=False)
+    )
+
+
+def _winners(whole: LinearTopk, local: Operands, parts: Parts) -> tuple[Tensor, Tensor]:
+    """The scores of those that this rank holds, with zeros for the others, and the indices of all."""
+    k = min(whole.k, parts.length)
+    scores, columns = call(LinearTopk, local, (k, whole.largest, False, whole.autocast))
+    _, indices = parts.merge(scores.detach(), columns, whole.k, whole.largest, whole.sorted)
+    places = torch.searchsorted(columns, (indices - parts.start).contiguous()).where(parts.holds(indices), k)
+    return torch.nn.functional.pad(scores, (0, 1)).gather(-1, places), indices.contiguous()

@@ -1,0 +1,84 @@
+"""Groups the slots of a tensor of indices by their index, and cuts each group into pieces that a program can take.
+
+A stable sort of the slots leaves a *run* for each index, with padding after the last. A run is cut every `LENGTH`
+slots from its own start. Its first piece is found by its index. A later piece is found by the window of `LENGTH` sorted
+slots in which it starts: its run covers that window's first slot, so no window has two such pieces.
+
+    windows         |0      |1      |2            LENGTH = 4
+    sorted indices   0 0 1 1 1 1 1 1 1 1 1 2
+    first pieces     ^   ^                 ^
+    later pieces                 ^       ^
+
+So the work is even whatever the indices are, and the host need not know how many pieces there are.
+"""
+
+import triton
+import triton.language as tl
+
+from triton_ops.core.rows import Rows
+from triton_ops.kernels.rows import at, places_of, start_of
+
+
+@triton.constexpr_function
+def _lowest_key(dtype: tl.dtype) -> int:
+    """torch sorts signed integers, a byte a pass. The narrow ones need their negative half."""
+    return -(1 << (dtype.primitive_bitwidth - 1)) if dtype.primitive_bitwidth < 32 else 0
+
+
+@triton.jit
+def load_indices(
+    indices_ptr: tl.tensor, chosen: Rows, row: tl.tensor, slot: tl.tensor, mask: tl.tensor, n: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The indices, and which of them name one of a table's `n` rows."""
+    index = tl.load(at(start_of(indices_ptr, chosen, row), chosen, slot), mask, other=0).to(tl.int64)
+    return index, mask & (index.to(tl.uint64) < n.to(tl.uint64))
+
+
+@triton.jit
+def run_keys_kernel(
+    indices_ptr: tl.tensor, keys_ptr: tl.tensor, chosen: Rows, n: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    row, slot = places_of(chosen, ROWS, WIDTH)
+    mask = (row < chosen.total) & (slot < chosen.length)
+    index, is_real = load_indices(indices_ptr, chosen, row, slot, mask, n)
+    key = tl.where(is_real, index, n) + _lowest_key(keys_ptr.dtype.element_ty)
+    tl.store(keys_ptr + row.to(tl.int64) * chosen.length + slot, key, mask)
+
+
+@triton.jit
+def _index_at(keys_ptr: tl.tensor, position: tl.tensor, slots: tl.tensor, n: tl.tensor) -> tl.tensor:
+    key = tl.load(keys_ptr + position, position < slots).to(tl.int64)
+    return tl.where(position < slots, key - _lowest_key(keys_ptr.dtype.element_ty), n)
+
+
+@triton.jit
+def run_starts_kernel(
+    keys_ptr: tl.tensor, starts_ptr: tl.tensor, slots: tl.tensor, n: tl.tensor, step: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """Where each run starts, and the padding too, by bisection. `step` is the highest bit of `slots`."""
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    start = tl.zeros((BLOCK,), tl.int64)
+    while step > 0:
+        start += tl.where(_index_at(keys_ptr, start + step - 1, slots, n) < index, step, 0)
+        step //= 2
+    tl.store(starts_ptr + index, start, index <= n)
+
+
+@triton.jit
+def run_of(starts_ptr: tl.tensor, index: tl.tensor, n: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Its start and its length. Padding has none."""
+    start = tl.load(starts_ptr + index, index < n, other=0)
+    return start, tl.load(starts_ptr + index + 1, index < n, other=0) - start
+
+
+@triton.jit
+def later_piece(
+    keys_ptr: tl.tensor, starts_ptr: tl.tensor, window: tl.tensor, slots: tl.tensor, n: tl.tensor, LENGTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The index, the start and the length of the one that starts in `window`. The length is 0 if none does."""
+    edge = window.to(tl.int64) * LENGTH
+    index = _index_at(keys_ptr, edge, slots, n)
+    start, length = run_of(starts_ptr, index, n)
+    first = edge + start % LENGTH
+    left = tl.where(first > start, start + length - first, 0)
+    return index, first.to(start.dtype), tl.minimum(tl.maximum(left, 0), LENGTH).to(start.dtype)

@@ -1,0 +1,132 @@
+"""Products that read only the chosen rows of a table: `sparse_matmul` and `gather_linear`.
+
+A program holds `ROWS` rows of the indices, `SLOTS` slots of each, and `WIDTH` columns of the table's row for each slot.
+Neighbouring programs take other rows but the same columns, so that a stripe of the table can stay in the L2 cache.
+Axis 1 of the grid shares out the terms of each sum. Where it has several parts, `add_parts_kernel` follows.
+"""
+
+import triton
+import triton.language as tl
+
+from triton_ops.core.rows import Rows
+from triton_ops.kernels.elementwise.conversion import convert
+from triton_ops.kernels.portable import fma
+from triton_ops.kernels.rows import at, load_rows, row_and_part, row_length, start_of, widened
+from triton_ops.kernels.runs import load_indices
+
+
+@triton.jit
+def load_factors(
+    tensor_ptr: tl.tensor, rows: Rows, row: tl.tensor, columns: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """As float32, but rounded to the product's dtype, as autocast would have done to the whole tensor."""
+    return convert(convert(load_rows(tensor_ptr, rows, row, columns, mask), DTYPE), tl.float32)
+
+
+@triton.jit
+def tile_of(height: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows among `height`, along the first of three axes, and the number of its stripe."""
+    stripe, band = row_and_part((height - 1) // ROWS + 1)
+    return widened(band, height) * ROWS + tl.arange(0, ROWS)[:, None, None], stripe
+
+
+@triton.jit
+def stripe_of(rows: Rows, stripe: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return widened(stripe, rows.length) * WIDTH + tl.arange(0, WIDTH)[None, None, :]
+
+
+@triton.jit
+def store_sums(
+    result_ptr: tl.tensor, dst: Rows, row: tl.tensor, columns: tl.tensor, sums: tl.tensor, mask: tl.tensor
+) -> None:
+    """The one rounding."""
+    sums = convert(sums, result_ptr.dtype.element_ty)
+    tl.store(at(start_of(result_ptr, dst, row), dst, columns), sums, mask & (columns < row_length(dst)))
+
+
+@triton.jit
+def _own_terms(terms: tl.tensor, share: tl.tensor, STEP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first and the end of this part's, where each has a `share` of so many steps."""
+    most = widened(share, terms) * STEP
+    first = tl.program_id(1) * most
+    return first, first + tl.minimum(terms - first, most)
+
+
+@triton.jit
+def sparse_matmul_kernel(
+    values_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    weights: Rows,
+    chosen: Rows,
+    table: Rows,
+    dst: Rows,
+    share: tl.tensor,
+    DTYPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Both factors of a padding slot are loaded as zeros, so that an infinite value cannot make a NaN."""
+    row, stripe = tile_of(chosen.total, ROWS)
+    columns, is_row = stripe_of(table, stripe, WIDTH), row < chosen.total
+    total = tl.zeros((ROWS, SLOTS, WIDTH), tl.float32)
+    done, end = _own_terms(chosen.length, share, SLOTS)
+    while done < end:
+        slot = done + tl.arange(0, SLOTS)[None, :, None]
+        index, is_real = load_indices(indices_ptr, chosen, row, slot, is_row & (slot < end), table.total)
+        factors = load_factors(table_ptr, table, index, columns, is_real, DTYPE)
+        total = fma(factors, load_factors(values_ptr, weights, row, slot, is_real, DTYPE), total)
+        done += SLOTS
+    row += widened(tl.program_id(1), dst.total) * chosen.total
+    store_sums(result_ptr, dst, row, columns, tl.sum(total, 1, keep_dims=True), is_row)
+
+
+@triton.jit
+def gather_linear_kernel(
+    input_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    src: Rows,
+    table: Rows,
+    chosen: Rows,
+    biases: Rows,
+    dst: Rows,
+    share: tl.tensor,
+    DTYPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Here a stripe is one of slots, and the loop goes over the columns."""
+    row, stripe = tile_of(chosen.total, ROWS)
+    slot, is_row = widened(stripe, chosen.length) * SLOTS + tl.arange(0, SLOTS)[None, :, None], row < chosen.total
+    index, is_real = load_indices(indices_ptr, chosen, row, slot, is_row & (slot < chosen.length), table.total)
+    total = tl.zeros((ROWS, SLOTS, WIDTH), tl.float32)
+    done, end = _own_terms(table.length, share, WIDTH)
+    while done < end:
+        columns = stripe_of(table, done // WIDTH, WIDTH)
+        factors = load_factors(table_ptr, table, index, columns, is_real, DTYPE)
+        total = fma(factors, load_factors(input_ptr, src, row, columns, is_row, DTYPE), total)
+        done += WIDTH
+    scores = tl.sum(total, 2, keep_dims=True)
+    if bias_ptr is not None:
+        scores += load_factors(bias_ptr, biases, tl.zeros_like(row), index, is_real & (tl.program_id(1) == 0), DTYPE)
+    row += widened(tl.program_id(1), dst.total) * chosen.total
+    store_sums(result_ptr, dst, row, slot, tl.where(is_real, scores, 0.0), is_row)
+
+
+@triton.jit
+def add_parts_kernel(
+    parts_ptr: tl.tensor, result_ptr: tl.tensor, numel: tl.tensor, parts: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total, done = tl.zeros((8, BLOCK), tl.float32), 0
+    while done < parts:
+        part = done + tl.arange(0, 8)[:, None]
+        total += tl.load(parts_ptr + part.to(tl.int64) * numel + place, (part < parts) & (place < numel), other=0.0)
+        done += 8
+    tl.store(result_ptr + place, convert(tl.sum(total, 0), result_ptr.dtype.element_ty), place < numel)

@@ -1,0 +1,161 @@
+"""The problem of `linear_topk`, its two algorithms, and the choice between them."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from triton_ops.core.device import WARP
+from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2, round_up
+from triton_ops.core.rows import VECTOR_BYTES, Rows, packed_rows
+from triton_ops.kernels.linear_topk import STEP
+from triton_ops.kernels.topk.order import Order
+from triton_ops.ops.topk.configs import Selection
+from triton_ops.tuning.space import Key, Space, why_malformed
+
+_MOST_SCRATCH = 2**27  # bytes, for the scores or the candidates of one band of rows
+_FEW_SCORES = 2**23  # bytes; below this, the launches cost more than the scores do
+_MOST_IN_BAND = 2**16
+_BLOCK = 128
+_FAST_SHARED_MEMORY = 200_000  # the GPUs with this much also load tiles in hardware, as `Chunks` needs to be fast
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The k best scores of `rows` rows of `width` against a table of `n`."""
+
+    dtype: torch.dtype
+    rows: int
+    width: int
+    n: int
+    k: int
+    order: Order
+    sorted: bool
+    packs_for_tiles: bool  # whether the table has the product's dtype, but not a layout that a descriptor can take
+    multiprocessors: int
+    shared_memory: int
+
+    def matrix(self, rows: int, length: int) -> Rows:
+        return packed_rows(rows, length, VECTOR_BYTES // self.dtype.itemsize)
+
+    def among(self, src: Rows, dst: Rows, is_final: bool) -> Selection:
+        """Every choice but the last keeps its winners in index order, so that the next one breaks ties by it."""
+        return Selection(self.dtype, src, dst, self.order, self.sorted and is_final, self.multiprocessors)
+
+
+@dataclass(frozen=True)
+class Slices:
+    """torch multiplies a `band` of rows with `blocks` times 128 rows of the table, and `topk` reads the scores."""
+
+    band: int
+    blocks: int
+
+    def width(self, problem: Scoring) -> int:
+        return min(self.blocks * _BLOCK, problem.n)
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """For a `band` of rows at a time, the best score of each `chunk`, from tiles of `rows` by `columns` scores."""
+
+    band: int
+    chunk: int
+    rows: int
+    columns: int
+    stages: int
+    warps: int
+
+    def stripes(self, problem: Scoring) -> int:
+        """Enough tiles that a row of maxima also ends on a 16-byte boundary."""
+        return round_up(problem.n, max(self.columns, 8 * self.chunk)) // self.columns
+
+    def shared_memory(self, problem: Scoring) -> int:
+        """The tiles in flight, and room to reorder the maxima."""
+        tiles = self.stages * (self.rows + self.columns) * STEP.value * problem.dtype.itemsize
+        return tiles + 4 * self.rows * self.columns // self.chunk + 2048
+
+
+Config = Slices | Chunks
+
+
+def choose_config(problem: Scoring) -> Config:
+    has_many_scores = problem.rows * problem.n * problem.dtype.itemsize > _FEW_SCORES
+    is_worth_a_copy = problem.rows >= 256 or not problem.packs_for_tiles
+    config = _chunks(problem, _balanced_chunk(problem))
+    pays = has_many_scores and is_worth_a_copy and 4 * problem.k * config.chunk <= problem.n
+    is_fast = problem.shared_memory >= _FAST_SHARED_MEMORY
+    return config if pays and is_fast and not _why_illegal(config, problem) else _slices(problem)
+
+
+def _balanced_chunk(problem: Scoring) -> int:
+    """It leaves about as many maxima as candidates."""
+    return clamp(floor_pow2(math.isqrt(2 * problem.n // problem.k)), 16, 256)
+
+
+def _chunks(problem: Scoring, chunk: int) -> Chunks:
+    per_row = (problem.n // chunk + problem.k * chunk) * problem.dtype.itemsize + 48 * problem.k
+    band = clamp(floor_pow2(_MOST_SCRATCH // per_row), 128, _MOST_IN_BAND)
+    rows = 64 if problem.rows <= 64 else 128
+    return Chunks(band, chunk, rows, columns=256, stages=3, warps=rows // 16)
+
+
+def _slices(problem: Scoring, nbytes: int = _MOST_SCRATCH) -> Slices:
+    """A band of 1024 rows keeps the product bound by arithmetic. Fewer are taken where their winners would not fit."""
+    itemsize = problem.dtype.itemsize
+    nbytes = clamp(problem.rows * problem.n * itemsize // 4, _FEW_SCORES, nbytes)
+    width = max(floor_pow2(nbytes // itemsize // min(problem.rows, 1024)), ceil_pow2(16 * problem.k), _BLOCK)
+    while width < problem.n and ceil_div(problem.n, width) * problem.k * (itemsize + 8) > width * itemsize // 2:
+        width *= 2
+    band = floor_pow2(nbytes // itemsize // min(width, problem.n))
+    return Slices(min(band, _MOST_IN_BAND), ceil_pow2(ceil_div(min(width, problem.n), _BLOCK)))
+
+
+def _why_illegal(config: Config, problem: Scoring) -> str | None:
+    if fault := why_malformed(config, exempt=("stages",)):
+        return fault
+    if isinstance(config, Slices):
+        return f"a slice must hold k = {problem.k} scores" if config.width(problem) < problem.k else None
+    if problem.dtype.itemsize != 2 or not problem.width or max(problem.n, problem.width) >= 2**30:
+        return "it takes 16-bit floats, and sizes from 1 to 2**30 - 1"
+    if problem.k * config.chunk >= problem.n:
+        return f"k = {problem.k} of its chunks leave out none of the n = {problem.n} rows"
+    # With fewer rows or warps, the first product would not use the same instruction as the second.
+    if not (16 <= config.chunk <= config.columns <= 256 and 64 <= config.rows <= 256 and config.warps >= 4):
+        return "it needs 16 <= chunk <= columns <= 256, from 64 to 256 rows, and at least 4 warps"
+    if config.rows * config.columns > 128 * WARP * config.warps:
+        return "it gives each thread more than its registers hold; it needs more warps or smaller tiles"
+    if config.shared_memory(problem) > problem.shared_memory:
+        return f"it needs {config.shared_memory(problem)} bytes of shared memory, and there are {problem.shared_memory}"
+    band = min(config.band, problem.rows)
+    if max(band * problem.k, ceil_div(band, config.rows) * config.stripes(problem)) >= 2**30:
+        return "its band has too many rows"
+    return None
+
+
+def _key_of(problem: Scoring) -> Key:
+    family = (problem.dtype.itemsize, problem.packs_for_tiles)
+    return Key(
+        family, (problem.rows, problem.width, problem.n, problem.k), (problem.dtype, problem.order, problem.sorted)
+    )
+
+
+def _may_borrow(config: Config, problem: Scoring) -> bool:
+    """Not where the candidates, or the slices' winners, would be much of all the scores."""
+    if isinstance(config, Chunks):
+        return 4 * problem.k * config.chunk <= problem.n
+    return config.width(problem) >= min(16 * problem.k, problem.n)
+
+
+def _candidates(problem: Scoring) -> Iterator[Config]:
+    """All keep to the heuristic's bound on scratch memory."""
+    yield from (_slices(problem, nbytes) for nbytes in (_MOST_SCRATCH, _MOST_SCRATCH // 4))
+    chunks = {clamp(_balanced_chunk(problem) * each // 2, 16, 256) for each in (1, 2, 4)}
+    tiles = ((64, 128, 4), (64, 256, 4), (128, 128, 4), (128, 128, 8), (128, 256, 8), (256, 128, 8))
+    for chunk, (rows, columns, warps), stages in itertools.product(sorted(chunks), tiles, (3, 4)):
+        if rows <= max(ceil_pow2(problem.rows), 64) and 2 * problem.k * chunk <= problem.n:
+            yield replace(_chunks(problem, chunk), rows=rows, columns=columns, stages=stages, warps=warps)
+
+
+SCORINGS = Space(1, (Slices, Chunks), (0.5, 1, 1, 1), _key_of, lambda *_: None, _why_illegal, _candidates, _may_borrow)

@@ -1,0 +1,116 @@
+"""The launches of the products that read chosen rows."""
+
+import math
+from typing import Any
+
+import torch
+
+from triton_ops.core.compilation import TRITON_DTYPES
+from triton_ops.core.device import Gpu
+from triton_ops.core.integers import ceil_div
+from triton_ops.core.plan import Buffer, Plan, Scratch, Step, launch
+from triton_ops.core.rows import VECTOR_BYTES, Rows, packed_rows
+from triton_ops.core.tensors import TensorSpec, buffer_of, contiguous
+from triton_ops.kernels.sparse_products import add_parts_kernel
+from triton_ops.kernels.table_gradient import (
+    PIECE,
+    long_pieces_kernel,
+    pieces_kernel,
+    table_gradient_kernel,
+    terms_kernel,
+)
+from triton_ops.ops.elementwise.embedded import copy_step
+from triton_ops.ops.products import in_order
+from triton_ops.ops.runs import counting_dtype, run_steps
+from triton_ops.ops.sparse_products.space import Gather, Gathering
+from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS
+
+_ONE_COLUMN = Gather(rows=32, slots=4, width=1, parts=1, warps=4)
+
+
+def gathering(op: str, read: TensorSpec, dtype: torch.dtype, height: int, slots: int, gpu: Gpu) -> Gathering:
+    """Each element of a strided row costs a 32-byte sector, so a copy pays once a quarter of the rows are read."""
+    rows = in_order(read, wide=True)
+    packs = rows.step > 1 and 4 * height * slots >= rows.total
+    read = contiguous(read.shape, dtype) if packs else read
+    return Gathering(op, read.dtype, in_order(read, wide=True), height, slots, gpu.multiprocessors, packs)
+
+
+def _reading(problem: Gathering, spec: TensorSpec, operand: int, scratch: Scratch) -> tuple[list[Step], Buffer]:
+    if not problem.packs:
+        return [], buffer_of(spec.dtype, operand, problem.read)
+    copy = scratch.take(problem.dtype, math.prod(spec.shape))
+    return [copy_step((Buffer(spec.dtype, operand), spec), (copy, contiguous(spec.shape, problem.dtype)))], copy
+
+
+def _tile(config: Gather) -> dict[str, int]:
+    return {"ROWS": config.rows, "SLOTS": config.slots, "WIDTH": config.width}
+
+
+def _matrix(height: int, width: int, dtype: torch.dtype, wide: bool = True) -> Rows:
+    return packed_rows(height, width, VECTOR_BYTES // dtype.itemsize if wide else 1)
+
+
+def plan_product(
+    kernel: Any, problem: Gathering, config: Gather, table: tuple[TensorSpec, int], result: Buffer, **arguments: Any
+) -> Plan:
+    """For `sparse_matmul` and `gather_linear`. `table` comes with its position among the operands."""
+    scratch, (stripes, steps) = Scratch(), problem.stripes_and_steps(config)
+    share = max(ceil_div(steps, config.parts), 1)
+    parts, has_slots = max(ceil_div(steps, share), 1), problem.op == "gather_linear"
+    width = problem.slots if has_slots else problem.read.length
+    packing, table_ptr = _reading(problem, *table, scratch)
+    target = scratch.take(torch.float32, parts * problem.height * width) if parts > 1 else result
+    dst = _matrix(parts * problem.height, width, target.dtype, wide=not has_slots)
+    arguments |= {"table_ptr": table_ptr, "table": problem.read, "dst": dst, "share": share}
+    arguments["result_ptr"] = target if parts > 1 else buffer_of(result.dtype, result.operand, dst)
+    grid, dtype = (ceil_div(problem.height, config.rows) * stripes, parts), TRITON_DTYPES[result.dtype]
+    launches = [launch(kernel, grid, config.warps, arguments | _tile(config), DTYPE=dtype)]
+    if parts > 1:
+        numel, block = problem.height * width, COPY_BLOCK // 4
+        adding = {"parts_ptr": target, "result_ptr": result, "numel": numel, "parts": parts, "BLOCK": block}
+        launches.append(launch(add_parts_kernel, ceil_div(numel, block), COPY_WARPS, adding))
+    return Plan(config, (*packing, *launches), scratch.nbytes)
+
+
+def plan_table_gradient(
+    problem: Gathering, config: Gather, operands: list[TensorSpec], dtype: torch.dtype, results: list[Any]
+) -> Plan:
+    """The operands are the values, the indices and the input. Each of the two `results` may be a bare dtype."""
+    (values, indices, input), (of_table, of_bias), scratch = operands, results, Scratch()
+    steps, runs = run_steps(Buffer(indices.dtype, 1), in_order(indices), problem.height, scratch)
+    common = runs._asdict() | {"DTYPE": TRITON_DTYPES[dtype], "src": problem.read}
+    common["sources_ptr"] = scratch.take(counting_dtype(problem.read.total), runs.slots)
+    common["scales_ptr"] = scratch.take(torch.float32, runs.slots)
+    given = {"values_ptr": Buffer(values.dtype, 0), "weights": in_order(values), "BLOCK": COPY_BLOCK}
+    steps.append(launch(terms_kernel, ceil_div(runs.slots, COPY_BLOCK), COPY_WARPS, common | given))
+    if isinstance(of_table, TensorSpec) and problem.read.length:
+        packing, input_ptr = _reading(problem, input, 2, scratch)
+        dst = _matrix(problem.height, problem.read.length, of_table.dtype)
+        given = {"input_ptr": input_ptr, "dst": dst, "result_ptr": buffer_of(of_table.dtype, 3, dst)}
+        # A later piece is seldom short, so it is worth more slots at once.
+        for_pieces = Gather(1, 16, min(config.width, 256), 1, warps=4)
+        steps += [*packing, *_summing(common | given, config, for_pieces, scratch)]
+    if isinstance(of_bias, TensorSpec):
+        given = {"input_ptr": None, "dst": packed_rows(problem.height, 1), "result_ptr": Buffer(of_bias.dtype, 4)}
+        steps += _summing(common | given, _ONE_COLUMN, Gather(2, PIECE.value, 1, 1, warps=4), scratch)
+    return Plan(config, tuple(steps), scratch.nbytes)
+
+
+def _summing(common: dict[str, Any], config: Gather, for_pieces: Gather, scratch: Scratch) -> list[Step]:
+    dst, windows = common["dst"], ceil_div(common["slots"], PIECE.value)
+    common = common | {"sums": _matrix(windows, dst.length, torch.float32), "sums_ptr": None, "long_sums_ptr": None}
+
+    def step(kernel: Any, height: int, tile: Gather) -> Step:
+        programs = ceil_div(height, tile.rows) * ceil_div(dst.length, tile.width)
+        return launch(kernel, programs, tile.warps, common | _tile(tile))
+
+    steps = []
+    for name, kernel, height in (
+        ("sums_ptr", pieces_kernel, windows),
+        ("long_sums_ptr", long_pieces_kernel, ceil_div(windows, PIECE.value)),
+    ):
+        if height > 1:
+            common[name] = scratch.take(torch.float32, height * dst.length)
+            steps.append(step(kernel, height, for_pieces))
+    return [*steps, step(table_gradient_kernel, dst.total, config)]
