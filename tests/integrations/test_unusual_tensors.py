@@ -17,11 +17,19 @@ BARE = {
     "moe_route": lambda x: triton_ops.moe_route(x, 3).weights,
     "moe_route-scores": lambda x: triton_ops.moe_route(x, 3, return_scores=True).scores,
     "topk_log_softmax": lambda x: triton_ops.topk_log_softmax(x, 3)[0],
+    "linear_topk": lambda x: triton_ops.linear_topk(x, x, 2).values,
+    "gather_linear": lambda x: triton_ops.gather_linear(x, x, thirds(x)),
+    "sparse_matmul": lambda x: triton_ops.sparse_matmul(x, thirds(x), x),
     "gather_log_softmax": lambda x: triton_ops.gather_log_softmax(
         x, torch.ones(2, 3, dtype=torch.int64, device=DEVICE)
     ),
 }
 each_bare_op = pytest.mark.parametrize("op", BARE.values(), ids=BARE)
+
+
+def thirds(x):
+    """Indices into two rows, and padding."""
+    return (torch.arange(x.shape[-1], device=x.device) % 3).expand(x.shape)
 
 
 def leaf():

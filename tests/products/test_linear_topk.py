@@ -172,3 +172,13 @@ def test_more_than_2_to_the_31_scores_take_little_memory():
     assert torch.cuda.max_memory_allocated() - before < 200e6
     expected = topk((input[-8:].float() @ weight.float().T).bfloat16(), 10)
     torch.testing.assert_close((values[-8:], indices[-8:]), tuple(expected), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", [CHUNKS, Slices(band=4, blocks=4096)], ids=["chunks", "slices"])
+def test_a_weight_of_more_than_2_to_the_31_elements(config):
+    weight = torch.zeros(2**21 + 3, 1024, dtype=torch.bfloat16, device=DEVICE)
+    weight[-3:, -1] = torch.tensor([1, 3, 2], device=DEVICE)
+    with pin_config("linear_topk", encode(config)):
+        values, indices = linear_topk(weight.new_ones(1, 1024), weight, 3)
+    assert (values.tolist(), indices.tolist()) == ([[3, 2, 1]], [[2**21 + 1, 2**21 + 2, 2**21]])

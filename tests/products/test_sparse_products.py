@@ -206,3 +206,4 @@ def test_a_table_of_more_than_2_to_the_31_elements():
     expected = with_gradients(dense_matmul, values.double(), indices - 2**21, table[-3:].double(), grad=grad)
     torch.testing.assert_close([*ours, of_table[-3:]], [each.bfloat16() for each in expected], rtol=0, atol=0)
     assert not of_table[:-3].any()
+    assert torch.equal(gather_linear(grad, table, indices), ours[1])

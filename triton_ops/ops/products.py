@@ -4,7 +4,6 @@ An op's option `autocast` is the dtype to which its factors are rounded as they 
 one dtype. Either way that is the product's `dtype`.
 """
 
-import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +15,7 @@ from torch import Tensor
 from triton_ops.core.checks import can_be_equal, check_dtype, check_has_rows
 from triton_ops.core.entry import call
 from triton_ops.core.op import Op, Operands, Options
-from triton_ops.core.rows import Rows
+from triton_ops.core.rows import VECTOR_BYTES, Rows, packed_rows
 from triton_ops.core.tensors import TensorSpec, contiguous, rows_of
 from triton_ops.tuning.notation import MAX_ELEMENTS, K, Word, switch
 from triton_ops.tuning.tunable import Tunable
@@ -42,8 +41,9 @@ def in_order(tensor: TensorSpec, wide: bool = False) -> Rows:
     return rows_of(tensor, like=contiguous(tensor.shape, tensor.dtype), wide=wide)
 
 
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False)
+def matrix_rows(total: int, length: int, dtype: torch.dtype) -> Rows:
+    """Of a contiguous matrix that starts on a 16-byte boundary."""
+    return packed_rows(total, length, VECTOR_BYTES // dtype.itemsize)
 
 
 def table_from(first: TensorSpec, n: int, float32_table: bool, transposed: bool = False) -> tuple[TensorSpec, Any]:

@@ -24,16 +24,12 @@ class Runs(NamedTuple):
     n: int
 
 
-def counting_dtype(most: int) -> torch.dtype:
-    return torch.int32 if most < 2**31 else torch.int64
-
-
 def run_steps(indices: Buffer, chosen: Rows, n: int, scratch: Scratch) -> tuple[list[Step], Runs]:
     """For indices into `n` rows."""
     slots = chosen.total * chosen.length
     if slots >= 2**31:
         raise RuntimeError(f"{slots} indices are too many to group by their row of the table: the limit is 2**31 - 1")
-    key_dtype = torch.int8 if n < 2**8 else torch.int16 if n < 2**16 else counting_dtype(n)
+    key_dtype = torch.int8 if n < 2**8 else torch.int16 if n < 2**16 else torch.int32 if n < 2**31 else torch.int64
     keys, ascending, order = (scratch.take(dtype, slots) for dtype in (key_dtype, key_dtype, torch.int64))
     runs, (programs, sizes) = Runs(ascending, order, scratch.take(torch.int32, n + 1), slots, n), places_grid(chosen)
     searches = {**runs._asdict(), "step": floor_pow2(slots), "BLOCK": _SEARCHES_A_PROGRAM}

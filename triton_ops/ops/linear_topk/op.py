@@ -18,7 +18,7 @@ from triton_ops.core.tensors import TensorSpec, contiguous
 from triton_ops.kernels.topk.order import Order
 from triton_ops.ops.linear_topk.planning import plan_linear_topk, suits_tiles
 from triton_ops.ops.linear_topk.space import SCORINGS, Config, Scoring, choose_config
-from triton_ops.ops.products import TABLE_WORDS, TRANSPOSED, autocast_dtype, table_from, without_autocast
+from triton_ops.ops.products import TABLE_WORDS, TRANSPOSED, autocast_dtype, table_from
 from triton_ops.ops.sparse_products.derivatives import Linear
 from triton_ops.ops.sparse_products.reference import gather_linear
 from triton_ops.ops.topk.op import SMALLEST, UNSORTED
@@ -82,7 +82,7 @@ class LinearTopk(Linear):
     def reference(self, *operands: Any) -> Sequence[Tensor]:
         input, weight, bias = self.as_float32([x if x is None else x.detach() for x in operands])
         bands = input.reshape(self.shown.shape).split(max(_SCORES_AT_ONCE // len(weight), 1))
-        with without_autocast(input.device):
+        with torch.autocast(input.device.type, enabled=False):
             parts = [topk(linear(x, weight, bias).to(self.dtype), self.k, -1, self.largest, self.sorted) for x in bands]
         return tuple(torch.cat(each).reshape(self.result.shape).clone() for each in zip(*parts, strict=True))
 

@@ -16,7 +16,7 @@ from triton_ops.kernels.linear_topk import STEP, chunk_scores_kernel, join_slice
 from triton_ops.kernels.topk.nested import renumber_kernel
 from triton_ops.ops.elementwise.embedded import copy_step
 from triton_ops.ops.linear_topk.space import Chunks, Config, Scoring, Slices
-from triton_ops.ops.products import in_order
+from triton_ops.ops.products import in_order, matrix_rows
 from triton_ops.ops.runs import run_steps
 from triton_ops.ops.topk.heuristic import choose_config
 from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS, TopkBuffers
@@ -129,7 +129,7 @@ def _by_slices(problem: Scoring, config: Slices, band: _Band, scratch: Scratch) 
         steps += _choosing(problem, _rows_of(part), places, buffers, scratch, is_final=slices == 1)
     if slices > 1:
         buffers = (winners, band.values, band.indices)
-        steps += _choosing(problem, problem.matrix(rows, count), dst, buffers, scratch, is_final=True)
+        steps += _choosing(problem, matrix_rows(rows, count, problem.dtype), dst, buffers, scratch, is_final=True)
         programs, sizes = places_grid(dst)
         joining = {"indices_ptr": band.indices, "columns_ptr": columns, "dst": dst, "winners": count, "width": width}
         steps.append(launch(join_slices_kernel, programs, COPY_WARPS, joining | sizes))
@@ -146,7 +146,7 @@ def _multiply(input: Tensor, weight: Tensor, bias: Tensor | None, scores: Tensor
 def _by_chunks(problem: Scoring, config: Chunks, band: _Band, scratch: Scratch) -> list[Step]:
     """See `kernels/linear_topk.py`."""
     rows, k, chunk, stripes = band.rows, problem.k, config.chunk, config.stripes(problem)
-    of_chunks, dst = problem.matrix(rows, stripes * config.columns // chunk), packed_rows(rows, k)
+    of_chunks, dst = matrix_rows(rows, stripes * config.columns // chunk, problem.dtype), packed_rows(rows, k)
     best, chosen = scratch.take(problem.dtype, rows * k), scratch.take(torch.int64, rows * k)
     common = {
         "bias_ptr": band.bias and band.bias.buffer,
@@ -176,7 +176,10 @@ def _by_chunks(problem: Scoring, config: Chunks, band: _Band, scratch: Scratch) 
         steps += _choosing(problem, of_chunks, dst, (maxima, best, chosen), scratch, is_final=False)
 
     grouping, runs = run_steps(chosen, dst, ceil_div(problem.n, chunk), scratch)
-    candidates, of_candidates = scratch.take(problem.dtype, rows * k * chunk), problem.matrix(rows, k * chunk)
+    candidates, of_candidates = (
+        scratch.take(problem.dtype, rows * k * chunk),
+        matrix_rows(rows, k * chunk, problem.dtype),
+    )
     common |= {"input_ptr": band.input.buffer, "src": _rows_of(band.input), **runs._asdict(), "k": k}
     common |= {"table_ptr": band.weight.buffer, "table": _rows_of(band.weight), "candidates_ptr": candidates}
     programs, block = runs.n + ceil_div(runs.slots, _RESCORED_ROWS), clamp(ceil_pow2(k), WARP, COPY_BLOCK)

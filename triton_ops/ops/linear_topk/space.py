@@ -9,7 +9,7 @@ import torch
 
 from triton_ops.core.device import WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2, round_up
-from triton_ops.core.rows import VECTOR_BYTES, Rows, packed_rows
+from triton_ops.core.rows import Rows
 from triton_ops.kernels.linear_topk import STEP
 from triton_ops.kernels.topk.order import Order
 from triton_ops.ops.topk.configs import Selection
@@ -36,9 +36,6 @@ class Scoring:
     packs_for_tiles: bool  # whether the table has the product's dtype, but not a layout that a descriptor can take
     multiprocessors: int
     shared_memory: int
-
-    def matrix(self, rows: int, length: int) -> Rows:
-        return packed_rows(rows, length, VECTOR_BYTES // self.dtype.itemsize)
 
     def among(self, src: Rows, dst: Rows, is_final: bool) -> Selection:
         """Every choice but the last keeps its winners in index order, so that the next one breaks ties by it."""

@@ -9,7 +9,7 @@ from triton_ops.core.compilation import TRITON_DTYPES
 from triton_ops.core.device import Gpu
 from triton_ops.core.integers import ceil_div
 from triton_ops.core.plan import Buffer, Plan, Scratch, Step, launch
-from triton_ops.core.rows import VECTOR_BYTES, Rows, packed_rows
+from triton_ops.core.rows import packed_rows
 from triton_ops.core.tensors import TensorSpec, buffer_of, contiguous
 from triton_ops.kernels.sparse_products import add_parts_kernel
 from triton_ops.kernels.table_gradient import (
@@ -20,8 +20,8 @@ from triton_ops.kernels.table_gradient import (
     terms_kernel,
 )
 from triton_ops.ops.elementwise.embedded import copy_step
-from triton_ops.ops.products import in_order
-from triton_ops.ops.runs import counting_dtype, run_steps
+from triton_ops.ops.products import in_order, matrix_rows
+from triton_ops.ops.runs import run_steps
 from triton_ops.ops.sparse_products.space import Gather, Gathering
 from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS
 
@@ -47,10 +47,6 @@ def _tile(config: Gather) -> dict[str, int]:
     return {"ROWS": config.rows, "SLOTS": config.slots, "WIDTH": config.width}
 
 
-def _matrix(height: int, width: int, dtype: torch.dtype, wide: bool = True) -> Rows:
-    return packed_rows(height, width, VECTOR_BYTES // dtype.itemsize if wide else 1)
-
-
 def plan_product(
     kernel: Any, problem: Gathering, config: Gather, table: tuple[TensorSpec, int], result: Buffer, **arguments: Any
 ) -> Plan:
@@ -61,7 +57,8 @@ def plan_product(
     width = problem.slots if has_slots else problem.read.length
     packing, table_ptr = _reading(problem, *table, scratch)
     target = scratch.take(torch.float32, parts * problem.height * width) if parts > 1 else result
-    dst = _matrix(parts * problem.height, width, target.dtype, wide=not has_slots)
+    height = parts * problem.height
+    dst = packed_rows(height, width) if has_slots else matrix_rows(height, width, target.dtype)
     arguments |= {"table_ptr": table_ptr, "table": problem.read, "dst": dst, "share": share}
     arguments["result_ptr"] = target if parts > 1 else buffer_of(result.dtype, result.operand, dst)
     grid, dtype = (ceil_div(problem.height, config.rows) * stripes, parts), TRITON_DTYPES[result.dtype]
@@ -80,13 +77,13 @@ def plan_table_gradient(
     (values, indices, input), (of_table, of_bias), scratch = operands, results, Scratch()
     steps, runs = run_steps(Buffer(indices.dtype, 1), in_order(indices), problem.height, scratch)
     common = runs._asdict() | {"DTYPE": TRITON_DTYPES[dtype], "src": problem.read}
-    common["sources_ptr"] = scratch.take(counting_dtype(problem.read.total), runs.slots)
+    common["sources_ptr"] = scratch.take(torch.int32, runs.slots)  # there are no more rows than slots
     common["scales_ptr"] = scratch.take(torch.float32, runs.slots)
     given = {"values_ptr": Buffer(values.dtype, 0), "weights": in_order(values), "BLOCK": COPY_BLOCK}
     steps.append(launch(terms_kernel, ceil_div(runs.slots, COPY_BLOCK), COPY_WARPS, common | given))
     if isinstance(of_table, TensorSpec) and problem.read.length:
         packing, input_ptr = _reading(problem, input, 2, scratch)
-        dst = _matrix(problem.height, problem.read.length, of_table.dtype)
+        dst = matrix_rows(problem.height, problem.read.length, of_table.dtype)
         given = {"input_ptr": input_ptr, "dst": dst, "result_ptr": buffer_of(of_table.dtype, 3, dst)}
         # A later piece is seldom short, so it is worth more slots at once.
         for_pieces = Gather(1, 16, min(config.width, 256), 1, warps=4)
@@ -99,7 +96,7 @@ def plan_table_gradient(
 
 def _summing(common: dict[str, Any], config: Gather, for_pieces: Gather, scratch: Scratch) -> list[Step]:
     dst, windows = common["dst"], ceil_div(common["slots"], PIECE.value)
-    common = common | {"sums": _matrix(windows, dst.length, torch.float32), "sums_ptr": None, "long_sums_ptr": None}
+    common = common | {"sums": matrix_rows(windows, dst.length, torch.float32), "sums_ptr": None, "long_sums_ptr": None}
 
     def step(kernel: Any, height: int, tile: Gather) -> Step:
         programs = ceil_div(height, tile.rows) * ceil_div(dst.length, tile.width)
