@@ -7,12 +7,13 @@ from torch.utils._pytree import tree_leaves
 
 
 def integers(*shape, dtype=torch.float32, most=3):
-    return torch.randint(-most, most + 1, shape, device=DEVICE).to(dtype)
+    """Drawn on the CPU, so that a test has the same data on every machine."""
+    return torch.randint(-most, most + 1, shape, dtype=torch.int8).to(DEVICE, dtype)
 
 
 def indices_into(n, *shape, dtype=torch.int64):
     """Some repeat, and some are padding at either end."""
-    return torch.randint(-1, n + 1, shape, device=DEVICE).to(dtype)
+    return torch.randint(-1, n + 1, shape).to(DEVICE, dtype)
 
 
 def _selectors(indices, n, like):

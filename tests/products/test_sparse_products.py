@@ -93,7 +93,7 @@ def test_the_last_row_of_a_table_that_fills_the_sorts_keys(n):
 
 
 @pytest.mark.parametrize(
-    "lengths", [(64, 65, 1, 128, 0, 129, 200), (3, 4096, 4097), (70, 8300)], ids=["pieces", "one long piece", "two"]
+    "lengths", [(64, 65, 1, 128, 0, 129, 200), (3, 4160, 4161), (70, 8300)], ids=["pieces", "a full branch", "three"]
 )
 def test_runs_that_end_on_and_beside_the_edges_of_pieces(lengths):
     indices = torch.arange(len(lengths) + 1).repeat_interleave(torch.tensor([*lengths, 4 + -sum(lengths) % 4]))

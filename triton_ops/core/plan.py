@@ -108,6 +108,7 @@ def launch(
     *,
     max_registers: int | None = None,
     stages: int | None = None,
+    overlaps: bool = False,
     **arguments: Any,
 ) -> Launch:
     """Arguments go by name. Those that are not given come from `common`, which may have more than the kernel takes."""
@@ -118,7 +119,8 @@ def launch(
     if unknown := arguments.keys() - kernel.arg_names:
         raise TypeError(f"{kernel.__name__} has no parameter {unknown.pop()}")
     known = {**(common or {}), **arguments}
-    return Launch(kernel, grid, warps, tuple([known[name] for name in kernel.arg_names]), max_registers, stages)
+    in_order = tuple([known[name] for name in kernel.arg_names])
+    return Launch(kernel, grid, warps, in_order, max_registers, stages, overlaps)
 
 
 @dataclass(frozen=True)

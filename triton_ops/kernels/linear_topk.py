@@ -104,7 +104,7 @@ def rescore_kernel(
     if chunk < n:
         first, count = run_of(starts_ptr, chunk, n)
     else:
-        chunk, first, count = later_piece(keys_ptr, starts_ptr, chunk - n, slots, n, ROWS)
+        chunk, first, _, count = later_piece(keys_ptr, starts_ptr, chunk - n, slots, n, ROWS)
     if count > 0:
         place = tl.arange(0, ROWS)[:, None]
         slot = tl.load(order_ptr + first + place, place < count, other=0).to(slots.dtype)
@@ -119,6 +119,33 @@ def rescore_kernel(
 
 
 @triton.jit
+def _load_winners(
+    indices_ptr: tl.tensor, dst: Rows, ROWS: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The last top-k's indices, which are about to be replaced, with their rows, their pointers and their mask."""
+    row, place = places_of(dst, ROWS, WIDTH)
+    row, mask = row.to(tl.int64), (row < dst.total) & (place < dst.length)
+    index_ptr = indices_ptr + row * dst.length + place
+    winner = tl.load(index_ptr, mask, other=0)
+    tl.debug_barrier()  # several threads may hold one element
+    return winner, row, index_ptr, mask
+
+
+@triton.jit
+def join_chunks_kernel(
+    indices_ptr: tl.tensor,
+    chunks_ptr: tl.tensor,
+    dst: Rows,
+    CHUNK: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Turns places among the scores of a row's k chunks into indices."""
+    winner, row, index_ptr, mask = _load_winners(indices_ptr, dst, ROWS, WIDTH)
+    tl.store(index_ptr, tl.load(chunks_ptr + row * dst.length + winner // CHUNK, mask) * CHUNK + winner % CHUNK, mask)
+
+
+@triton.jit
 def join_slices_kernel(
     indices_ptr: tl.tensor,
     columns_ptr: tl.tensor,
@@ -128,11 +155,6 @@ def join_slices_kernel(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Turns places among a row's `winners`, of which each slice of `width` scores gave k, into indices, in place."""
-    row, place = places_of(dst, ROWS, WIDTH)
-    row, mask = row.to(tl.int64), (row < dst.total) & (place < dst.length)
-    index_ptr = indices_ptr + row * dst.length + place
-    winner = tl.load(index_ptr, mask, other=0)
-    index = winner // dst.length * width + tl.load(columns_ptr + row * winners + winner, mask)
-    tl.debug_barrier()
-    tl.store(index_ptr, index, mask)
+    """Turns places among a row's `winners`, of which each slice of `width` scores gave k, into indices."""
+    winner, row, index_ptr, mask = _load_winners(indices_ptr, dst, ROWS, WIDTH)
+    tl.store(index_ptr, winner // dst.length * width + tl.load(columns_ptr + row * winners + winner, mask), mask)

@@ -16,13 +16,8 @@ import triton
 import triton.language as tl
 
 from triton_ops.core.rows import Rows
-from triton_ops.kernels.rows import at, places_of, start_of
-
-
-@triton.constexpr_function
-def _lowest_key(dtype: tl.dtype) -> int:
-    """torch sorts signed integers, a byte a pass. The narrow ones need their negative half."""
-    return -(1 << (dtype.primitive_bitwidth - 1)) if dtype.primitive_bitwidth < 32 else 0
+from triton_ops.kernels.overlap import await_previous_launch
+from triton_ops.kernels.rows import at, start_of
 
 
 @triton.jit
@@ -35,20 +30,8 @@ def load_indices(
 
 
 @triton.jit
-def run_keys_kernel(
-    indices_ptr: tl.tensor, keys_ptr: tl.tensor, chosen: Rows, n: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
-) -> None:
-    row, slot = places_of(chosen, ROWS, WIDTH)
-    mask = (row < chosen.total) & (slot < chosen.length)
-    index, is_real = load_indices(indices_ptr, chosen, row, slot, mask, n)
-    key = tl.where(is_real, index, n) + _lowest_key(keys_ptr.dtype.element_ty)
-    tl.store(keys_ptr + row.to(tl.int64) * chosen.length + slot, key, mask)
-
-
-@triton.jit
 def _index_at(keys_ptr: tl.tensor, position: tl.tensor, slots: tl.tensor, n: tl.tensor) -> tl.tensor:
-    key = tl.load(keys_ptr + position, position < slots).to(tl.int64)
-    return tl.where(position < slots, key - _lowest_key(keys_ptr.dtype.element_ty), n)
+    return tl.where(position < slots, tl.load(keys_ptr + position, position < slots), n).to(tl.int64)
 
 
 @triton.jit
@@ -56,6 +39,7 @@ def run_starts_kernel(
     keys_ptr: tl.tensor, starts_ptr: tl.tensor, slots: tl.tensor, n: tl.tensor, step: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """Where each run starts, and the padding too, by bisection. `step` is the highest bit of `slots`."""
+    await_previous_launch()
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     start = tl.zeros((BLOCK,), tl.int64)
     while step > 0:
@@ -74,11 +58,14 @@ def run_of(starts_ptr: tl.tensor, index: tl.tensor, n: tl.tensor) -> tuple[tl.te
 @triton.jit
 def later_piece(
     keys_ptr: tl.tensor, starts_ptr: tl.tensor, window: tl.tensor, slots: tl.tensor, n: tl.tensor, LENGTH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The index, the start and the length of the one that starts in `window`. The length is 0 if none does."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Of the one that starts in `window`: its index, its start, its number in its run, and the run's slots from it on.
+
+    Those are 0 if none starts there.
+    """
     edge = window.to(tl.int64) * LENGTH
     index = _index_at(keys_ptr, edge, slots, n)
     start, length = run_of(starts_ptr, index, n)
     first = edge + start % LENGTH
-    left = tl.where(first > start, start + length - first, 0)
-    return index, first.to(start.dtype), tl.minimum(tl.maximum(left, 0), LENGTH).to(start.dtype)
+    left = tl.where(first > start, tl.maximum(start + length - first, 0), 0).to(start.dtype)
+    return index, first.to(start.dtype), window - start // LENGTH, left

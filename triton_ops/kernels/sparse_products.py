@@ -10,7 +10,6 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.elementwise.conversion import convert
-from triton_ops.kernels.portable import fma
 from triton_ops.kernels.rows import at, load_rows, row_and_part, row_length, start_of, widened
 from triton_ops.kernels.runs import load_indices
 
@@ -39,9 +38,11 @@ def stripe_of(rows: Rows, stripe: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 def store_sums(
     result_ptr: tl.tensor, dst: Rows, row: tl.tensor, columns: tl.tensor, sums: tl.tensor, mask: tl.tensor
 ) -> None:
-    """The one rounding."""
+    """The one rounding. The stores are marked as a stream, so that they leave the L2 cache to the rows being read."""
     sums = convert(sums, result_ptr.dtype.element_ty)
-    tl.store(at(start_of(result_ptr, dst, row), dst, columns), sums, mask & (columns < row_length(dst)))
+    tl.store(
+        at(start_of(result_ptr, dst, row), dst, columns), sums, mask & (columns < row_length(dst)), cache_modifier=".cs"
+    )
 
 
 @triton.jit
@@ -71,16 +72,16 @@ def sparse_matmul_kernel(
     """Both factors of a padding slot are loaded as zeros, so that an infinite value cannot make a NaN."""
     row, stripe = tile_of(chosen.total, ROWS)
     columns, is_row = stripe_of(table, stripe, WIDTH), row < chosen.total
-    total = tl.zeros((ROWS, SLOTS, WIDTH), tl.float32)
+    total = tl.zeros((ROWS, 1, WIDTH), tl.float32)
     done, end = _own_terms(chosen.length, share, SLOTS)
     while done < end:
         slot = done + tl.arange(0, SLOTS)[None, :, None]
         index, is_real = load_indices(indices_ptr, chosen, row, slot, is_row & (slot < end), table.total)
         factors = load_factors(table_ptr, table, index, columns, is_real, DTYPE)
-        total = fma(factors, load_factors(values_ptr, weights, row, slot, is_real, DTYPE), total)
+        total += tl.sum(factors * load_factors(values_ptr, weights, row, slot, is_real, DTYPE), 1, keep_dims=True)
         done += SLOTS
     row += widened(tl.program_id(1), dst.total) * chosen.total
-    store_sums(result_ptr, dst, row, columns, tl.sum(total, 1, keep_dims=True), is_row)
+    store_sums(result_ptr, dst, row, columns, total, is_row)
 
 
 @triton.jit
@@ -101,16 +102,21 @@ def gather_linear_kernel(
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Here a stripe is one of slots, and the loop goes over the columns."""
+    """Here a stripe is one of slots, and the loop goes over the columns.
+
+    A thread keeps one sum for each vector that it loads. One for each element would leave room for half the programs.
+    """
+    VECTOR: tl.constexpr = min(table.align, WIDTH)
     row, stripe = tile_of(chosen.total, ROWS)
     slot, is_row = widened(stripe, chosen.length) * SLOTS + tl.arange(0, SLOTS)[None, :, None], row < chosen.total
     index, is_real = load_indices(indices_ptr, chosen, row, slot, is_row & (slot < chosen.length), table.total)
-    total = tl.zeros((ROWS, SLOTS, WIDTH), tl.float32)
+    total = tl.zeros((ROWS, SLOTS, WIDTH // VECTOR), tl.float32)
     done, end = _own_terms(table.length, share, WIDTH)
     while done < end:
         columns = stripe_of(table, done // WIDTH, WIDTH)
-        factors = load_factors(table_ptr, table, index, columns, is_real, DTYPE)
-        total = fma(factors, load_factors(input_ptr, src, row, columns, is_row, DTYPE), total)
+        terms = load_factors(table_ptr, table, index, columns, is_real, DTYPE)
+        terms *= load_factors(input_ptr, src, row, columns, is_row, DTYPE)
+        total += tl.sum(tl.reshape(terms, (ROWS, SLOTS, WIDTH // VECTOR, VECTOR)), 3)
         done += WIDTH
     scores = tl.sum(total, 2, keep_dims=True)
     if bias_ptr is not None:

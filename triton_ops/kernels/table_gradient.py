@@ -3,17 +3,17 @@
 Real indices are skewed, so a long run is added up as a tree. See `runs.py` for the pieces.
 
     pieces_kernel           sums each later piece of PIECE slots
-    long_pieces_kernel      sums each later piece of PIECE * PIECE slots, from those sums
-    table_gradient_kernel   adds a run's first PIECE slots, the other pieces of its first long piece, and the long ones
+    branches_kernel         adds up every PIECE of a run's later pieces, in the place of the first of them
+    table_gradient_kernel   adds a run's first PIECE slots and its branches
 
-Below 2**18 slots of one index, no program adds more than 3 * PIECE terms. The tiles are those of `sparse_products.py`.
+Up to 2**18 slots of one index, no program adds more than 2 * PIECE terms. The tiles are those of `sparse_products.py`.
 """
 
 import triton
 import triton.language as tl
 
 from triton_ops.core.rows import Rows
-from triton_ops.kernels.portable import fma
+from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import load_rows
 from triton_ops.kernels.runs import later_piece, run_of
 from triton_ops.kernels.sparse_products import load_factors, store_sums, stripe_of, tile_of
@@ -33,6 +33,7 @@ def terms_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Each sorted slot's row and value, which spares every stripe a division and a dependent load."""
+    await_previous_launch()
     position = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = position < slots
     slot = tl.load(order_ptr + position, mask, other=0)
@@ -52,30 +53,37 @@ def _add_slots(
     count: tl.tensor,
     columns: tl.tensor,
     DTYPE: tl.constexpr,
+    SLOTS: tl.constexpr,
 ) -> tl.tensor:
     """With no input it adds the values alone, which gives a bias's gradient."""
     done, longest = 0, tl.max(count)
     while done < longest:
-        slot = done + tl.arange(0, total.shape[1])[None, :, None]
-        scale = tl.load(scales_ptr + slot, slot < count, other=0.0)
-        if input_ptr is None:
-            total += scale
-        else:
+        slot = done + tl.arange(0, SLOTS)[None, :, None]
+        terms = tl.load(scales_ptr + slot, slot < count, other=0.0)
+        if input_ptr is not None:
             row = tl.load(sources_ptr + slot, slot < count, other=0)
-            total = fma(load_factors(input_ptr, src, row, columns, slot < count, DTYPE), scale, total)
-        done += total.shape[1]
+            terms = terms * load_factors(input_ptr, src, row, columns, slot < count, DTYPE)
+        total += tl.sum(terms, 1, keep_dims=True)
+        done += SLOTS
     return total
 
 
 @triton.jit
 def _add_sums(
-    total: tl.tensor, sums_ptr: tl.tensor, sums: Rows, first: tl.tensor, count: tl.tensor, columns: tl.tensor
+    total: tl.tensor,
+    sums_ptr: tl.tensor,
+    sums: Rows,
+    first: tl.tensor,
+    count: tl.tensor,
+    columns: tl.tensor,
+    STEP: tl.constexpr,
+    SLOTS: tl.constexpr,
 ) -> tl.tensor:
     done, longest = 0, tl.max(count)
     while done < longest:
-        number = done + tl.arange(0, total.shape[1])[None, :, None]
-        total += load_rows(sums_ptr, sums, first + number, columns, number < count)
-        done += total.shape[1]
+        number = done + tl.arange(0, SLOTS)[None, :, None]
+        total += tl.sum(load_rows(sums_ptr, sums, first + number * STEP, columns, number < count), 1, keep_dims=True)
+        done += SLOTS
     return total
 
 
@@ -96,19 +104,20 @@ def pieces_kernel(
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    await_previous_launch()
     window, stripe = tile_of(sums.total, ROWS)
-    columns, total = stripe_of(sums, stripe, WIDTH), tl.zeros((ROWS, SLOTS, WIDTH), tl.float32)
-    _, first, count = later_piece(keys_ptr, starts_ptr, window, slots, n, PIECE)
-    total = _add_slots(total, input_ptr, src, sources_ptr + first, scales_ptr + first, count, columns, DTYPE)
-    store_sums(sums_ptr, sums, window, columns, tl.sum(total, 1, keep_dims=True), count > 0)
+    columns, total = stripe_of(sums, stripe, WIDTH), tl.zeros((ROWS, 1, WIDTH), tl.float32)
+    _, first, _, left = later_piece(keys_ptr, starts_ptr, window, slots, n, PIECE)
+    count = tl.minimum(left, PIECE)
+    total = _add_slots(total, input_ptr, src, sources_ptr + first, scales_ptr + first, count, columns, DTYPE, SLOTS)
+    store_sums(sums_ptr, sums, window, columns, total, count > 0)
 
 
 @triton.jit
-def long_pieces_kernel(
+def branches_kernel(
     keys_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     sums_ptr: tl.tensor,
-    long_sums_ptr: tl.tensor,
     sums: Rows,
     slots: tl.tensor,
     n: tl.tensor,
@@ -116,11 +125,14 @@ def long_pieces_kernel(
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    window, stripe = tile_of(tl.cdiv(sums.total, PIECE), ROWS)
-    columns, total = stripe_of(sums, stripe, WIDTH), tl.zeros((ROWS, SLOTS, WIDTH), tl.float32)
-    _, first, count = later_piece(keys_ptr, starts_ptr, window, slots, n, PIECE * PIECE)
-    total = _add_sums(total, sums_ptr, sums, first // PIECE, tl.cdiv(count, PIECE), columns)
-    store_sums(long_sums_ptr, sums, window, columns, tl.sum(total, 1, keep_dims=True), count > 0)
+    await_previous_launch()
+    window, stripe = tile_of(sums.total, ROWS)
+    columns, total = stripe_of(sums, stripe, WIDTH), tl.zeros((ROWS, 1, WIDTH), tl.float32)
+    _, _, number, left = later_piece(keys_ptr, starts_ptr, window, slots, n, PIECE)
+    count = tl.where((number % PIECE == 1) & (left > PIECE), tl.minimum((left - 1) // PIECE + 1, PIECE), 0)
+    total = _add_sums(total, sums_ptr, sums, window, count, columns, 1, SLOTS)
+    tl.debug_barrier()  # several threads may hold one element
+    store_sums(sums_ptr, sums, window, columns, total, count > 0)
 
 
 @triton.jit
@@ -130,7 +142,6 @@ def table_gradient_kernel(
     sources_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     sums_ptr: tl.tensor,
-    long_sums_ptr: tl.tensor,
     result_ptr: tl.tensor,
     src: Rows,
     sums: Rows,
@@ -140,15 +151,14 @@ def table_gradient_kernel(
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """The buffers of sums are None where there are too few slots for a second piece."""
+    """`sums_ptr` is None where there are too few slots for a second piece."""
+    await_previous_launch()
     index, stripe = tile_of(dst.total, ROWS)
-    columns, total = stripe_of(dst, stripe, WIDTH), tl.zeros((ROWS, SLOTS, WIDTH), tl.float32)
+    columns, total = stripe_of(dst, stripe, WIDTH), tl.zeros((ROWS, 1, WIDTH), tl.float32)
     start, length = run_of(starts_ptr, index, dst.total)
     count = tl.minimum(length, PIECE)
-    total = _add_slots(total, input_ptr, src, sources_ptr + start, scales_ptr + start, count, columns, DTYPE)
+    total = _add_slots(total, input_ptr, src, sources_ptr + start, scales_ptr + start, count, columns, DTYPE, SLOTS)
     if sums_ptr is not None:
-        pieces = (tl.maximum(length, 1) - 1) // PIECE  # after the first
-        total = _add_sums(total, sums_ptr, sums, start // PIECE + 1, tl.minimum(pieces, PIECE - 1), columns)
-        if long_sums_ptr is not None:
-            total = _add_sums(total, long_sums_ptr, sums, start // (PIECE * PIECE) + 1, pieces // PIECE, columns)
-    store_sums(result_ptr, dst, index, columns, tl.sum(total, 1, keep_dims=True), index < dst.total)
+        branches = tl.cdiv((tl.maximum(length, 1) - 1) // PIECE, PIECE)
+        total = _add_sums(total, sums_ptr, sums, start // PIECE + 1, branches, columns, PIECE, SLOTS)
+    store_sums(result_ptr, dst, index, columns, total, index < dst.total)

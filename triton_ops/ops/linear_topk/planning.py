@@ -6,20 +6,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_ops.core.device import WARP
-from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, round_up
+from triton_ops.core.integers import ceil_div, round_up
 from triton_ops.core.plan import Buffer, Plan, Scratch, Step, TorchCall, View, launch
 from triton_ops.core.rows import VECTOR_BYTES, Rows, make_rows, packed_rows, places_grid
 from triton_ops.core.strides import row_major
 from triton_ops.core.tensors import TensorSpec
-from triton_ops.kernels.linear_topk import STEP, chunk_scores_kernel, join_slices_kernel, rescore_kernel
-from triton_ops.kernels.topk.nested import renumber_kernel
+from triton_ops.kernels.linear_topk import (
+    STEP,
+    chunk_scores_kernel,
+    join_chunks_kernel,
+    join_slices_kernel,
+    rescore_kernel,
+)
 from triton_ops.ops.elementwise.embedded import copy_step
 from triton_ops.ops.linear_topk.space import Chunks, Config, Scoring, Slices
 from triton_ops.ops.products import in_order, matrix_rows
 from triton_ops.ops.runs import run_steps
 from triton_ops.ops.topk.heuristic import choose_config
-from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS, TopkBuffers
+from triton_ops.ops.topk.operands import COPY_WARPS, TopkBuffers
 from triton_ops.ops.topk.planning import topk_steps
 
 _RESCORED_ROWS = 64  # the fewest for which Triton uses the first product's instruction
@@ -182,14 +186,20 @@ def _by_chunks(problem: Scoring, config: Chunks, band: _Band, scratch: Scratch) 
     )
     common |= {"input_ptr": band.input.buffer, "src": _rows_of(band.input), **runs._asdict(), "k": k}
     common |= {"table_ptr": band.weight.buffer, "table": _rows_of(band.weight), "candidates_ptr": candidates}
-    programs, block = runs.n + ceil_div(runs.slots, _RESCORED_ROWS), clamp(ceil_pow2(k), WARP, COPY_BLOCK)
+    programs, (joining, sizes) = runs.n + ceil_div(runs.slots, _RESCORED_ROWS), places_grid(dst)
     stages = min(config.stages, ceil_div(problem.width, STEP.value), 3)  # so it fits wherever the first product does
-    renumbering = {"input_ptr": candidates, "chunks_ptr": chosen, "indices_ptr": band.indices, "src": of_candidates}
-    renumbering |= {"dst": dst, "CHUNK": chunk, "BLOCK": block}
     return [
         *steps,
         *grouping,
         launch(rescore_kernel, programs, 4, common, stages=stages, ROWS=_RESCORED_ROWS),
         *_choosing(problem, of_candidates, dst, (candidates, band.values, band.indices), scratch, is_final=True),
-        launch(renumber_kernel, rows * ceil_div(k, block), ceil_div(block, 4 * WARP), renumbering),
+        launch(
+            join_chunks_kernel,
+            joining,
+            COPY_WARPS,
+            common | sizes,
+            indices_ptr=band.indices,
+            chunks_ptr=chosen,
+            dst=dst,
+        ),
     ]

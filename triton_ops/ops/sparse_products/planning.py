@@ -1,6 +1,7 @@
 """The launches of the products that read chosen rows."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from triton_ops.core.tensors import TensorSpec, buffer_of, contiguous
 from triton_ops.kernels.sparse_products import add_parts_kernel
 from triton_ops.kernels.table_gradient import (
     PIECE,
-    long_pieces_kernel,
+    branches_kernel,
     pieces_kernel,
     table_gradient_kernel,
     terms_kernel,
@@ -25,7 +26,7 @@ from triton_ops.ops.runs import run_steps
 from triton_ops.ops.sparse_products.space import Gather, Gathering
 from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS
 
-_ONE_COLUMN = Gather(rows=32, slots=4, width=1, parts=1, warps=4)
+_ONE_COLUMN = Gather(rows=128, slots=8, width=1, parts=1, warps=4)
 
 
 def gathering(op: str, read: TensorSpec, dtype: torch.dtype, height: int, slots: int, gpu: Gpu) -> Gathering:
@@ -62,7 +63,8 @@ def plan_product(
     arguments |= {"table_ptr": table_ptr, "table": problem.read, "dst": dst, "share": share}
     arguments["result_ptr"] = target if parts > 1 else buffer_of(result.dtype, result.operand, dst)
     grid, dtype = (ceil_div(problem.height, config.rows) * stripes, parts), TRITON_DTYPES[result.dtype]
-    launches = [launch(kernel, grid, config.warps, arguments | _tile(config), DTYPE=dtype)]
+    registers = None if has_slots else problem.registers(config)
+    launches = [launch(kernel, grid, config.warps, arguments | _tile(config), max_registers=registers, DTYPE=dtype)]
     if parts > 1:
         numel, block = problem.height * width, COPY_BLOCK // 4
         adding = {"parts_ptr": target, "result_ptr": result, "numel": numel, "parts": parts, "BLOCK": block}
@@ -80,34 +82,28 @@ def plan_table_gradient(
     common["sources_ptr"] = scratch.take(torch.int32, runs.slots)  # there are no more rows than slots
     common["scales_ptr"] = scratch.take(torch.float32, runs.slots)
     given = {"values_ptr": Buffer(values.dtype, 0), "weights": in_order(values), "BLOCK": COPY_BLOCK}
-    steps.append(launch(terms_kernel, ceil_div(runs.slots, COPY_BLOCK), COPY_WARPS, common | given))
+    steps.append(launch(terms_kernel, ceil_div(runs.slots, COPY_BLOCK), COPY_WARPS, common | given, overlaps=True))
     if isinstance(of_table, TensorSpec) and problem.read.length:
         packing, input_ptr = _reading(problem, input, 2, scratch)
         dst = matrix_rows(problem.height, problem.read.length, of_table.dtype)
         given = {"input_ptr": input_ptr, "dst": dst, "result_ptr": buffer_of(of_table.dtype, 3, dst)}
-        # A later piece is seldom short, so it is worth more slots at once.
-        for_pieces = Gather(1, 16, min(config.width, 256), 1, warps=4)
+        # A later piece is seldom short, and many windows have none: more slots at once, and few programs.
+        for_pieces = replace(problem, height=runs.slots, slots=PIECE.value).tile(8, 2048, warps=4)
         steps += [*packing, *_summing(common | given, config, for_pieces, scratch)]
     if isinstance(of_bias, TensorSpec):
         given = {"input_ptr": None, "dst": packed_rows(problem.height, 1), "result_ptr": Buffer(of_bias.dtype, 4)}
-        steps += _summing(common | given, _ONE_COLUMN, Gather(2, PIECE.value, 1, 1, warps=4), scratch)
+        steps += _summing(common | given, _ONE_COLUMN, replace(_ONE_COLUMN, slots=16), scratch)
     return Plan(config, tuple(steps), scratch.nbytes)
 
 
 def _summing(common: dict[str, Any], config: Gather, for_pieces: Gather, scratch: Scratch) -> list[Step]:
     dst, windows = common["dst"], ceil_div(common["slots"], PIECE.value)
-    common = common | {"sums": matrix_rows(windows, dst.length, torch.float32), "sums_ptr": None, "long_sums_ptr": None}
+    sums_ptr = scratch.take(torch.float32, windows * dst.length) if windows > 1 else None
+    common = common | {"sums": matrix_rows(windows, dst.length, torch.float32), "sums_ptr": sums_ptr}
 
     def step(kernel: Any, height: int, tile: Gather) -> Step:
         programs = ceil_div(height, tile.rows) * ceil_div(dst.length, tile.width)
-        return launch(kernel, programs, tile.warps, common | _tile(tile))
+        return launch(kernel, programs, tile.warps, common | _tile(tile), overlaps=True)
 
-    steps = []
-    for name, kernel, height in (
-        ("sums_ptr", pieces_kernel, windows),
-        ("long_sums_ptr", long_pieces_kernel, ceil_div(windows, PIECE.value)),
-    ):
-        if height > 1:
-            common[name] = scratch.take(torch.float32, height * dst.length)
-            steps.append(step(kernel, height, for_pieces))
-    return [*steps, step(table_gradient_kernel, dst.total, config)]
+    tree = [step(kernel, windows, for_pieces) for kernel in (pieces_kernel, branches_kernel)[: windows - 1]]
+    return [*tree, step(table_gradient_kernel, dst.total, config)]

@@ -8,10 +8,12 @@ import torch
 
 from triton_ops.core.device import WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2
-from triton_ops.core.rows import Rows
+from triton_ops.core.rows import VECTOR_BYTES, Rows
 from triton_ops.tuning.space import Key, Space, why_malformed, why_overloaded
 
 _MOST_PARTS = 1024
+_CACHED_BYTES = 2**24  # a stripe of the table that stays in the L2 cache
+_FEW_PARTIAL_SUMS = 2**24
 
 
 @dataclass(frozen=True)
@@ -37,27 +39,41 @@ class Gathering:
     multiprocessors: int
     packs: bool  # whether the rows are first copied to contiguous ones
 
-    def tile(self, slots: int, width: int, warps: int, per_thread: int = 32) -> Gather:
-        """No larger than the problem, and with as many rows as then fit."""
-        slots, width = min(slots, ceil_pow2(self.slots)), min(width, ceil_pow2(self.read.length))
-        rows = clamp(warps * WARP * per_thread // (slots * width), 1, ceil_pow2(self.height))
-        return Gather(rows, slots, width, parts=1, warps=warps)
+    def tile(self, slots: int, row_bytes: int, warps: int) -> Gather:
+        """No larger than the problem. Threads lie along the rows and the columns, so none needs another's slots."""
+        vector = VECTOR_BYTES // self.dtype.itemsize
+        width = min(row_bytes // self.dtype.itemsize, ceil_pow2(self.read.length))
+        per_warp = WARP * min(vector, width)
+        rows = clamp(warps * per_warp // width, 1, ceil_pow2(self.height))
+        return Gather(rows, min(slots, ceil_pow2(self.slots)), width, 1, clamp(rows * width // per_warp, 1, warps))
 
     def stripes_and_steps(self, config: Gather) -> tuple[int, int]:
         """The programs that a row of the result takes, and the steps of each one's loop."""
         of_slots, of_columns = ceil_div(self.slots, config.slots), ceil_div(self.read.length, config.width)
         return (of_slots, of_columns) if self.op == "gather_linear" else (of_columns, of_slots)
 
+    def registers(self, config: Gather) -> int | None:
+        """Left to itself, the assembler saves registers by waiting for one load before it starts the next."""
+        loaded = config.rows * config.slots * config.width * self.dtype.itemsize // (WARP * config.warps)
+        return 64 if self.read.is_aligned and 4 * VECTOR_BYTES <= loaded <= 8 * VECTOR_BYTES else None
+
+    def most_parts(self) -> int:
+        """Many partial sums of `gather_linear` may take as much memory as its input, and no more."""
+        sums = max(_FEW_PARTIAL_SUMS, self.height * self.read.length // 2)
+        return clamp(sums // (self.height * self.slots), 1, _MOST_PARTS)
+
     def choose_config(self) -> Gather:
-        if self.op == "table_gradient":
-            # Most runs are short. With all threads along the columns, none needs another's sum.
-            width = 1024 if self.read.length % 1024 == 0 else 256
-            return self.tile(4, width, warps=width // 256)
-        # Were `gather_linear`'s slots spread over warps, these would share the input through a barrier at every step.
-        config = self.tile(4, 256, warps=1) if self.op == "gather_linear" else self.tile(8, 256, warps=2)
+        if self.op == "table_gradient":  # most runs are short
+            return self.tile(2, 512 * self.dtype.itemsize, warps=1 if self.read.length > 256 else 4)
+        config = self.tile(8, 128, warps=1) if self.op == "gather_linear" else self.tile(8, 256, warps=4)
         stripes, steps = self.stripes_and_steps(config)
-        spare = 8 * self.multiprocessors // (ceil_div(self.height, config.rows) * stripes)
-        return replace(config, parts=floor_pow2(min(spare, steps // 8, _MOST_PARTS)))
+        spare = 32 * self.multiprocessors // (ceil_div(self.height, config.rows) * stripes * config.warps)
+        parts = min(spare, steps // 8, _MOST_PARTS)
+        if self.op == "gather_linear" and 2 * self.height * self.slots >= self.read.total:
+            # Rows of the table are read several times, so a part of its columns should stay in the cache.
+            table_bytes = self.read.total * self.read.length * self.dtype.itemsize
+            parts = max(parts, min(ceil_pow2(ceil_div(table_bytes, _CACHED_BYTES)), self.most_parts(), steps, 32))
+        return replace(config, parts=floor_pow2(parts))
 
 
 def _key_of(problem: Gathering) -> Key:
@@ -68,24 +84,31 @@ def _key_of(problem: Gathering) -> Key:
 def _why_illegal(config: Gather, problem: Gathering) -> str | None:
     if config.parts > _MOST_PARTS:
         return f"parts is above {_MOST_PARTS}"
-    # A thread holds a float32 sum beside each element that it loads.
-    elements = 2 * config.rows * config.slots * config.width
+    elements = config.rows * config.slots * config.width
     return why_malformed(config) or why_overloaded(elements, config.warps, torch.float32)
 
 
 def _may_borrow(config: Gather, problem: Gathering) -> bool:
-    """Not where most of a tile would be empty."""
-    return config.width <= ceil_pow2(problem.read.length) and config.slots <= ceil_pow2(problem.slots)
+    """Not where most of a tile would be empty, or where the rows differ so much that the parts no longer suit."""
+    fits = config.width <= ceil_pow2(problem.read.length) and config.slots <= ceil_pow2(problem.slots)
+    parts = problem.choose_config().parts
+    return (
+        fits
+        and config.rows <= ceil_pow2(problem.height)
+        and parts // 2 <= config.parts <= min(2 * parts, max(problem.most_parts(), parts))
+    )
 
 
 def _candidates(problem: Gathering) -> Iterator[Gather]:
     parts = problem.choose_config().parts
-    for slots, width, warps in itertools.product((2, 4, 8, 16), (64, 128, 256, 512, 1024), (1, 2, 4)):
-        if 16 <= slots * width // (WARP * warps) <= 64:
-            yield replace(problem.tile(slots, width, warps, per_thread=16), parts=parts)
-    if problem.op == "gather_linear":  # a part of the columns may fit in the L2 cache
-        for (slots, width), more in itertools.product(((4, 256), (8, 128), (16, 64)), (4, 16)):
-            yield replace(problem.tile(slots, width, warps=1), parts=more)
+    if problem.op == "table_gradient":
+        tiles = itertools.product((1, 2, 4), [each * problem.dtype.itemsize for each in (256, 512, 1024)], (1, 2, 4))
+    else:
+        tiles = itertools.product((4, 8, 16), (128, 256, 512), (1, 4))
+    choices = {parts // 2 or 1, parts, 2 * parts} if parts > 1 else {parts}
+    for tile, each in itertools.product(tiles, sorted(choices)):
+        if each <= max(problem.most_parts(), parts):
+            yield replace(problem.tile(*tile), parts=each)
 
 
 GATHERS = Space(1, (Gather,), (0.5, 0.5, 0.5, 1), _key_of, lambda *_: None, _why_illegal, _candidates, _may_borrow)
