@@ -182,3 +182,14 @@ def test_a_weight_of_more_than_2_to_the_31_elements(config):
     with pin_config("linear_topk", encode(config)):
         values, indices = linear_topk(weight.new_ones(1, 1024), weight, 3)
     assert (values.tolist(), indices.tolist()) == ([[3, 2, 1]], [[2**21 + 1, 2**21 + 2, 2**21]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", [Chunks(2**22, 16, 128, 128, 3, 4), None], ids=["chunks", "heuristic"])
+def test_an_input_of_more_than_2_to_the_31_elements(config):
+    input, weight = torch.zeros(2**21 + 3, 1024, dtype=torch.bfloat16, device=DEVICE), halves(100, 1024)
+    input[-3:] = halves(3, 1024)
+    with pin_config("linear_topk", encode(config)):
+        values, indices = linear_topk(input, weight, 2)
+    expected = topk((input[-4:].float() @ weight.float().T).bfloat16(), 2)
+    torch.testing.assert_close((values[-4:], indices[-4:]), tuple(expected), rtol=0, atol=0)

@@ -44,7 +44,7 @@ def check_both(leading, n, d, k, dtype=torch.float32, indices=None, layouts=(LAY
 @given(
     st.sampled_from([(), (1,), (5,), (2, 3), (2, 1, 2)]),
     st.sampled_from([1, 7, 40]),
-    st.sampled_from([1, 8, 13, 24]),
+    st.sampled_from([1, 6, 8, 13, 20]),
     st.sampled_from([1, 3, 8, 11]),
     st.sampled_from(DTYPES),
     st.tuples(*[st.sampled_from(list(LAYOUTS))] * 3),
@@ -207,3 +207,16 @@ def test_a_table_of_more_than_2_to_the_31_elements():
     torch.testing.assert_close([*ours, of_table[-3:]], [each.bfloat16() for each in expected], rtol=0, atol=0)
     assert not of_table[:-3].any()
     assert torch.equal(gather_linear(grad, table, indices), ours[1])
+
+
+@pytest.mark.gpu
+def test_an_input_and_a_result_of_more_than_2_to_the_31_elements():
+    values, indices = torch.zeros(2**21 + 3, 1, dtype=torch.bfloat16, device=DEVICE), indices_into(5, 2**21 + 3, 1)
+    values[-3:, 0], indices[-3:, 0] = integers(3).abs() + 1, torch.tensor([4, 0, 4], device=DEVICE)
+    table, grad = integers(5, 1024, dtype=torch.bfloat16), values.new_zeros(len(values), 1024)
+    grad[-3:] = integers(3, 1024)
+    result, of_values, of_table = with_gradients(sparse_matmul, values, indices, table, grad=grad)
+    expected = with_gradients(dense_matmul, values[-3:].double(), indices[-3:], table.double(), grad=grad[-3:])
+    actual = [result[-3:], of_values[-3:], of_table]
+    torch.testing.assert_close(actual, [each.bfloat16() for each in expected], rtol=0, atol=0)
+    assert not result[:-3].any()

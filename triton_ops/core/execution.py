@@ -11,6 +11,7 @@ which nothing is left to loop over or to decide:
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
@@ -77,7 +78,7 @@ def _written_out(
         if isinstance(value, Buffer):
             return f"operands[{value.operand}].data_ptr()" + (f" + {text_of(value.offset)}" if value.offset else "")
         if isinstance(value, View):
-            return f"{text_of(functools.partial(_in_python, value))}(operands)"
+            return f"{text_of(_descriptors(value))}({text_of(value.buffer)})"
         if isinstance(value, Number):
             return f"{text_of(value.encode)}(operands[{value.operand}])"
         if isinstance(value, Group):
@@ -100,6 +101,23 @@ def _written_out(
     parts = {"results": "".join(fresh), "scratch": scratch, "steps": "\n    ".join(lines)}
     exec(_compiled(_TEMPLATE.format(has_hooks=compat.HAS_LAUNCH_HOOKS, **parts)), names)
     return names.pop("run")
+
+
+@dataclass(frozen=True)
+class _Address:
+    """All that a descriptor asks of its tensor. It keeps no memory alive."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def _descriptors(view: View) -> Callable[[int], TensorDescriptor]:
+    """By address. Making one costs as much as several launches, and torch's allocator hands out few addresses."""
+    layout = [list(each or ()) for each in (view.shape, view.strides, view.tile)]
+    return functools.lru_cache(16)(lambda address: TensorDescriptor(_Address(address, view.buffer.dtype), *layout))
 
 
 @functools.lru_cache(maxsize=1024)

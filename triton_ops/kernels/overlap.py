@@ -5,18 +5,16 @@ import triton.language as tl
 
 from triton_ops.kernels.target import is_hopper_or_later
 
-_LAST_WAVE = tl.constexpr(1024)
-
 
 @triton.jit
-def await_previous_launch() -> None:
+def await_previous_launch(LETS_NEXT_START: tl.constexpr = True) -> None:
     """A launch that `overlaps` must call this before it touches what an earlier one writes.
 
     It also lets the next launch start early, which hides about 0.6 µs between the two. Nothing spins: the hardware
-    starts that launch only when each program of this one has said so, or has ended. Only the last programs say so,
-    because an H100 takes about 2 ns for each, one after another.
+    starts that launch only when all programs of this one have started. A launch of very many short programs should
+    not let it, because that takes an H100 about 2 ns for each program, one after another.
     """
     if is_hopper_or_later():
-        if tl.num_programs(0) - tl.program_id(0) <= _LAST_WAVE:
+        if LETS_NEXT_START:
             tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()

@@ -104,7 +104,7 @@ def pieces_kernel(
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    await_previous_launch()
+    await_previous_launch(LETS_NEXT_START=False)
     window, stripe = tile_of(sums.total, ROWS)
     columns, total = stripe_of(sums, stripe, WIDTH), tl.zeros((ROWS, 1, WIDTH), tl.float32)
     _, first, _, left = later_piece(keys_ptr, starts_ptr, window, slots, n, PIECE)
@@ -125,7 +125,7 @@ def branches_kernel(
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    await_previous_launch()
+    await_previous_launch(LETS_NEXT_START=False)
     window, stripe = tile_of(sums.total, ROWS)
     columns, total = stripe_of(sums, stripe, WIDTH), tl.zeros((ROWS, 1, WIDTH), tl.float32)
     _, _, number, left = later_piece(keys_ptr, starts_ptr, window, slots, n, PIECE)
@@ -152,7 +152,7 @@ def table_gradient_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     """`sums_ptr` is None where there are too few slots for a second piece."""
-    await_previous_launch()
+    await_previous_launch(LETS_NEXT_START=False)
     index, stripe = tile_of(dst.total, ROWS)
     columns, total = stripe_of(dst, stripe, WIDTH), tl.zeros((ROWS, 1, WIDTH), tl.float32)
     start, length = run_of(starts_ptr, index, dst.total)

@@ -15,7 +15,8 @@ from torch import Tensor
 from triton_ops.core.checks import can_be_equal, check_dtype, check_has_rows
 from triton_ops.core.entry import call
 from triton_ops.core.op import Op, Operands, Options
-from triton_ops.core.rows import VECTOR_BYTES, Rows, packed_rows
+from triton_ops.core.rows import VECTOR_BYTES, Rows, packed_rows, rows_along
+from triton_ops.core.strides import row_major
 from triton_ops.core.tensors import TensorSpec, contiguous, rows_of
 from triton_ops.tuning.notation import MAX_ELEMENTS, K, Word, switch
 from triton_ops.tuning.tunable import Tunable
@@ -36,9 +37,17 @@ def autocast_dtype(first: object) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
-def in_order(tensor: TensorSpec, wide: bool = False) -> Rows:
+def in_order(tensor: TensorSpec, vector: int = 1) -> Rows:
     """Its rows, numbered as they would be if it were contiguous."""
-    return rows_of(tensor, like=contiguous(tensor.shape, tensor.dtype), wide=wide)
+    return rows_along(tensor.shape, tensor.strides, len(tensor.shape) - 1, row_major(tensor.shape), vector)
+
+
+def in_vectors(tensor: TensorSpec) -> Rows:
+    """As `in_order`, with the widest accesses that its width and its strides allow."""
+    vector = 1 if tensor.offset else VECTOR_BYTES // tensor.dtype.itemsize
+    while vector > 1 and not in_order(tensor, vector).is_aligned:
+        vector //= 2
+    return in_order(tensor, vector)
 
 
 def matrix_rows(total: int, length: int, dtype: torch.dtype) -> Rows:

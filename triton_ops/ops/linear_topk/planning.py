@@ -20,7 +20,7 @@ from triton_ops.kernels.linear_topk import (
 )
 from triton_ops.ops.elementwise.embedded import copy_step
 from triton_ops.ops.linear_topk.space import Chunks, Config, Scoring, Slices
-from triton_ops.ops.products import in_order, matrix_rows
+from triton_ops.ops.products import in_order, in_vectors, matrix_rows
 from triton_ops.ops.runs import run_steps
 from triton_ops.ops.topk.heuristic import choose_config
 from triton_ops.ops.topk.operands import COPY_WARPS, TopkBuffers
@@ -62,11 +62,11 @@ def plan_linear_topk(
         )
     scratch, steps = Scratch(), list[Step]()
 
-    def matrix(tensor: TensorSpec, operand: int, is_usable: bool) -> View:
+    def matrix(tensor: TensorSpec, operand: int, is_usable: bool, may_round_later: bool = False) -> View:
         """In the product's dtype. A copy's rows start on 16-byte boundaries."""
         rows, buffer = in_order(tensor), Buffer(tensor.dtype, operand, 0 if tensor.offset else VECTOR_BYTES)
         shape, padded = (rows.total, rows.length), round_up(rows.length, VECTOR_BYTES // problem.dtype.itemsize)
-        if is_usable and tensor.dtype == problem.dtype:
+        if is_usable and (tensor.dtype == problem.dtype or may_round_later):
             return View(buffer, shape, (rows.strides[0] if rows.total > 1 else padded, rows.step))
         copy = scratch.take(problem.dtype, rows.total * padded)
         if rows.length:
@@ -76,7 +76,7 @@ def plan_linear_topk(
 
     is_usable = suits_tiles if isinstance(config, Chunks) else _suits_torch
     inputs, weights = matrix(input, 0, is_usable(input)), matrix(weight, 1, is_usable(weight))
-    biases = bias and matrix(bias, 2, True)
+    biases = bias and matrix(bias, 2, True, may_round_later=isinstance(config, Chunks))
     biases = biases and View(biases.buffer, biases.shape[1:], biases.strides[1:])
     for start in range(0, problem.rows, config.band):
         results = (Buffer(dtype, at).after(start * problem.k) for at, dtype in ((3, problem.dtype), (4, torch.int64)))
@@ -107,6 +107,10 @@ def _choosing(
 def _rows_of(matrix: View) -> Rows:
     (total, length), (stride, step) = matrix.shape, matrix.strides
     return make_rows(length, step, [total], [stride], VECTOR_BYTES // matrix.buffer.dtype.itemsize)
+
+
+def _in_vectors(matrix: View) -> Rows:
+    return in_vectors(TensorSpec(matrix.shape, matrix.strides, matrix.buffer.dtype))
 
 
 def _by_slices(problem: Scoring, config: Slices, band: _Band, scratch: Scratch) -> list[Step]:
@@ -184,8 +188,8 @@ def _by_chunks(problem: Scoring, config: Chunks, band: _Band, scratch: Scratch) 
         scratch.take(problem.dtype, rows * k * chunk),
         matrix_rows(rows, k * chunk, problem.dtype),
     )
-    common |= {"input_ptr": band.input.buffer, "src": _rows_of(band.input), **runs._asdict(), "k": k}
-    common |= {"table_ptr": band.weight.buffer, "table": _rows_of(band.weight), "candidates_ptr": candidates}
+    common |= {"input_ptr": band.input.buffer, "src": _in_vectors(band.input), **runs._asdict(), "k": k}
+    common |= {"table_ptr": band.weight.buffer, "table": _in_vectors(band.weight), "candidates_ptr": candidates}
     programs, (joining, sizes) = runs.n + ceil_div(runs.slots, _RESCORED_ROWS), places_grid(dst)
     stages = min(config.stages, ceil_div(problem.width, STEP.value), 3)  # so it fits wherever the first product does
     return [

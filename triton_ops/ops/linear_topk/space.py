@@ -1,7 +1,6 @@
 """The problem of `linear_topk`, its two algorithms, and the choice between them."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -78,17 +77,28 @@ Config = Slices | Chunks
 
 
 def choose_config(problem: Scoring) -> Config:
-    has_many_scores = problem.rows * problem.n * problem.dtype.itemsize > _FEW_SCORES
-    is_worth_a_copy = problem.rows >= 256 or not problem.packs_for_tiles
-    config = _chunks(problem, _balanced_chunk(problem))
-    pays = has_many_scores and is_worth_a_copy and 4 * problem.k * config.chunk <= problem.n
-    is_fast = problem.shared_memory >= _FAST_SHARED_MEMORY
-    return config if pays and is_fast and not _why_illegal(config, problem) else _slices(problem)
+    config = _chunks(problem, _cheapest_chunk(problem))
+    is_fast = problem.shared_memory >= _FAST_SHARED_MEMORY and not _why_illegal(config, problem)
+    return config if is_fast and _pays(config.chunk, problem) else _slices(problem)
 
 
-def _balanced_chunk(problem: Scoring) -> int:
-    """It leaves about as many maxima as candidates."""
-    return clamp(floor_pow2(math.isqrt(2 * problem.n // problem.k)), 16, 256)
+def _microseconds_besides_product(chunk: int, problem: Scoring) -> float:
+    """Of `Chunks`, from the bytes that each step moves and the rates that it reaches on an H100."""
+    slots, row_bytes = problem.rows * problem.k, 2 * problem.width
+    choosing = 2 * (problem.rows * problem.n / chunk + slots * chunk) / 0.9e6 + slots / 1e4
+    rescoring = slots * row_bytes / 7e6 + min(slots * chunk, problem.n) * row_bytes / 3e6
+    return 30 + choosing + rescoring + problem.packs_for_tiles * problem.n * row_bytes / 1.5e6
+
+
+def _pays(chunk: int, problem: Scoring) -> bool:
+    """`Slices` writes and reads every score instead."""
+    return _microseconds_besides_product(chunk, problem) < problem.rows * problem.n / 5e5
+
+
+def _cheapest_chunk(problem: Scoring) -> int:
+    """Without 16-byte loads, the second product has no registers for a large one."""
+    chunks = (16, 32, 64) if problem.width % 8 else (16, 32, 64, 128, 256)
+    return min(chunks, key=lambda chunk: _microseconds_besides_product(chunk, problem))
 
 
 def _chunks(problem: Scoring, chunk: int) -> Chunks:
@@ -139,16 +149,18 @@ def _key_of(problem: Scoring) -> Key:
 
 
 def _may_borrow(config: Config, problem: Scoring) -> bool:
-    """Not where the candidates, or the slices' winners, would be much of all the scores."""
-    if isinstance(config, Chunks):
-        return 4 * problem.k * config.chunk <= problem.n
-    return config.width(problem) >= min(16 * problem.k, problem.n)
+    """Only tiles, and only beside about the heuristic's chunk and band, on which the scratch memory depends."""
+    own = choose_config(problem)
+    if isinstance(config, Chunks) and isinstance(own, Chunks):
+        is_alike = own.chunk // 2 <= config.chunk <= 2 * own.chunk and config.rows <= max(ceil_pow2(problem.rows), 64)
+        return is_alike and min(config.band, problem.rows) <= own.band
+    return False
 
 
 def _candidates(problem: Scoring) -> Iterator[Config]:
     """All keep to the heuristic's bound on scratch memory."""
     yield from (_slices(problem, nbytes) for nbytes in (_MOST_SCRATCH, _MOST_SCRATCH // 4))
-    chunks = {clamp(_balanced_chunk(problem) * each // 2, 16, 256) for each in (1, 2, 4)}
+    chunks = {clamp(_cheapest_chunk(problem) * each // 2, 16, 256) for each in (1, 2, 4)}
     tiles = ((64, 128, 4), (64, 256, 4), (128, 128, 4), (128, 128, 8), (128, 256, 8), (256, 128, 8))
     for chunk, (rows, columns, warps), stages in itertools.product(sorted(chunks), tiles, (3, 4)):
         if rows <= max(ceil_pow2(problem.rows), 64) and 2 * problem.k * chunk <= problem.n:

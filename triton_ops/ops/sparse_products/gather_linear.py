@@ -13,12 +13,10 @@ from triton_ops.core.plan import Buffer, Plan
 from triton_ops.core.registration import register
 from triton_ops.core.tensors import TensorSpec, buffer_of, contiguous
 from triton_ops.kernels.sparse_products import gather_linear_kernel
-from triton_ops.ops.products import TABLE_WORDS, TRANSPOSED, autocast_dtype, in_order, table_from
+from triton_ops.ops.products import TABLE_WORDS, TRANSPOSED, autocast_dtype, in_order, in_vectors, table_from
 from triton_ops.ops.sparse_products import reference
 from triton_ops.ops.sparse_products.at_indices import AtIndices
-from triton_ops.ops.sparse_products.derivatives import (
-    Linear,
-)
+from triton_ops.ops.sparse_products.derivatives import Linear
 from triton_ops.ops.sparse_products.planning import plan_product
 from triton_ops.ops.sparse_products.space import Gather, Gathering
 from triton_ops.tuning.notation import BIAS
@@ -63,7 +61,7 @@ class GatherLinear(Linear, AtIndices):
         return (reference.gather_linear(*operands, dtype=self.dtype).to(self.dtype),)  # type: ignore[misc]
 
     def plan(self, problem: Gathering, config: Gather | None) -> Plan:
-        src = in_order(self.input, wide=True)
+        src = in_vectors(self.input)
         given = {"input_ptr": buffer_of(self.input.dtype, 0, src), "src": src}
         given |= {"indices_ptr": Buffer(self.indices.dtype, 2), "chosen": in_order(self.indices)}
         given |= {"bias_ptr": self.bias and Buffer(self.bias.dtype, 3), "biases": self.bias and in_order(self.bias)}

@@ -10,7 +10,7 @@ from triton_ops.core.compilation import TRITON_DTYPES
 from triton_ops.core.device import Gpu
 from triton_ops.core.integers import ceil_div
 from triton_ops.core.plan import Buffer, Plan, Scratch, Step, launch
-from triton_ops.core.rows import packed_rows
+from triton_ops.core.rows import Rows, packed_rows
 from triton_ops.core.tensors import TensorSpec, buffer_of, contiguous
 from triton_ops.kernels.sparse_products import add_parts_kernel
 from triton_ops.kernels.table_gradient import (
@@ -21,7 +21,7 @@ from triton_ops.kernels.table_gradient import (
     terms_kernel,
 )
 from triton_ops.ops.elementwise.embedded import copy_step
-from triton_ops.ops.products import in_order, matrix_rows
+from triton_ops.ops.products import in_order, in_vectors
 from triton_ops.ops.runs import run_steps
 from triton_ops.ops.sparse_products.space import Gather, Gathering
 from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS
@@ -31,10 +31,10 @@ _ONE_COLUMN = Gather(rows=128, slots=8, width=1, parts=1, warps=4)
 
 def gathering(op: str, read: TensorSpec, dtype: torch.dtype, height: int, slots: int, gpu: Gpu) -> Gathering:
     """Each element of a strided row costs a 32-byte sector, so a copy pays once a quarter of the rows are read."""
-    rows = in_order(read, wide=True)
+    rows = in_vectors(read)
     packs = rows.step > 1 and 4 * height * slots >= rows.total
     read = contiguous(read.shape, dtype) if packs else read
-    return Gathering(op, read.dtype, in_order(read, wide=True), height, slots, gpu.multiprocessors, packs)
+    return Gathering(op, read.dtype, in_vectors(read), height, slots, gpu.multiprocessors, packs)
 
 
 def _reading(problem: Gathering, spec: TensorSpec, operand: int, scratch: Scratch) -> tuple[list[Step], Buffer]:
@@ -42,6 +42,10 @@ def _reading(problem: Gathering, spec: TensorSpec, operand: int, scratch: Scratc
         return [], buffer_of(spec.dtype, operand, problem.read)
     copy = scratch.take(problem.dtype, math.prod(spec.shape))
     return [copy_step((Buffer(spec.dtype, operand), spec), (copy, contiguous(spec.shape, problem.dtype)))], copy
+
+
+def _matrix(height: int, width: int, dtype: torch.dtype) -> Rows:
+    return in_vectors(contiguous((height, width), dtype))
 
 
 def _tile(config: Gather) -> dict[str, int]:
@@ -59,7 +63,7 @@ def plan_product(
     packing, table_ptr = _reading(problem, *table, scratch)
     target = scratch.take(torch.float32, parts * problem.height * width) if parts > 1 else result
     height = parts * problem.height
-    dst = packed_rows(height, width) if has_slots else matrix_rows(height, width, target.dtype)
+    dst = packed_rows(height, width) if has_slots else _matrix(height, width, target.dtype)
     arguments |= {"table_ptr": table_ptr, "table": problem.read, "dst": dst, "share": share}
     arguments["result_ptr"] = target if parts > 1 else buffer_of(result.dtype, result.operand, dst)
     grid, dtype = (ceil_div(problem.height, config.rows) * stripes, parts), TRITON_DTYPES[result.dtype]
@@ -85,7 +89,7 @@ def plan_table_gradient(
     steps.append(launch(terms_kernel, ceil_div(runs.slots, COPY_BLOCK), COPY_WARPS, common | given, overlaps=True))
     if isinstance(of_table, TensorSpec) and problem.read.length:
         packing, input_ptr = _reading(problem, input, 2, scratch)
-        dst = matrix_rows(problem.height, problem.read.length, of_table.dtype)
+        dst = _matrix(problem.height, problem.read.length, of_table.dtype)
         given = {"input_ptr": input_ptr, "dst": dst, "result_ptr": buffer_of(of_table.dtype, 3, dst)}
         # A later piece is seldom short, and many windows have none: more slots at once, and few programs.
         for_pieces = replace(problem, height=runs.slots, slots=PIECE.value).tile(8, 2048, warps=4)
@@ -99,11 +103,13 @@ def plan_table_gradient(
 def _summing(common: dict[str, Any], config: Gather, for_pieces: Gather, scratch: Scratch) -> list[Step]:
     dst, windows = common["dst"], ceil_div(common["slots"], PIECE.value)
     sums_ptr = scratch.take(torch.float32, windows * dst.length) if windows > 1 else None
-    common = common | {"sums": matrix_rows(windows, dst.length, torch.float32), "sums_ptr": sums_ptr}
+    common = common | {"sums": _matrix(windows, dst.length, torch.float32), "sums_ptr": sums_ptr}
 
     def step(kernel: Any, height: int, tile: Gather) -> Step:
         programs = ceil_div(height, tile.rows) * ceil_div(dst.length, tile.width)
-        return launch(kernel, programs, tile.warps, common | _tile(tile), overlaps=True)
+        # More registers keep more loads in flight, but narrow loads would need more than these.
+        registers = 96 if kernel is not table_gradient_kernel and dst.length % 4 == 0 else None
+        return launch(kernel, programs, tile.warps, common | _tile(tile), max_registers=registers, overlaps=True)
 
     tree = [step(kernel, windows, for_pieces) for kernel in (pieces_kernel, branches_kernel)[: windows - 1]]
     return [*tree, step(table_gradient_kernel, dst.total, config)]

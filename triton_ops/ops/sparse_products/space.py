@@ -39,13 +39,24 @@ class Gathering:
     multiprocessors: int
     packs: bool  # whether the rows are first copied to contiguous ones
 
+    @property
+    def has_full_vectors(self) -> bool:
+        return bool(self.read.align.value * self.dtype.itemsize == VECTOR_BYTES)
+
     def tile(self, slots: int, row_bytes: int, warps: int) -> Gather:
         """No larger than the problem. Threads lie along the rows and the columns, so none needs another's slots."""
-        vector = VECTOR_BYTES // self.dtype.itemsize
+        vector, slots = VECTOR_BYTES // self.dtype.itemsize, min(slots, ceil_pow2(self.slots))
         width = min(row_bytes // self.dtype.itemsize, ceil_pow2(self.read.length))
-        per_warp = WARP * min(vector, width)
-        rows = clamp(warps * per_warp // width, 1, ceil_pow2(self.height))
-        return Gather(rows, min(slots, ceil_pow2(self.slots)), width, 1, clamp(rows * width // per_warp, 1, warps))
+        if self.has_full_vectors:
+            rows = warps * WARP * vector // width
+        else:  # Triton spreads the columns over all warps first, and a thread would pay for an index with each load
+            width = min(max(width, 4 * WARP), ceil_pow2(self.read.length))
+            rows = WARP * self.read.align.value // width
+        if self.op != "gather_linear":
+            # Given an index for each thread, Triton would lay the threads along the slots, at five times the cost.
+            slots = clamp(width // (2 * self.read.align.value), 1, slots)
+        rows = clamp(rows, 1, ceil_pow2(self.height))
+        return Gather(rows, slots, width, parts=1, warps=clamp(rows * width // (WARP * vector), 1, warps))
 
     def stripes_and_steps(self, config: Gather) -> tuple[int, int]:
         """The programs that a row of the result takes, and the steps of each one's loop."""
@@ -55,7 +66,7 @@ class Gathering:
     def registers(self, config: Gather) -> int | None:
         """Left to itself, the assembler saves registers by waiting for one load before it starts the next."""
         loaded = config.rows * config.slots * config.width * self.dtype.itemsize // (WARP * config.warps)
-        return 64 if self.read.is_aligned and 4 * VECTOR_BYTES <= loaded <= 8 * VECTOR_BYTES else None
+        return 64 if self.has_full_vectors and 4 * VECTOR_BYTES <= loaded <= 8 * VECTOR_BYTES else None
 
     def most_parts(self) -> int:
         """Many partial sums of `gather_linear` may take as much memory as its input, and no more."""
@@ -63,22 +74,32 @@ class Gathering:
         return clamp(sums // (self.height * self.slots), 1, _MOST_PARTS)
 
     def choose_config(self) -> Gather:
-        if self.op == "table_gradient":  # most runs are short
-            return self.tile(2, 512 * self.dtype.itemsize, warps=1 if self.read.length > 256 else 4)
+        if self.op == "table_gradient":
+            return self._gradients_tile()
         config = self.tile(8, 128, warps=1) if self.op == "gather_linear" else self.tile(8, 256, warps=4)
         stripes, steps = self.stripes_and_steps(config)
         spare = 32 * self.multiprocessors // (ceil_div(self.height, config.rows) * stripes * config.warps)
         parts = min(spare, steps // 8, _MOST_PARTS)
-        if self.op == "gather_linear" and 2 * self.height * self.slots >= self.read.total:
+        if self.op == "gather_linear" and self.has_full_vectors and 2 * self.height * self.slots >= self.read.total:
             # Rows of the table are read several times, so a part of its columns should stay in the cache.
             table_bytes = self.read.total * self.read.length * self.dtype.itemsize
-            parts = max(parts, min(ceil_pow2(ceil_div(table_bytes, _CACHED_BYTES)), self.most_parts(), steps, 32))
+            parts = max(parts, min(ceil_pow2(ceil_div(table_bytes, _CACHED_BYTES)), self.most_parts(), steps // 2, 32))
         return replace(config, parts=floor_pow2(parts))
+
+    def _gradients_tile(self) -> Gather:
+        """Most runs are short. A GPU starts under two programs a nanosecond, so each must write a few kilobytes."""
+        stripe_bytes = 1024 * self.dtype.itemsize
+        if self.read.length > 512 and self.read.total * stripe_bytes <= _CACHED_BYTES // 2:
+            return self.tile(2, stripe_bytes, warps=2)
+        tile = self.tile(2, stripe_bytes // 2, warps=1 if self.read.length > 256 else 4)
+        return replace(tile, rows=2) if self.slots == tile.rows == 1 else tile
 
 
 def _key_of(problem: Gathering) -> Key:
     sizes = (problem.height, problem.slots, problem.read.total, problem.read.length)
-    return Key((problem.dtype.itemsize, problem.read.kind), sizes, (problem.dtype, problem.packs))
+    return Key(
+        (problem.dtype.itemsize, problem.read.kind, problem.read.align.value), sizes, (problem.dtype, problem.packs)
+    )
 
 
 def _why_illegal(config: Gather, problem: Gathering) -> str | None:
