@@ -15,7 +15,7 @@ from triton_ops.tuning.sweeps.planner import Planner
 from triton_ops.tuning.sweeps.trial import Setting, Trial
 
 LINES = [
-    "sparse_matmul --shape 3x64 --k 5 --dtype bfloat16 --n 9 --float32-table --transposed",
+    "sparse_matmul --shape 3x256 --k 5 --dtype bfloat16 --n 9 --float32-table --transposed",
     "gather_linear --shape 3x64 --k 5 --dtype float32 --n 9 --bias",
     "table_gradient --shape 3x64 --k 5 --dtype float16 --n 9 --float32-table --bias",
     "linear_topk --shape 3x8 --k 2 --dtype bfloat16 --n 150 --bias --smallest --unsorted",

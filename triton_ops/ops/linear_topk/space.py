@@ -84,10 +84,13 @@ def choose_config(problem: Scoring) -> Config:
 
 def _microseconds_besides_product(chunk: int, problem: Scoring) -> float:
     """Of `Chunks`, from the bytes that each step moves and the rates that it reaches on an H100."""
-    slots, row_bytes = problem.rows * problem.k, 2 * problem.width
-    choosing = 2 * (problem.rows * problem.n / chunk + slots * chunk) / 0.9e6 + slots / 1e4
-    rescoring = slots * row_bytes / 7e6 + min(slots * chunk, problem.n) * row_bytes / 3e6
-    return 30 + choosing + rescoring + problem.packs_for_tiles * problem.n * row_bytes / 1.5e6
+    band, row_bytes = min(_band(problem, chunk), problem.rows), 2 * problem.width
+    slots, reading_table = band * problem.k, problem.n * row_bytes / 3e6
+    choosing = 30 + 2 * (band * problem.n / chunk + slots * chunk) / 0.9e6 + slots / 1e4
+    rescoring = slots * row_bytes / 7e6 + min(slots * chunk / problem.n, 1) * reading_table
+    # Cut into bands of fewer rows than this, the product would wait for the table.
+    waiting = max(1 - band / min(problem.rows, 400), 0) * reading_table
+    return (choosing + rescoring + waiting) * problem.rows / band + 2 * problem.packs_for_tiles * reading_table
 
 
 def _pays(chunk: int, problem: Scoring) -> bool:
@@ -101,11 +104,14 @@ def _cheapest_chunk(problem: Scoring) -> int:
     return min(chunks, key=lambda chunk: _microseconds_besides_product(chunk, problem))
 
 
-def _chunks(problem: Scoring, chunk: int) -> Chunks:
+def _band(problem: Scoring, chunk: int) -> int:
     per_row = (problem.n // chunk + problem.k * chunk) * problem.dtype.itemsize + 48 * problem.k
-    band = clamp(floor_pow2(_MOST_SCRATCH // per_row), 128, _MOST_IN_BAND)
+    return clamp(floor_pow2(_MOST_SCRATCH // per_row), 128, _MOST_IN_BAND)
+
+
+def _chunks(problem: Scoring, chunk: int) -> Chunks:
     rows = 64 if problem.rows <= 64 else 128
-    return Chunks(band, chunk, rows, columns=256, stages=3, warps=rows // 16)
+    return Chunks(_band(problem, chunk), chunk, rows, columns=256, stages=3, warps=rows // 16)
 
 
 def _slices(problem: Scoring, nbytes: int = _MOST_SCRATCH) -> Slices:

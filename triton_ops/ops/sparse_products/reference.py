@@ -1,4 +1,4 @@
-"""The products with chosen rows in plain torch. Each rounds its factors to `dtype`, and gives float32 sums."""
+"""The products with chosen rows in plain torch. Each rounds its factors to `dtype`, and gives unrounded sums."""
 
 import math
 from collections.abc import Iterator
@@ -39,7 +39,8 @@ def gather_linear(input: Tensor, weight: Tensor, indices: Tensor, bias: Tensor |
 
 
 def table_gradient(values: Tensor, indices: Tensor, input: Tensor, n: int, dtype: torch.dtype) -> Tensor:
-    total, input = input.new_zeros(n, input.shape[-1], dtype=torch.float32), input.to(dtype).float()[..., None, :]
+    """It adds one term after another, so in float32 it would lose digits on a row that is chosen often."""
+    total, input = input.new_zeros(n, input.shape[-1], dtype=torch.float64), input.to(dtype).double()[..., None, :]
     for slots, part, is_real in _slices(indices, n, input.shape[-1]):
         terms = (_factors(values[..., slots], dtype, is_real)[..., None] * input).where(is_real[..., None], 0)
         total.index_add_(0, part.flatten(), terms.flatten(0, -2))
