@@ -9,10 +9,11 @@ import torch
 from support import DEVICE, ROOT
 
 
-@pytest.mark.parametrize("task", ["moe", "sae", "distill"])
-def test_every_version_has_the_same_loss_curve(task, tmp_path, monkeypatch):
-    output = tmp_path / "runs.json"
-    monkeypatch.setattr(sys, "argv", ["training", "--tiny", "--steps", "8", "--task", task, "--output", str(output)])
+@pytest.mark.parametrize("words", ["moe", "sae", "distill", pytest.param("sae --graph", marks=pytest.mark.gpu)])
+def test_every_version_has_the_same_loss_curve(words, tmp_path, monkeypatch):
+    output, (task, *flags) = tmp_path / "runs.json", words.split()
+    arguments = ["--tiny", "--steps", "8", "--task", task, *flags, "--output", str(output)]
+    monkeypatch.setattr(sys, "argv", ["training", *arguments])
     runpy.run_path(str(ROOT / "bench" / "training"), run_name="__main__")
     plain, *others = (run["losses"] for run in json.loads(output.read_text())["tasks"][task].values())
     assert len(set(plain)) == 8

@@ -19,6 +19,9 @@ def main() -> None:
     parser.add_argument("--task", choices=TASKS, action="append", help="repeatable; all by default")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--tiny", action="store_true", help="small models in float32, which need no GPU")
+    parser.add_argument(
+        "--graph", action="store_true", help="replay each step from a CUDA graph, without the host's work"
+    )
     parser.add_argument("--output", type=Path, default=Path("triton-ops-training.json"))
     arguments = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -26,12 +29,14 @@ def main() -> None:
         parser.error(f"--steps must be at least 1, not {arguments.steps}")
     if device.type == "cpu" and not arguments.tiny:
         parser.error("there is no GPU; --tiny runs without one")
+    if device.type == "cpu" and arguments.graph:
+        parser.error("--graph needs a GPU")
 
     versions = {module.__name__: str(module.__version__) for module in (triton_ops, torch, triton)}
     gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
-    document = {"format_version": 1, "versions": versions, "gpu": gpu, "tasks": {}}
+    document = {"format_version": 1, "versions": versions, "gpu": gpu, "graph": arguments.graph, "tasks": {}}
     for task in arguments.task or TASKS:
-        runs = train(importlib.import_module(task).build, arguments.steps, device, arguments.tiny)
+        runs = train(importlib.import_module(task).build, arguments.steps, device, arguments.tiny, arguments.graph)
         for version, run in runs.items():
             costs = f"{run.step_ms:.2f} ms a step" + (f", {run.peak_mb:.0f} MB" if run.peak_mb else "")
             gap = largest_gap(run, runs["torch"])

@@ -15,6 +15,7 @@ import triton_ops
 # Plain torch; the same once more, which shows the noise; the same code under `triton_ops.enable()`; and that with a few
 # lines changed to the training ops.
 VERSIONS = ("torch", "torch again", "enabled", "triton_ops")
+_STEPS_BEFORE_CAPTURE = 2
 
 
 class Task(NamedTuple):
@@ -30,11 +31,13 @@ class Run(NamedTuple):
     peak_mb: float | None
 
 
-def train(build: Callable[..., Task], steps: int, device: torch.device, tiny: bool) -> dict[str, Run]:
+def train(
+    build: Callable[..., Task], steps: int, device: torch.device, tiny: bool, graph: bool = False
+) -> dict[str, Run]:
     """The versions take turns on each batch, so that a change in the host's speed hits all alike."""
-    _Trainer(build, "torch", steps, device, tiny).step()  # so that no version pays for cuBLAS's workspace
+    _Trainer(build, "torch", steps, device, tiny, graph).step()  # so that no version pays for cuBLAS's workspace
     gc.collect()  # now, and not while a version's memory is counted
-    trainers = {version: _Trainer(build, version, steps, device, tiny) for version in VERSIONS}
+    trainers = {version: _Trainer(build, version, steps, device, tiny, graph) for version in VERSIONS}
     for _ in range(steps):
         batch = trainers["torch"].task.next_batch()
         for trainer in trainers.values():
@@ -43,29 +46,48 @@ def train(build: Callable[..., Task], steps: int, device: torch.device, tiny: bo
 
 
 class _Trainer:
-    def __init__(self, build: Callable[..., Task], version: str, steps: int, device: torch.device, tiny: bool) -> None:
+    def __init__(
+        self, build: Callable[..., Task], version: str, steps: int, device: torch.device, tiny: bool, graph: bool
+    ) -> None:
         self._is_plain, self._device, self._tiny = version.startswith("torch"), device, tiny
         self._losses, self._seconds, self._held, self._peak = [], [], 0, 0
+        self._wants_graph, self._update = graph, self._update_eagerly
         torch.manual_seed(0)
         with self._counting_memory(), device:
             self.task = build(uses_ops=version == "triton_ops", tiny=tiny)
         rate = self.task.learning_rate * (20 if tiny else 1)  # so that a wrong gradient would show within a few steps
-        self._optimizer = torch.optim.AdamW(self.task.model.parameters(), rate, fused=device.type == "cuda")
+        rate, parameters = torch.tensor(rate, device=device) if graph else rate, self.task.model.parameters()
+        self._optimizer = torch.optim.AdamW(parameters, rate, fused=device.type == "cuda", capturable=graph)
         self._warm_up = torch.optim.lr_scheduler.LinearLR(self._optimizer, start_factor=0.05, total_iters=steps // 10)
 
     def step(self, batch: Tensor | None = None) -> None:
         batch = self.task.next_batch() if batch is None else batch
         with contextlib.nullcontext() if self._is_plain else triton_ops.enable(), self._counting_memory():
+            if self._wants_graph and len(self._losses) == _STEPS_BEFORE_CAPTURE:
+                self._update = self._captured(batch.clone())
             start = time.perf_counter()
-            with torch.autocast(self._device.type, torch.bfloat16, enabled=not self._tiny):
-                loss = self.task.loss_of(batch)
-            loss.backward()
-            self._optimizer.step()
-            self._optimizer.zero_grad()
-            self._losses.append(loss.item())  # which waits for the GPU
+            self._losses.append(self._update(batch).item())  # which waits for the GPU
             self._seconds.append(time.perf_counter() - start)
-            del loss
         self._warm_up.step()
+
+    def _update_eagerly(self, batch: Tensor) -> Tensor:
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=not self._tiny):
+            loss = self.task.loss_of(batch)
+        loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return loss
+
+    def _captured(self, fixed_batch: Tensor) -> Callable[[Tensor], Tensor]:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            loss = self._update_eagerly(fixed_batch).detach()
+
+        def replay(batch: Tensor) -> Tensor:
+            fixed_batch.copy_(batch)
+            graph.replay()
+            return loss
+
+        return replay
 
     def result(self) -> Run:
         settled = self._seconds[len(self._seconds) // 10 :]

@@ -133,6 +133,10 @@ def test_scratch_memory_does_not_grow_with_the_scores(sizes, dtype):
     assert plan_of(f"--shape {sizes} --dtype {dtype}").scratch_bytes < 220e6
 
 
+def test_a_large_table_is_not_read_again_for_every_few_rows():
+    assert plan_of("--shape 1024x768 --n 10485760 --k 100 --dtype bf16").config.band >= 512
+
+
 def test_a_gpu_with_less_shared_memory_leaves_the_product_to_torch():
     line = "--shape 4096x128 --n 1048576 --k 10 --dtype bf16"
     assert isinstance(plan_of(line).config, Chunks)
