@@ -36,8 +36,8 @@ def table_for(x):
 
 
 def autoencoder(x, k):
-    """Its tables get gradients too."""
-    table = table_for(x) + x.flatten(0, -2)[:1].sum(0)
+    """Its tables get gradients too. Without a dtype, CUDA's autocast would make them float32."""
+    table = table_for(x) + x.flatten(0, -2)[:1].sum(0, dtype=x.dtype)
     values, indices = triton_ops.linear_topk(x, table, k, bias=table[:, 0], largest=False, sorted=False)
     return triton_ops.sparse_matmul(values, indices, table) / 16
 

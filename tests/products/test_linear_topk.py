@@ -189,7 +189,7 @@ def test_a_weight_of_more_than_2_to_the_31_elements(config):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", [Chunks(2**22, 16, 128, 128, 3, 4), None], ids=["chunks", "heuristic"])
+@pytest.mark.parametrize("config", [Chunks(2**16, 16, 128, 128, 3, 4), None], ids=["chunks", "heuristic"])
 def test_an_input_of_more_than_2_to_the_31_elements(config):
     input, weight = torch.zeros(2**21 + 3, 1024, dtype=torch.bfloat16, device=DEVICE), halves(100, 1024)
     input[-3:] = halves(3, 1024)

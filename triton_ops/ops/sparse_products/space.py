@@ -126,10 +126,10 @@ def _candidates(problem: Gathering) -> Iterator[Gather]:
         tiles = itertools.product((1, 2, 4), [each * problem.dtype.itemsize for each in (256, 512, 1024)], (1, 2, 4))
     else:
         tiles = itertools.product((4, 8, 16), (128, 256, 512), (1, 4))
-    choices = {parts // 2 or 1, parts, 2 * parts} if parts > 1 else {parts}
-    for tile, each in itertools.product(tiles, sorted(choices)):
-        if each <= max(problem.most_parts(), parts):
-            yield replace(problem.tile(*tile), parts=each)
+    others = [each for each in (parts // 2, 2 * parts) if parts > 1 and each <= max(problem.most_parts(), parts)]
+    for slots, row_bytes, warps in tiles:
+        for each in (parts, *others) if slots <= 8 else (parts,):
+            yield replace(problem.tile(slots, row_bytes, warps), parts=each)
 
 
 GATHERS = Space(1, (Gather,), (0.5, 0.5, 0.5, 1), _key_of, lambda *_: None, _why_illegal, _candidates, _may_borrow)
