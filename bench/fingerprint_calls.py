@@ -33,6 +33,8 @@ moe_route --shape 4096x96 --k 4 --score softmax --score sigmoid --return-scores
 sparse_matmul --shape 2x100 --n 4096 --k 512 --transposed
 gather_linear --shape 2x8192 --n 4096 --k 3 --bias
 linear_topk --shape 4096x100 --n 50257 --k 8 --dtype fp16 --dtype fp32 --bias --smallest
+linear_gather_log_softmax --shape 40x100 --n 50257 --k 8 --dtype fp16 --dtype fp32 --bias
+linear_topk_log_softmax --shape 40x100 --n 50257 --k 8 --dtype fp32 --bias
 add --shape 4294967296 --dtype int8
 add --shape 65536x65536 --dtype int8 --operand b=65536x65536/1x65536 --operand a=65536x1
 add --shape 64x64x64 --operand a=64x64x64/8192x128x2 --operand b=0d
@@ -51,7 +53,7 @@ class Workload(NamedTuple):
 
 
 def workloads() -> Iterator[Workload]:
-    calls = [call for name in ("workloads", "products", "common", "grid") for call in suite(name)]
+    calls = [call for name in ("workloads", "products", "head", "common", "grid") for call in suite(name)]
     for call in (*calls, *(call for line in _LINES.strip().splitlines() for call in parse_line(line))):
         yield Workload(str(call), *_function_and_operands(call))
     for each in chains.WORKLOADS:
@@ -64,6 +66,8 @@ def workloads() -> Iterator[Workload]:
     yield Workload("activations", triton_ops.fuse(_activations), [_meta(contiguous((4096,), torch.bfloat16))])
     logits, indices = _meta(contiguous((64, 999), torch.float32)), _meta(contiguous((64, 2), torch.int64))
     yield Workload("the gradient of part of a row", _gradient_of_part, [logits.detach(), indices])
+    hidden, weight = (_meta(contiguous((rows, 64), torch.bfloat16)) for rows in (64, 9999))
+    yield Workload("every option of a softmax", _every_option, [logits, hidden, weight, indices])
 
 
 def _every_step(a: Tensor, b: Tensor) -> list[Tensor]:
@@ -84,6 +88,17 @@ def _gradient_of_part(logits: Tensor, indices: Tensor) -> Tensor:
     return torch.ops.triton_ops.log_softmax_backward(two_a_row, logits, indices, two_a_row, 1.0, False, True)
 
 
+def _every_option(logits: Tensor, hidden: Tensor, weight: Tensor, indices: Tensor) -> list[Any]:
+    scale = {"temperature": indices[:, 0], "softcap": 30}
+    others = {"indices": indices, "ignore_index": -100, "return_stats": True, **scale}
+    return [
+        triton_ops.topk_log_softmax(logits, 4, **scale),
+        triton_ops.gather_log_softmax(logits, **others),
+        triton_ops.linear_topk_log_softmax(hidden, weight, 4, **scale),
+        triton_ops.linear_gather_log_softmax(hidden, weight, **others),
+    ]
+
+
 def _meta(spec: Any) -> Any:
     if not isinstance(spec, TensorSpec):
         return spec(2) if isinstance(spec, type) else spec
@@ -92,6 +107,7 @@ def _meta(spec: Any) -> Any:
 
 def _function_and_operands(call: Any) -> tuple[Callable[..., Any], list[Any]]:
     operands = getattr(call, "operands", None) or [
-        float if each.role is Role.RUNTIME else getattr(call, each.name) for each in call.operand_parameters
+        float if each.role is Role.RUNTIME and not each.is_optional else getattr(call, each.name)
+        for each in call.operand_parameters
     ]
     return lambda *given: [each for each in call.ours(*given) if each is not None], list(map(_meta, operands))

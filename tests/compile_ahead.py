@@ -21,8 +21,8 @@ from triton_ops.ops.elementwise.planning import plan_elementwise
 from triton_ops.ops.elementwise.primitives import BINARY_NAMES, PRIMITIVES, PUBLIC
 from triton_ops.ops.elementwise.program import Instruction, Program, infer_results
 from triton_ops.ops.in_top_k import InTopK
-from triton_ops.ops.log_softmax import GatherLogSoftmax, TopkLogSoftmax
-from triton_ops.ops.log_softmax_backward import LogSoftmaxBackward
+from triton_ops.ops.log_softmax.backward import LogSoftmaxBackward
+from triton_ops.ops.log_softmax.op import GatherLogSoftmax, TopkLogSoftmax
 from triton_ops.ops.moe_route.op import MoeRoute, RouteBackward
 from triton_ops.ops.topk.configs import Nested
 from triton_ops.ops.topk.op import Topk
@@ -108,8 +108,8 @@ def fused_plans():
     yield plan_topk(Topk(long_rows, 2, by="abs", lengths=contiguous((4096,), torch.int32)).problem(UNNAMED_GPU))
 
 
-def product_plans():
-    """Their top-k launches are left to the other plans."""
+def product_calls():
+    """The optional parts are switched on here too."""
     lines = [
         "sparse_matmul --shape 1x256 --n 64 --k 512 --dtype bf16",
         "gather_linear --shape 64x256 --n 64 --k 4 --dtype bf16 --bias",
@@ -117,19 +117,33 @@ def product_plans():
         "linear_topk --shape 1024x128 --n 50257 --k 8 --dtype bf16 --bias",
         "linear_topk --shape 1024x128 --n 50257 --k 8",
     ]
-    for (call,) in map(parse_line, lines):
+    yield from (call for line in lines for call in parse_line(line))
+    row, normalisers = contiguous((1024,), torch.float32), contiguous((1024, 3), torch.float32)
+    for op, options in {
+        "linear_gather_log_softmax": {"ignore_index": int, "return_stats": True},
+        "linear_topk_log_softmax": {},
+        "linear_log_softmax_backward": {"normalisers": normalisers, "grad_entropy": row, "grad_logsumexp": row},
+    }.items():
+        (call,) = parse_line(f"{op} --shape 1024x128 --n 50257 --k 8 --dtype bf16 --bias")
+        yield replace(call, temperatures=row, softcap=float, **options)
+
+
+def product_plans():
+    """Their top-k launches are left to the other plans."""
+    for call in product_calls():
         plan = call.plan(call.problem(UNNAMED_GPU), None)
         yield replace(plan, steps=[each for each in plan.launches if ".topk." not in each.kernel.fn.__module__])
 
 
-def check_the_two_products(target):
-    """They must use one instruction, and fit in the shared memory that a config is checked against."""
-    (call,) = parse_line("linear_topk --shape 1024x128 --n 50257 --k 8 --dtype bf16 --bias")
+def check_the_tiled_products(call, target):
+    """A call's must use one instruction, and fit in the shared memory that its config is checked against."""
     plan = call.plan(problem := call.problem(UNNAMED_GPU), None)
-    binaries = [variant_of(each).compile(target) for each in plan.launches if "STEPS" in each.named]
-    first, second = ({*re.findall(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync", each.asm["ptx"])} for each in binaries)
-    assert first == second != set()
-    assert max(each.metadata.shared for each in binaries) <= plan.config.shared_memory(problem)
+    binaries = [each.compile(target) for each in {variant_of(x) for x in plan.launches if "STEPS" in x.named}]
+    used = [{*re.findall(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync", each.asm["ptx"])} for each in binaries]
+    assert all(each == used[0] != set() for each in used), call.name
+    assert all(each.metadata.shared <= plan.config.shared_memory(problem) for each in binaries), call.name
+    if target.arch == 90:  # with more, the assembler has made each instruction of the product wait for the last
+        assert all(each.asm["sass"].count("WARPGROUP.ARRIVE") == 1 for each in binaries), call.name
 
 
 def main(target):
@@ -159,8 +173,8 @@ def main(target):
         if target.backend == "cuda" and name in STREAMING_KERNELS and variant not in narrow:
             assert re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", binary.asm["ptx"]), name
     assert compiled == all_kernel_names(), all_kernel_names() - compiled
-    if target.backend == "cuda":
-        check_the_two_products(target)
+    for call in product_calls() if target.backend == "cuda" else ():
+        check_the_tiled_products(call, target)
 
 
 if __name__ == "__main__":

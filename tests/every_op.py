@@ -42,6 +42,20 @@ def autoencoder(x, k):
     return triton_ops.sparse_matmul(values, indices, table) / 16
 
 
+def stats_with_every_option(function, x, *weight, **bias):
+    """The indices are labels, of which some are ignored."""
+    options = {"temperature": x.detach()[..., 1].abs() + 1, "softcap": 9, "ignore_index": 2, "return_stats": True}
+    return torch.stack(function(x, *weight, classes(x), **bias, **options), -1)
+
+
+def head(x, k):
+    """Its weight and bias get gradients too."""
+    table = (table_for(x) + x.flatten(0, -2)[:1].sum(0, dtype=x.dtype)) / 4
+    log_probs, indices = triton_ops.linear_topk_log_softmax(x, table, k, temperature=classes(x) + 1, softcap=9)
+    stats = stats_with_every_option(triton_ops.linear_gather_log_softmax, x, table, bias=table[:, 0])
+    return torch.cat([log_probs * indices, stats], -1)
+
+
 def by_description(op):
     """With its defaults. Its further tensors hold indices, as their roles shape them, or are a table."""
     function = getattr(triton_ops, op.name)
@@ -68,10 +82,12 @@ OPS = {op.name: by_description(op) for op in tunable_ops() if op.name in triton_
     "moe_route-sigmoid": lambda x, k: torch.mul(*moe_route(x, k, score="sigmoid")[:2]),
     "topk_log_softmax-warm": lambda x, k: torch.mul(*topk_log_softmax(x, k, temperature=2.0)),
     "gather_log_softmax-cold": lambda x, k: gather_log_softmax(x, classes(x, k), temperature=0.5),
+    "gather_log_softmax-stats": lambda x, k: stats_with_every_option(gather_log_softmax, x),
     "topk_mask-fill": lambda x, k: topk_mask(x, k, fill=1.5),
     "topk_mask-ties": lambda x, k: topk_mask(x, k, keep_ties=True, by="abs"),
     "sparse_matmul": lambda x, k: triton_ops.sparse_matmul(x, classes(x, x.shape[-1]), table_for(x)),
     "autoencoder": autoencoder,
+    "head": head,
     "where": lambda x, k: triton_ops.where(x > 0, x, x[..., :1]),
     "select": lambda x, k: triton_ops.select("ge", x, x[..., :1], x, k),
     "binary": lambda x, k: triton_ops.binary(triton_ops.Opcode.MUL, x, x[..., :1]),

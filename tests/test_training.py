@@ -9,7 +9,9 @@ import torch
 from support import DEVICE, ROOT
 
 
-@pytest.mark.parametrize("words", ["moe", "sae", "distill", pytest.param("sae --graph", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "words", ["moe", "sae", "distill", "policy", pytest.param("sae --graph", marks=pytest.mark.gpu)]
+)
 def test_every_version_has_the_same_loss_curve(words, tmp_path, monkeypatch):
     output, (task, *flags) = tmp_path / "runs.json", words.split()
     arguments = ["--tiny", "--steps", "8", "--task", task, *flags, "--output", str(output)]
@@ -17,7 +19,7 @@ def test_every_version_has_the_same_loss_curve(words, tmp_path, monkeypatch):
     runpy.run_path(str(ROOT / "bench" / "training"), run_name="__main__")
     plain, *others = (run["losses"] for run in json.loads(output.read_text())["tasks"][task].values())
     assert len(set(plain)) == 8
-    assert others == [pytest.approx(plain, rel=1e-5)] * 3
+    assert others == [pytest.approx(plain, rel=1e-5)] * (4 if task in ("distill", "policy") else 3)
 
 
 def test_the_example(capsys):
@@ -41,3 +43,15 @@ def test_the_neighbours_example():
     indices = example["nearest"](points[:3], points, 4)
     assert indices[:, 0].tolist() == [0, 1, 2]
     assert [example["are_nearest"](points[:3], points, each) for each in (indices, indices.flip(-1))] == [True, False]
+
+
+def test_the_head_example_matches_the_unfused_lines_and_notices_when_it_does_not(monkeypatch):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    run = runpy.run_path(str(ROOT / "examples" / "gpt2_head.py"))["run"]
+    sizes = {"vocab_size": 40, "n_embd": 8, "n_layer": 2, "n_head": 1, "bos_token_id": 0, "eos_token_id": 0}
+    model, prompt = GPT2LMHeadModel(GPT2Config(**sizes)).to(DEVICE).eval(), torch.tensor([1, 2], device=DEVICE)
+    assert run(model, prompt, 4)
+    right = run.__globals__["linear_gather_log_softmax"]
+    monkeypatch.setitem(run.__globals__, "linear_gather_log_softmax", lambda x, *a, **k: right(x * 1.01, *a, **k))
+    assert not run(model, prompt, 4)

@@ -39,8 +39,10 @@ from triton_ops.ops.elementwise.api import (
 from triton_ops.ops.elementwise.opcode import Opcode
 from triton_ops.ops.fuse.api import fuse
 from triton_ops.ops.in_top_k import in_top_k
+from triton_ops.ops.linear_log_softmax.op import linear_gather_log_softmax, linear_topk_log_softmax
 from triton_ops.ops.linear_topk.op import linear_topk
-from triton_ops.ops.log_softmax import gather_log_softmax, topk_log_softmax
+from triton_ops.ops.log_softmax.op import gather_log_softmax, topk_log_softmax
+from triton_ops.ops.log_softmax.softmax import LogProbs
 from triton_ops.ops.moe_route.op import Routing, moe_route
 from triton_ops.ops.sparse_products.gather_linear import gather_linear
 from triton_ops.ops.sparse_products.sparse_matmul import sparse_matmul
@@ -53,6 +55,7 @@ from triton_ops.tuning.shape_list import record_shapes
 __version__ = "0.1.0"
 __all__ = [
     "ConfigWarning",
+    "LogProbs",
     "Opcode",
     "Routing",
     "add",
@@ -78,7 +81,9 @@ __all__ = [
     "gt",
     "in_top_k",
     "le",
+    "linear_gather_log_softmax",
     "linear_topk",
+    "linear_topk_log_softmax",
     "logical_and",
     "logical_or",
     "logical_xor",

@@ -11,7 +11,7 @@ from loop import largest_gap, train
 
 import triton_ops
 
-TASKS = ("moe", "sae", "sae_large", "distill")
+TASKS = ("moe", "sae", "sae_large", "distill", "policy")
 
 
 def main() -> None:
@@ -36,7 +36,7 @@ def main() -> None:
     gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
     document = {"format_version": 1, "versions": versions, "gpu": gpu, "graph": arguments.graph, "tasks": {}}
     for task in arguments.task or TASKS:
-        runs = train(importlib.import_module(task).build, arguments.steps, device, arguments.tiny, arguments.graph)
+        runs = train(importlib.import_module(task), arguments.steps, device, arguments.tiny, arguments.graph)
         for version, run in runs.items():
             costs = f"{run.step_ms:.2f} ms a step" + (f", {run.peak_mb:.0f} MB" if run.peak_mb else "")
             gap = largest_gap(run, runs["torch"])

@@ -5,6 +5,8 @@ import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -13,8 +15,14 @@ from torch import Tensor
 import triton_ops
 
 # Plain torch; the same once more, which shows the noise; the same code under `triton_ops.enable()`; and that with a few
-# lines changed to the training ops.
-VERSIONS = ("torch", "torch again", "enabled", "triton_ops")
+# lines changed to the training ops. Each has its arguments for a task's `build`.
+_VERSIONS = {
+    "torch": {"uses_ops": False},
+    "torch again": {"uses_ops": False},
+    "enabled": {"uses_ops": False},
+    "triton_ops": {"uses_ops": True},
+}
+_WITH_NO_LOGITS = {"no logits": {"uses_ops": True, "drops_logits": True}}
 _STEPS_BEFORE_CAPTURE = 2
 
 
@@ -31,13 +39,16 @@ class Run(NamedTuple):
     peak_mb: float | None
 
 
-def train(
-    build: Callable[..., Task], steps: int, device: torch.device, tiny: bool, graph: bool = False
-) -> dict[str, Run]:
+def train(task: ModuleType, steps: int, device: torch.device, tiny: bool, graph: bool = False) -> dict[str, Run]:
     """The versions take turns on each batch, so that a change in the host's speed hits all alike."""
-    _Trainer(build, "torch", steps, device, tiny, graph).step()  # so that no version pays for cuBLAS's workspace
+    versions = _VERSIONS | (_WITH_NO_LOGITS if getattr(task, "CAN_DROP_LOGITS", False) else {})
+
+    def trainer_of(version: str) -> _Trainer:
+        return _Trainer(partial(task.build, **versions[version]), version, steps, device, tiny, graph)
+
+    trainer_of("torch").step()  # so that no version pays for cuBLAS's workspace
     gc.collect()  # now, and not while a version's memory is counted
-    trainers = {version: _Trainer(build, version, steps, device, tiny, graph) for version in VERSIONS}
+    trainers = {version: trainer_of(version) for version in versions}
     for _ in range(steps):
         batch = trainers["torch"].task.next_batch()
         for trainer in trainers.values():
@@ -54,7 +65,7 @@ class _Trainer:
         self._wants_graph, self._update = graph, self._update_eagerly
         torch.manual_seed(0)
         with self._counting_memory(), device:
-            self.task = build(uses_ops=version == "triton_ops", tiny=tiny)
+            self.task = build(tiny=tiny)
         rate = self.task.learning_rate * (20 if tiny else 1)  # so that a wrong gradient would show within a few steps
         rate, parameters = torch.tensor(rate, device=device) if graph else rate, self.task.model.parameters()
         self._optimizer = torch.optim.AdamW(parameters, rate, fused=device.type == "cuda", capturable=graph)

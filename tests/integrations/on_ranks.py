@@ -22,7 +22,9 @@ from triton_ops import (
     gather_linear,
     gather_log_softmax,
     in_top_k,
+    linear_gather_log_softmax,
     linear_topk,
+    linear_topk_log_softmax,
     moe_route,
     sparse_matmul,
     topk,
@@ -123,6 +125,18 @@ def check_log_softmax_along_a_sharded_dim(line, square):
     compare(gather, line, (tied(7, 9, dtype=torch.bfloat16), [Shard(1)]), (indices, [Replicate()]), exact=False)
 
 
+def check_log_softmax_options_along_a_sharded_dim(line, square):
+    def with_options(x, labels, temperatures):
+        scale = {"temperature": temperatures.detach(), "softcap": 30}
+        stats = gather_log_softmax(x, labels, ignore_index=-100, return_stats=True, **scale)
+        return stats, topk_log_softmax(x, 2, **scale), gather_log_softmax(x, labels, ignore_index=1, return_stats=True)
+
+    for mesh, placements, n in cut_rows(line, square):
+        x, labels = with_specials(tied(9, n) * 3), torch.tensor([0, n - 1, 1, 0, 2, -100, 1, n, 2], device=DEVICE)
+        temperatures = torch.linspace(0.5, 2, 9, device=DEVICE), [Shard(0)] * mesh.ndim if n > 5 else None
+        compare(with_options, mesh, (x, placements), (labels, None), temperatures, exact=False)
+
+
 def check_that_only_k_values_a_row_are_sent(line, square):
     rows, k = 3, 4
     logits, indices = (
@@ -134,6 +148,7 @@ def check_that_only_k_values_a_row_are_sent(line, square):
         lambda x: in_top_k(x, indices[:, 0], k, ties="exclude", finite_only=True),
         lambda x: topk_log_softmax(x, k),
         lambda x: gather_log_softmax(x, indices),
+        lambda x: gather_log_softmax(x, indices, return_stats=True),
     ):
         compare(function, line, logits, exact=False, most_sent=rows * (2 * k + 4))
 
@@ -149,6 +164,7 @@ def check_that_rows_sharded_on_another_dim_send_nothing(line, square):
             lambda x, at: gather_log_softmax(x, at),
             lambda x, at: topk_mask(x, 3, keep_ties=True),
             lambda x, at: products(x, table, bias, at),
+            lambda x, at: heads(x, table, bias, at),
             lambda x, at: moe_route(x, 2, bias=bias, return_scores=True, return_counts=True),
             lambda x, at: triton_ops.select("gt", x, at[..., :1], x, 0.5),
             lambda x, at: fuse(lambda x, y: torch.where(x > 0, x.sqrt(), y))(x, at[..., :1]),
@@ -173,6 +189,15 @@ def products(x, table, bias, at, k=3):
     return *winners, gather_linear(x, table, at, bias=bias), sparse_matmul(x[..., : at.shape[-1]], at, table)
 
 
+def heads(x, table, bias, at):
+    options = {"bias": bias, "temperature": at[..., 0].abs() + 1, "softcap": 9}
+    return (
+        linear_topk_log_softmax(x, table, 3, **options),
+        linear_gather_log_softmax(x, table, at[..., 1], ignore_index=2, return_stats=True, **options),
+        linear_gather_log_softmax(x, table, at),
+    )
+
+
 def check_products_with_any_placement_of_rows_and_table(line, square):
     """With 4 ranks, a table of 10 leaves the last part short, and one of 3 leaves it empty."""
     for mesh, of_rows, of_table, n in [
@@ -190,6 +215,7 @@ def check_products_with_any_placement_of_rows_and_table(line, square):
         x, table, at = tied(5, 2, 4), tied(n, 4), torch.randint(-1, n + 1, (5, 2, 4), device=DEVICE)
         operands = (x, of_rows), (table, of_table), (tied(n), [Shard(0)] * mesh.ndim), (at, None)
         compare(products, mesh, *operands, exact=False)
+        compare(heads, mesh, *operands, exact=False)
 
 
 def check_that_a_sharded_table_sends_neither_itself_nor_scores(line, square):
@@ -199,6 +225,8 @@ def check_that_a_sharded_table_sends_neither_itself_nor_scores(line, square):
         lambda x, table: linear_topk(x, table, k),
         lambda x, table: gather_linear(x, table, at),
         lambda x, table: sparse_matmul(x[:, :k], at, table),
+        lambda x, table: linear_topk_log_softmax(x, table, k),
+        lambda x, table: linear_gather_log_softmax(x, table, at, return_stats=True),
     ):
         compare(function, line, (x, [Replicate()]), table, exact=False, most_sent=rows * (3 * k + d))
 
@@ -252,9 +280,10 @@ def check_compiled(line, square):
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
     operands = [(tied(4, 12), [Shard(1)]) for _ in range(2)]
     compare(lambda *x: (compiled if isinstance(x[0], DTensor) else loss)(*x), line, *operands, exact=False)
-    compiled = torch.compile(products, fullgraph=True, backend="aot_eager")
     operands = (tied(3, 4), [Replicate()]), (tied(12, 4), [Shard(0)]), (tied(12), [Shard(0)]), (tied(3, 2).long(), None)
-    compare(lambda *x: (compiled if isinstance(x[0], DTensor) else products)(*x), line, *operands, exact=False)
+    for function in (products, heads):
+        compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+        compare(lambda *x: (compiled if isinstance(x[0], DTensor) else function)(*x), line, *operands, exact=False)
 
 
 class Everything(torch.nn.Module):
@@ -279,6 +308,29 @@ def check_ddp_and_fsdp2(line, square):
         torch.testing.assert_close(
             (ours[0].grad, ours[1].grad.full_tensor()), (expected.grad,) * 2, rtol=1e-4, atol=1e-4
         )
+
+
+class TiedHead(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.hidden = torch.nn.Embedding(10, 4), torch.nn.Linear(4, 4)
+
+    def forward(self, tokens, is_fused=True):
+        hidden, weight, labels = self.hidden(self.embedding(tokens[:-1])), self.embedding.weight, tokens[1:]
+        if is_fused:
+            return -linear_gather_log_softmax(hidden, weight, labels).mean()
+        return torch.nn.functional.cross_entropy(hidden @ weight.T, labels)
+
+
+def check_a_head_that_is_tied_to_the_embedding_under_fsdp2(line, square):
+    model, batches = TiedHead().to(DEVICE), torch.randint(10, (RANKS, 6), device=DEVICE)
+    sharded = copy.deepcopy(model)
+    for module in (sharded.hidden, sharded):
+        fully_shard(module, mesh=line, reshard_after_forward=True)
+    (sum(model(each, is_fused=False) for each in batches) / RANKS).backward()
+    sharded(batches[dist.get_rank()]).backward()
+    for expected, ours in zip(model.parameters(), sharded.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.full_tensor(), expected.grad)
 
 
 def main(rank, folder):

@@ -23,6 +23,9 @@ BARE = {
     "gather_log_softmax": lambda x: triton_ops.gather_log_softmax(
         x, torch.ones(2, 3, dtype=torch.int64, device=DEVICE)
     ),
+    "entropy": lambda x: triton_ops.gather_log_softmax(x, thirds(x), return_stats=True).entropy.view(2, 1),
+    "linear_gather_log_softmax": lambda x: triton_ops.linear_gather_log_softmax(x, x, thirds(x), ignore_index=2),
+    "linear_topk_log_softmax": lambda x: triton_ops.linear_topk_log_softmax(x, x, 2)[0],
 }
 each_bare_op = pytest.mark.parametrize("op", BARE.values(), ids=BARE)
 

@@ -16,16 +16,20 @@ from training_support import (
 
 from triton_ops import gather_log_softmax, topk_log_softmax
 from triton_ops.core.checks import FLOAT_DTYPES, INTEGER_DTYPES
-from triton_ops.ops.log_softmax import GatherLogSoftmax
-from triton_ops.ops.log_softmax_backward import LogSoftmaxBackward
+from triton_ops.ops.log_softmax.backward import LogSoftmaxBackward
+from triton_ops.ops.log_softmax.op import GatherLogSoftmax
 from triton_ops.ops.streaming import Stream
 
 SPLIT = Stream(rows=2, block=256, blocks=2, warps=1)
 
 
+def reference(logits, indices, temperature):
+    return by_reference(GatherLogSoftmax, (logits, indices, temperature, None, None, None))
+
+
 def reference_gradient(grad, logits, indices, temperature):
-    _, normalisers = by_reference(GatherLogSoftmax, (logits, indices, temperature))
-    return by_reference(LogSoftmaxBackward, (grad, logits, indices, normalisers, temperature), False, False)[0]
+    operands = (grad, logits, indices, reference(logits, indices, temperature)[1], temperature, *[None] * 5)
+    return by_reference(LogSoftmaxBackward, operands, False, False)[0]
 
 
 def check_against_torch(log_probs, gradient, logits, indices, grad, temperature):
@@ -37,7 +41,7 @@ def check_against_torch(log_probs, gradient, logits, indices, grad, temperature)
     assert_close(log_probs, expected)
     assert_close(gradient, expected_gradient)
     assert_softmax_term_close(gradient, expected_gradient, logits, indices, temperature)
-    assert_close(by_reference(GatherLogSoftmax, (logits, indices, temperature))[0], expected)
+    assert_close(reference(logits, indices, temperature)[0], expected)
     assert_close(reference_gradient(grad, logits, indices, temperature), expected_gradient)
 
 
@@ -130,7 +134,7 @@ def test_an_index_out_of_range_is_impossible_and_has_no_gradient(count):
     log_probs, gradient = with_gradient(lambda x: gather_log_softmax(x, indices), logits, [grad])
     assert torch.equal(log_probs.isneginf(), indices != 4)
     check_against_torch(log_probs[1:2], gradient, logits, indices[1:2], grad[1:2], 1)
-    assert_close(by_reference(GatherLogSoftmax, (logits, indices, 1))[0], log_probs)
+    assert_close(reference(logits, indices, 1)[0], log_probs)
     assert_close(reference_gradient(grad, logits, indices, 1), gradient)
 
 

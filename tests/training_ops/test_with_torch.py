@@ -39,6 +39,12 @@ def test_compiled_code_follows_changing_numbers():
         ("moe_route", lambda x: (x, None, 2.0, 2, "sigmoid", 2, 1, 2, True, True, False)),
         ("topk_log_softmax", lambda x: (x, 2.0, 2)),
         ("gather_log_softmax", lambda x: (x, classes(x, 2), 2.0)),
+        ("gather_log_softmax_stats", lambda x: (x, classes(x), 1.0, classes(x) + 1, 5.0, 2)),
+        (
+            "linear_gather_log_softmax",
+            lambda x: (x, x, x[:, 0].detach().requires_grad_(), classes(x), 2.0, None, 5.0, 2, True),
+        ),
+        ("linear_topk_log_softmax", lambda x: (x, x, None, 1.0, 2, classes(x) + 1)),
         ("topk_mask", lambda x: (x, 0.0, 2, 0, "value", True)),
     ],
 )

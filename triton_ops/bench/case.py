@@ -10,6 +10,7 @@ from torch import Tensor
 
 from triton_ops.bench.peers import PEERS, peers_of
 from triton_ops.bench.results import COMPILED, OURS, TORCH
+from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.data import USUAL_DATA, make_input
 from triton_ops.tuning.subject import Subject
 from triton_ops.tuning.tunable import Tunable
@@ -101,3 +102,9 @@ def cases_of(call: Tunable, kinds: Sequence[str]) -> list[Case]:
         for kind in (kinds if call.depends_on_data else [USUAL_DATA])
     ]
     return [each for case in cases for each in case.both_passes()]
+
+
+def tiny_calls_of(line: str, device: torch.device) -> dict[str, Callable[[], object]]:
+    (subject,) = parse_line(line)
+    inputs = subject.make_inputs(USUAL_DATA, device)
+    return {OURS: partial(subject.ours, *inputs), TORCH: partial(subject.baseline, *inputs)}

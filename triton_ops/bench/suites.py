@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from triton_ops.bench.workloads import elementwise, grid, products, topk, training
+from triton_ops.bench.workloads import elementwise, grid, head, products, topk, training
 from triton_ops.core.tensors import contiguous
 from triton_ops.ops.topk.op import Topk
 from triton_ops.tuning.calls import parse_line
@@ -20,14 +20,17 @@ def suite(name: str) -> list[Tunable]:
         return [*_common(), *_common_fused()]
     if name == "grid":
         return [each.call for each in grid.workloads()]
-    groups = {"workloads": _workloads(), "products": {each.name: [each.call] for each in products.WORKLOADS}}
+    groups = {
+        "workloads": _workloads(),
+        "products": {each.name: [each.call] for each in products.WORKLOADS},
+        "head": {each.name: head.calls(each) for each in head.WORKLOADS},
+    }
     if name in groups:
         return [call for calls in groups[name].values() for call in calls]
-    by_workload = groups["workloads"] | groups["products"]
+    by_workload = {workload: calls for group in groups.values() for workload, calls in group.items()}
     if name not in by_workload:
-        raise ValueError(
-            f"--suite must be workloads, products, common, grid or one of {', '.join(by_workload)}, not {quoted(name)}"
-        )
+        suites = ", ".join([*groups, "common", "grid"])
+        raise ValueError(f"--suite must be {suites} or one of {', '.join(by_workload)}, not {quoted(name)}")
     return by_workload[name]
 
 

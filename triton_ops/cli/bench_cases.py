@@ -8,7 +8,7 @@ import torch
 
 from triton_ops.bench.case import BASELINES, Case, cases_of
 from triton_ops.bench.peers import PEERS, is_installed
-from triton_ops.bench.workloads import chains, elementwise, grid, products, topk, training
+from triton_ops.bench.workloads import chains, elementwise, grid, head, products, topk, training
 from triton_ops.cli.calls import check_interpretable, chosen_calls
 from triton_ops.cli.saved_tensor import load_tensor
 from triton_ops.core.checks import check_tensor
@@ -18,7 +18,14 @@ from triton_ops.ops.topk.op import winners_shape
 from triton_ops.tuning.data import DATA_KINDS, HARD_DATA, USUAL_DATA
 from triton_ops.tuning.notation import DIM, Flags, K, check_flags, quoted
 
-FAMILIES = {"topk": topk, "fused": training, "products": products, "elementwise": elementwise, "fuse": chains}
+FAMILIES = {
+    "topk": topk,
+    "fused": training,
+    "products": products,
+    "head": head,
+    "elementwise": elementwise,
+    "fuse": chains,
+}
 
 # What the interpreter gets through in about a minute.
 _MAX_INTERPRETED_ROWS = 128
@@ -37,6 +44,7 @@ def built_in_cases(
             *_passes(topk.cases(few, timed, kinds), backward),
             *training.cases(few, timed, backward),
             *products.cases(few, timed, backward),
+            *head.cases(few, timed, backward),
             *_passes(elementwise.cases(few, timed), backward),
             *chains.cases(few, timed, backward),
         ],

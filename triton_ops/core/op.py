@@ -48,8 +48,8 @@ def rows(*, default: Any = MISSING) -> Any:
     return field(default=default, metadata={"role": Role.ROWS})
 
 
-def per_row(*, default: Any = MISSING) -> Any:
-    return field(default=default, metadata={"role": Role.PER_ROW})
+def per_row(*, default: Any = MISSING, argument: str | None = None) -> Any:
+    return field(default=default, metadata={"role": Role.PER_ROW, "argument": argument})
 
 
 def table(*, default: Any = MISSING) -> Any:
@@ -58,6 +58,11 @@ def table(*, default: Any = MISSING) -> Any:
 
 def runtime(*, init: Literal[False] = False) -> Any:
     return field(default=None, init=init, repr=False, metadata={"role": Role.RUNTIME})
+
+
+def optional_runtime() -> Any:
+    """A number that may be None. The description has its type or None, so a plan can tell whether it is there."""
+    return field(default=None, metadata={"role": Role.RUNTIME, "is_optional": True})
 
 
 def one_of(*choices: str) -> Any:
@@ -72,9 +77,14 @@ def float32_bits(value: float) -> int:
 
 class Parameter(NamedTuple):
     name: str
+    argument: str  # its name in the public function, for messages
     role: Role | None  # None for an option
     is_optional: bool
     check: Callable[..., Any] | None  # takes the op's name, its own and a value, and returns the value to use
+
+    @property
+    def is_described(self) -> bool:
+        return self.role is not Role.RUNTIME or self.is_optional
 
 
 class Op:
@@ -147,7 +157,7 @@ class Op:
     def describe(cls, specs: Sequence[Any], options: Options) -> Any:
         """`specs` has a `TensorSpec`, a number's type or None for each operand."""
         named = zip((*cls.operand_parameters, *cls.option_parameters), (*specs, *options), strict=True)
-        return cls(**{each.name: value for each, value in named if each.role is not Role.RUNTIME})
+        return cls(**{each.name: value for each, value in named if each.is_described})
 
     @classmethod
     def checked(cls, operands: Operands, options: Options) -> tuple[Operands, Options]:
@@ -155,8 +165,8 @@ class Op:
         first = cls.operand_parameters[0]
         for each, x in zip(cls.operand_parameters, operands, strict=True):
             if each.role is not Role.RUNTIME and not (x is None and each.is_optional):
-                check_tensor(cls.name, each.name, x)
-                check_beside(cls.name, each.name, x, first.name, x if operands[0] is None else operands[0])
+                check_tensor(cls.name, each.argument, x)
+                check_beside(cls.name, each.argument, x, first.name, x if operands[0] is None else operands[0])
         named = zip(cls.option_parameters, options, strict=True)
         return operands, tuple([each.check(cls.name, each.name, x) if each.check else x for each, x in named])
 
@@ -186,7 +196,7 @@ class Op:
 
     @property
     def specs(self) -> Sequence[TensorSpec]:
-        return [x for name in self.operand_names if (x := getattr(self, name)) is not None]
+        return [x for name in self.operand_names if isinstance(x := getattr(self, name), TensorSpec)]
 
     @property
     def device(self) -> torch.device:

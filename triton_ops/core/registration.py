@@ -44,8 +44,9 @@ def _parameter_of(field: dataclasses.Field[Any]) -> Parameter:
     checks: dict[Any, Callable[..., Any]] = {int: as_int, bool: as_bool}
     choices = field.metadata.get("choices")
     check = (lambda function, name, value: as_choice(function, name, value, choices)) if choices else None
-    is_optional = field.type == TensorSpec | None
-    return Parameter(field.name, field.metadata.get("role"), is_optional, check or checks.get(field.type))
+    is_optional = field.type == TensorSpec | None or "is_optional" in field.metadata
+    argument = field.metadata.get("argument") or field.name
+    return Parameter(field.name, argument, field.metadata.get("role"), is_optional, check or checks.get(field.type))
 
 
 class _Kernels:

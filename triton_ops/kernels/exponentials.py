@@ -1,9 +1,18 @@
-"""The denominator of a softmax, taken in parts while a row streams by.
+"""The denominator of a softmax, taken in parts while a row streams by, with the same bits however the row is read.
 
-A *partial* is the pair (peak, sum of exp((x - peak) / temperature)) for a part of a row, whose largest logit is `peak`.
-A part that is all -inf has the partial (-inf, 0). A NaN or +inf makes the sum NaN, and so, as in torch, the whole row.
+A *partial* is (peak, total) or (peak, total, moment) for some logits, of which `peak` is the largest. A logit's *depth*
+is (peak - logit) / temperature. The total adds up exp(-depth), and the moment depth * exp(-depth). Logits that are all
+-inf give (-inf, 0, 0). A peak of NaN or +inf makes the whole row NaN, as in torch.
 
-`inverse_temperature` is 1 / temperature, passed as the bits of a float32.
+A sum of floats depends on its order, which Triton chooses by the config. So no such sum is left to Triton:
+
+1. A row has a partial for each *span* of `SPAN` columns, counted from its start.
+2. A span's terms are folded in half a few times. Each addition then has two given operands, usually in one thread.
+3. What is left is added up in fixed point, which is exact in any order. So are the spans' partials.
+
+Folding pairs the same columns in a span that is rotated, which lets an unaligned row keep its 16-byte loads.
+
+`inverse_temperature` and `softcap` are passed as the bits of a float32.
 """
 
 import math
@@ -11,9 +20,25 @@ import math
 import triton
 import triton.language as tl
 
+from triton_ops.kernels import portable
 from triton_ops.kernels.elementwise.conversion import convert, float32_from_bits
+from triton_ops.kernels.topk.bitonic import log2
+from triton_ops.kernels.topk.order import best_float, largest
 
+SPAN = tl.constexpr(4096)
+LN_2 = tl.constexpr(math.log(2))
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_TANH_SERIES = tl.constexpr((21844 / 6081075, -1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3))  # u^13 to u^3
+_FOLDED = tl.constexpr(1024)  # the 16-bit floats that four warps load at once
+
+
+@triton.jit
+def of_row(inverse_temperature: tl.tensor, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """It is one number for all `rows`, or a pointer to one for each."""
+    if inverse_temperature.dtype.is_ptr():
+        return tl.load(inverse_temperature + tl.minimum(row, rows - 1))
+    else:
+        return inverse_temperature
 
 
 @triton.jit
@@ -22,39 +47,132 @@ def over_temperature(x: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def exponential(x: tl.tensor, peak: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
-    """exp((x - peak) / temperature). Subtracting first keeps the logits near the peak exact."""
-    below = convert(x, tl.float32) - tl.where(peak == float("-inf"), 0, peak)
-    return tl.exp2(below * over_temperature(tl.full((), _LOG2_E, tl.float32), inverse_temperature))
+def saturation(x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """tanh(x / softcap). libdevice's branches for every element, and so no two of them would overlap."""
+    u = convert(x, tl.float32) * tl.div_rn(tl.full((), 1, tl.float32), float32_from_bits(softcap))
+    decay = portable.flushing_exp2(tl.abs(u) * (-2 * _LOG2_E))
+    far = (1 - decay) * portable.flushing_reciprocal(1 + decay)
+    series = tl.full(u.shape, _TANH_SERIES[0], tl.float32)  # near 0, where that difference would cancel
+    for term in tl.static_range(1, 6):
+        series = portable.fma(series, u * u, tl.full(u.shape, _TANH_SERIES[term], tl.float32))
+    return tl.where(tl.abs(u) < 0.5, portable.fma(series, u * u * u, u), tl.where(u < 0, far * -1, far))
 
 
 @triton.jit
-def _along_rows(x: tl.tensor, REDUCE: tl.constexpr, ROW_AXIS: tl.constexpr) -> tl.tensor:
-    if ROW_AXIS is None:
-        return REDUCE(x)
+def capped(x: tl.tensor, exists: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """As float32. Padding is -inf and must stay so, while a logit of -inf becomes -softcap."""
+    if softcap is None:
+        return convert(x, tl.float32)
     else:
-        for axis in tl.static_range(len(x.shape)):
-            if axis != ROW_AXIS:
-                x = REDUCE(x, axis, keep_dims=True)
-        return x
+        return tl.where(exists, saturation(x, softcap) * float32_from_bits(softcap), float("-inf"))
 
 
 @triton.jit
-def partial_of(x: tl.tensor, inverse_temperature: tl.tensor, ROW_AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """For each row, where `ROW_AXIS` counts them. With None, `x` is all from one row."""
-    peak = _along_rows(convert(x, tl.float32), tl.max, ROW_AXIS)
-    return peak, _along_rows(exponential(x, peak, inverse_temperature), tl.sum, ROW_AXIS)
+def exponent_of(x: tl.tensor, peak: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
+    """Minus the depth, in bits. Subtracting first keeps the logits near the peak exact."""
+    below = x - tl.where(peak == float("-inf"), 0, peak)
+    return below * over_temperature(tl.full((), _LOG2_E, tl.float32), inverse_temperature)
 
 
 @triton.jit
-def merged(first: tl.tuple, second: tl.tuple, inverse_temperature: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    peak = tl.maximum(first[0], second[0])
-    return peak, first[1] * exponential(first[0], peak, inverse_temperature) + second[1] * exponential(
-        second[0], peak, inverse_temperature
+def finite(exponent: tl.tensor) -> tl.tensor:
+    """So that its product with its exponential is 0 for a logit of -inf."""
+    return tl.maximum(exponent, -256.0)
+
+
+@triton.jit
+def _to_fixed(x: tl.tensor, fraction_bits: tl.tensor) -> tl.tensor:
+    return (x * float32_from_bits((127 + fraction_bits) << 23)).to(tl.int64)
+
+
+@triton.jit
+def _from_fixed(x: tl.tensor, fraction_bits: tl.tensor) -> tl.tensor:
+    return x.to(tl.float32) * float32_from_bits((127 - fraction_bits) << 23)
+
+
+@triton.jit
+def _largest(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    return best_float(x, AXIS, largest())
+
+
+@triton.jit
+def _across(x: tl.tensor, REDUCE: tl.constexpr) -> tl.tensor:
+    """Along every axis but the last but one."""
+    x = tl.expand_dims(REDUCE(x, len(x.shape) - 1), -1)
+    return REDUCE(x, 0) if len(x.shape) == 3 else x
+
+
+@triton.jit
+def _sum_of_span(terms: tl.tensor, FOLDED: tl.constexpr) -> tl.tensor:
+    if len(terms.shape) == 2:
+        for _ in tl.static_range(log2(max(terms.shape[1] // FOLDED, 1))):
+            terms = tl.sum(tl.reshape(terms, (terms.shape[0], 2, terms.shape[1] // 2)), 1)
+    fraction_bits = tl.full((), 48, tl.int32)
+    return _from_fixed(_across(_to_fixed(terms, fraction_bits), tl.sum), fraction_bits)
+
+
+@triton.jit
+def partials_of(
+    x: tl.tensor, inverse_temperature: tl.tensor, HAS_MOMENT: tl.constexpr = False, FOLDED: tl.constexpr = _FOLDED
+) -> tl.tuple:
+    """As columns, for `capped` logits of shape (spans, up to `SPAN`). Short spans may have a further axis in front."""
+    peak = _across(x, _largest)
+    exponent = exponent_of(x, peak, inverse_temperature)
+    terms = portable.flushing_exp2(exponent)
+    if HAS_MOMENT:
+        return peak, _sum_of_span(terms, FOLDED), _sum_of_span(terms * (finite(exponent) * -1), FOLDED) * LN_2
+    else:
+        return peak, _sum_of_span(terms, FOLDED)
+
+
+@triton.jit
+def store_partials(
+    partials_ptr: tl.tensor, row: tl.tensor, part: tl.tensor, parts: tl.tensor, partials: tl.tuple, mask: tl.tensor
+) -> None:
+    first_ptr = partials_ptr + (row.to(tl.int64) * parts + part) * len(partials)
+    for field in tl.static_range(len(partials)):
+        tl.store(first_ptr + field, partials[field], mask)
+
+
+@triton.jit
+def whole_row(
+    partials_ptr: tl.tensor,
+    row: tl.tensor,
+    parts: tl.tensor,
+    classes: tl.tensor,
+    inverse_temperature: tl.tensor,
+    HAS_MOMENT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """From a row's `parts` partials, that of all of it. It is NaN where the row or its temperature is at fault."""
+    FIELDS: tl.constexpr = 3 if HAS_MOMENT else 2
+    part = tl.arange(0, WIDTH)[None, :]
+    first_ptr = partials_ptr + (row.to(tl.int64) * parts + part) * FIELDS
+    peaks, done = tl.full(first_ptr.shape, float("-inf"), tl.float32), tl.zeros_like(parts)
+    while done < parts:
+        peaks = portable.maximum(peaks, tl.load(first_ptr + done * FIELDS, done + part < parts, float("-inf")), True)
+        done += WIDTH
+    peak = _across(peaks, _largest)
+
+    # No sum is above the number of classes.
+    fraction_bits = 61 + 127 - (classes.to(tl.float32).to(tl.int32, bitcast=True) >> 23)
+    totals, moments, done = tl.zeros(peaks.shape, tl.int64), tl.zeros(peaks.shape, tl.int64), tl.zeros_like(parts)
+    while done < parts:
+        partial_ptr, exists = first_ptr + done * FIELDS, done + part < parts
+        exponent = exponent_of(tl.load(partial_ptr, exists, float("-inf")), peak, inverse_temperature)
+        scale, total = portable.flushing_exp2(exponent), tl.load(partial_ptr + 1, exists, 0)
+        totals += _to_fixed(scale * total, fraction_bits)
+        if HAS_MOMENT:
+            moment = tl.load(partial_ptr + 2, exists, 0) - finite(exponent) * LN_2 * total
+            moments += _to_fixed(scale * moment, fraction_bits)
+        done += WIDTH
+    total, moment = (
+        _from_fixed(_across(totals, tl.sum), fraction_bits),
+        _from_fixed(_across(moments, tl.sum), fraction_bits),
     )
-
-
-@triton.jit
-def store_partial(partials_ptr: tl.tensor, part: tl.tensor, partial: tl.tuple, mask: tl.tensor) -> None:
-    tl.store(partials_ptr + 2 * part.to(tl.int64), partial[0], mask)
-    tl.store(partials_ptr + 2 * part.to(tl.int64) + 1, partial[1], mask)
+    is_valid = over_temperature(tl.where(peak < float("inf"), 1.0, 0.0), inverse_temperature) > 0
+    return (
+        tl.where(is_valid, peak, float("nan")),
+        tl.where(is_valid, total, float("nan")),
+        tl.where(is_valid, moment, float("nan")),
+    )

@@ -4,8 +4,7 @@ A row's k best scores lie in its k best chunks, where ties between chunks go to 
 only each chunk's best, a top-k picks the chunks, the second product computes those again, and a top-k finishes. Nothing
 is guessed. Rounding keeps the order of two numbers, so the best of a chunk may be taken before it is rounded.
 
-Both products must give a score the same bits. They do, because both start from zero and add the same steps of `STEP`
-columns in the same order with the same instruction, whose result for one score does not depend on the rest of the tile.
+Both products must give a score the same bits. `tile_product.py` says why they do.
 """
 
 import triton
@@ -13,65 +12,10 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.elementwise.conversion import convert
-from triton_ops.kernels.portable import add_product, pipelined_range
+from triton_ops.kernels.portable import add_product
 from triton_ops.kernels.rows import load_rows, places_of
 from triton_ops.kernels.runs import later_piece, run_of
-from triton_ops.kernels.sparse_products import load_factors
-from triton_ops.kernels.topk.order import best_float, worst_value
-
-STEP = tl.constexpr(64)
-_BANDS_TOGETHER = tl.constexpr(16)  # they share each tile of the weight while it is in the L2 cache
-
-
-@triton.jit
-def _scores(
-    total: tl.tensor,
-    bias_ptr: tl.tensor,
-    biases: Rows,
-    first: tl.tensor,
-    DTYPE: tl.constexpr,
-    ORDER: tl.constexpr,
-    IS_RAGGED: tl.constexpr,
-) -> tl.tensor:
-    """From the products with the table's rows from `first` on. Past its end they are the worst, and lose every tie."""
-    index = first + tl.arange(0, total.shape[1])
-    if bias_ptr is not None:
-        # Loaded with two axes, the bias would impose its layout on the whole tile, through shared memory.
-        total += load_factors(bias_ptr, biases, tl.zeros_like(first), index, index >= 0, DTYPE)[None, :]
-    return tl.where(index[None, :] < biases.length, total, worst_value(tl.float32, ORDER)) if IS_RAGGED else total
-
-
-@triton.jit
-def chunk_scores_kernel(
-    input_tiles: tl.tensor_descriptor,
-    weight_tiles: tl.tensor_descriptor,
-    bias_ptr: tl.tensor,
-    maxima_ptr: tl.tensor,
-    biases: Rows,
-    rows: tl.tensor,
-    stripes: tl.tensor,
-    ORDER: tl.constexpr,
-    IS_RAGGED: tl.constexpr,
-    STEPS: tl.constexpr,
-    CHUNK: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Each program takes many tiles, and loads the next while it reduces the last. A descriptor pads with zeros."""
-    CHUNKS: tl.constexpr = COLUMNS // CHUNK
-    DTYPE: tl.constexpr = maxima_ptr.dtype.element_ty
-    bands = tl.cdiv(rows, ROWS)
-    for tile in pipelined_range(tl.program_id(0), bands * stripes, tl.num_programs(0), flatten=True):
-        band, stripe = tl.swizzle2d(tile // stripes, tile % stripes, bands, stripes, _BANDS_TOGETHER)
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for step in range(STEPS):
-            weight = weight_tiles.load([stripe * COLUMNS, step * STEP])
-            total = add_product(total, input_tiles.load([band * ROWS, step * STEP]), weight.T)
-        scores = _scores(total, bias_ptr, biases, stripe * COLUMNS, DTYPE, ORDER, IS_RAGGED)
-        best = best_float(tl.reshape(scores, (ROWS, CHUNKS, CHUNK)), 2, ORDER)
-        row = band * ROWS + tl.arange(0, ROWS)[:, None]
-        place = (row.to(tl.int64) * stripes + stripe) * CHUNKS + tl.arange(0, CHUNKS)[None, :]
-        tl.store(maxima_ptr + place, convert(best, DTYPE), row < rows)
+from triton_ops.kernels.tile_product import STEP, scores_from
 
 
 @triton.jit
@@ -114,7 +58,7 @@ def rescore_kernel(
             columns = step * STEP + tl.arange(0, STEP)[None, :]
             weight = load_rows(table_ptr, table, index, columns, index < table.total)
             total = add_product(total, load_rows(input_ptr, src, slot // k, columns, place < count), weight.T)
-        scores = convert(_scores(total, bias_ptr, biases, chunk * CHUNK, DTYPE, ORDER, IS_RAGGED), DTYPE)
+        scores = convert(scores_from(total, bias_ptr, biases, chunk * CHUNK, DTYPE, ORDER, IS_RAGGED), DTYPE)
         tl.store(candidates_ptr + slot.to(tl.int64) * CHUNK + tl.arange(0, CHUNK)[None, :], scores, place < count)
 
 

@@ -10,6 +10,7 @@ from triton.language.extra import libdevice
 
 from triton_ops.core.compat import in_interpreter
 from triton_ops.core.device import INTERPRETED
+from triton_ops.kernels.target import is_hopper_or_later
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 
@@ -57,6 +58,24 @@ def atan2(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def exp(x: tl.tensor) -> tl.tensor:
     """As exact as torch's, which `tl.exp` is not."""
     return _in_numpy("exp", x) if _INTERPRETED else libdevice.exp(x)
+
+
+@triton.jit
+def flushing_exp2(x: tl.tensor) -> tl.tensor:
+    """It may give 0 for a denormal. To keep those, `tl.exp2` takes four instructions in place of one."""
+    if is_hopper_or_later():
+        return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        return tl.exp2(x)
+
+
+@triton.jit
+def flushing_reciprocal(x: tl.tensor) -> tl.tensor:
+    """To within a last bit, for a float32 whose reciprocal is far from a denormal."""
+    if is_hopper_or_later():
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        return 1 / x
 
 
 @triton.jit
@@ -124,6 +143,15 @@ def float32_to_half(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         return tl.where(x != x, 0x7FFF, rounded).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         return x.to(DTYPE)
+
+
+@triton.jit
+def rounded_to_half(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Still a float32. Left to itself, Triton rounds to bfloat16 in the slow unit that also takes the exponentials."""
+    if DTYPE == tl.bfloat16 and is_hopper_or_later():
+        return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1)
+    else:
+        return half_to_float32(float32_to_half(x, DTYPE))
 
 
 @triton.jit

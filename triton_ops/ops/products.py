@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from triton_ops.core.checks import can_be_equal, check_dtype, check_has_rows
+from triton_ops.core.compat import require
 from triton_ops.core.entry import call
 from triton_ops.core.op import Op, Operands, Options
 from triton_ops.core.rows import VECTOR_BYTES, Rows, packed_rows, rows_along
@@ -27,6 +28,7 @@ TABLE_WORDS = (
     Word("n", "the rows of the table.", None, is_required=True),
     switch("float32-table", "a float32 table under autocast to --dtype."),
 )
+_FACTORS = ("values", "input", "weight", "table", "bias")
 TRANSPOSED = switch("transposed", "with the table's columns contiguous.")
 
 
@@ -87,7 +89,7 @@ class Product(Tunable):
         (first, *names), (n_and_d, bias) = self.operand_names, (self.table_spec.shape, getattr(self, "bias", None))
         check_has_rows(self.name, first, self.specs[0], PRODUCT_DTYPES)
         for name in names:
-            if name != "indices" and (factor := getattr(self, name)):
+            if name in _FACTORS and (factor := getattr(self, name)):
                 check_dtype(self.name, name, factor.dtype, PRODUCT_DTYPES)
                 if not self.autocast and factor.dtype != self.dtype:
                     raise RuntimeError(
@@ -105,13 +107,21 @@ class Product(Tunable):
                 f"{self.name}: bias has shape {list(bias.shape)}, but weight {list(n_and_d)} needs [{n_and_d[0]}]"
             )
 
+    def winners_shape(self, k: int) -> tuple[int, ...]:
+        n, expected = self.table_spec.shape[0], "expected 0 <= k <= n, and weight has n = {} rows"
+        for holds in (k >= 0, k <= n):
+            require(holds, lambda: f"{self.name}: k = {k} is out of range: {expected.format(n)}")
+        return (*self.leading, k)
+
     @classmethod
     def differentiable(cls, operands: Operands, options: Options) -> Sequence[int]:
-        return [at for at, each in enumerate(cls.operand_parameters) if each.name != "indices"]
+        return [at for at, each in enumerate(cls.operand_parameters) if each.name in _FACTORS]
 
     def wanting(self, gradients: Sequence[bool]) -> Op:
         named = ((name, getattr(self, name), x) for name, x in zip(self.operand_names, gradients, strict=True))
-        return replace(self, **{name: spec._replace(requires_grad=x) for name, spec, x in named if spec})  # type: ignore[type-var]
+        return replace(
+            self, **{name: spec._replace(requires_grad=x) for name, spec, x in named if spec and name in _FACTORS}
+        )  # type: ignore[type-var]
 
     # For the command line, sweeps and the benchmark.
 

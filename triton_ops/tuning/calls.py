@@ -12,7 +12,8 @@ from triton_ops.tuning.space import Space
 
 
 def tunable_ops() -> list[Any]:
-    return [op for op in REGISTRY.values() if hasattr(op, "space")]
+    """Without those that only serve another's function."""
+    return [op for op in REGISTRY.values() if hasattr(op, "functions") and op.functions()]
 
 
 def spaces() -> dict[str, Space]:

@@ -48,11 +48,13 @@ class Tunable(Op, Subject):
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what has been cached, so that a call can be sent to a sweep's workers."""
-        return {each.name: getattr(self, each.name) for each in self.parameters if each.role is not Role.RUNTIME}
+        return {each.name: getattr(self, each.name) for each in self.parameters if each.is_described}
 
     def __str__(self) -> str:
         first, (k, *others) = self.shown, map(self.spelled, self.words)
-        return f"{self.name} --shape {notation.layout_of(first)}{k} --dtype {dtype_name(first.dtype)}{''.join(others)}"
+        return (
+            f"{self.function} --shape {notation.layout_of(first)}{k} --dtype {dtype_name(first.dtype)}{''.join(others)}"
+        )
 
     @property
     def shown(self) -> TensorSpec:

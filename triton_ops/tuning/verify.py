@@ -46,3 +46,11 @@ def is_within_ulps(result: torch.Tensor, expected: torch.Tensor, ulps: int) -> b
         return False
     distance = (as_bits(result).long() - as_bits(expected)).abs_()
     return bool(((distance >= 0) & (distance <= ulps) | (result.isnan() & expected.isnan())).all())
+
+
+def is_close_in_norm(result: torch.Tensor, expected: torch.Tensor, rounding: torch.dtype) -> bool:
+    """For sums that cancel, whose terms may each have been rounded either way."""
+    if (result.dtype, result.shape) != (expected.dtype, expected.shape):
+        return False
+    error, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (result - expected, expected))
+    return bool(error <= max(torch.finfo(rounding).eps, 1e-5) * size)

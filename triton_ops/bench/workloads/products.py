@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from triton_ops.bench.case import Case, TinyCalls
-from triton_ops.bench.results import OURS, TORCH
+from triton_ops.bench.case import Case, TinyCalls, tiny_calls_of
 from triton_ops.core.tensors import TensorSpec
+from triton_ops.tuning import verify
 from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.data import USUAL_DATA
 from triton_ops.tuning.subject import Subject
@@ -69,8 +68,7 @@ class Autoencoder(Subject):
         return self.decoder.is_right(result, expected)
 
     def is_right_gradient(self, result: Tensor, expected: Tensor) -> bool:
-        """By the norm, because a value's gradient may round either way before it goes into a sum that cancels."""
-        return bool((result - expected).norm() <= torch.finfo(self.decoder.dtype).eps * expected.norm())
+        return verify.is_close_in_norm(result, expected, self.decoder.dtype)
 
 
 _AUTOCAST = "--float32-table"
@@ -106,6 +104,4 @@ def cases(quick: bool, timed: bool, backward: bool) -> list[Case]:
 
 
 def tiny_calls(device: torch.device) -> TinyCalls:
-    subject = parse_line("gather_linear --shape 4x64 --n 64 --k 4")[0]
-    inputs = subject.make_inputs(USUAL_DATA, device)
-    return {"products": {OURS: partial(subject.ours, *inputs), TORCH: partial(subject.baseline, *inputs)}}
+    return {"products": tiny_calls_of("gather_linear --shape 4x64 --n 64 --k 4", device)}

@@ -1,12 +1,10 @@
 """The training ops' workloads of the benchmark."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 
-from triton_ops.bench.case import Case, TinyCalls
-from triton_ops.bench.results import OURS, TORCH
+from triton_ops.bench.case import Case, TinyCalls, tiny_calls_of
 from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.tunable import Tunable
 
@@ -64,6 +62,4 @@ def cases(quick: bool, timed: bool, backward: bool) -> list[Case]:
 
 
 def tiny_calls(device: torch.device) -> TinyCalls:
-    subject = parse_line("moe_route --shape 4x64 --k 4")[0]
-    inputs = subject.make_inputs("randn", device)
-    return {"fused": {OURS: partial(subject.ours, *inputs), TORCH: partial(subject.baseline, *inputs)}}
+    return {"fused": tiny_calls_of("moe_route --shape 4x64 --k 4", device)}

@@ -27,6 +27,7 @@ _ON_CUT_ROWS: dict[str, Callable[..., Sequence[Any]]] = {
     "in_top_k": selection.in_top_k,
     "topk_log_softmax": log_softmax.topk_log_softmax,
     "gather_log_softmax": log_softmax.gather_log_softmax,
+    "gather_log_softmax_stats": log_softmax.gather_log_softmax,
 }
 
 

@@ -1,60 +1,104 @@
-"""The log-softmax ops on rows that are cut. Ranks that share a row exchange its normalisers, and the chosen logits."""
+"""The log-softmax ops where ranks share out the classes. They exchange each row's normalisers and chosen logits.
 
+With the whole rows' normalisers, a part's gradient needs nothing from the other ranks.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from triton_ops.core.autograd import describe
 from triton_ops.core.entry import call
-from triton_ops.integrations.dtensor.rows import ShardedRows
-from triton_ops.ops.log_softmax import GatherLogSoftmax, TopkLogSoftmax
-from triton_ops.ops.log_softmax_backward import LogSoftmaxBackward
+from triton_ops.core.op import Operands, Options
+from triton_ops.integrations.dtensor.rows import Parts, ShardedRows
+from triton_ops.ops.linear_log_softmax.op import LinearGatherLogSoftmax, LinearTopkLogSoftmax
+from triton_ops.ops.log_softmax.op import GatherLogSoftmax, TopkLogSoftmax
+from triton_ops.ops.log_softmax.reference import Scale, as_rows, padded
 
 
-def topk_log_softmax(whole: TopkLogSoftmax, rows: ShardedRows, temperature: float) -> tuple[Tensor, Tensor]:
-    part = rows.local.detach()
-    _, indices, normalisers = call(TopkLogSoftmax, (part, temperature), (min(whole.k, rows.length),))
-    values, indices = rows.merge(part.gather(-1, indices), indices, whole.k)
-    return _log_probs(rows, values.float(), indices, normalisers, temperature, distinct=True), indices
+def topk_log_softmax(whole: TopkLogSoftmax, rows: ShardedRows, *scaling: Any) -> tuple[Tensor, ...]:
+    operands, options = (rows.local, *scaling), (min(whole.k, rows.length),)
+    _, columns, normalisers = _on_own_part(TopkLogSoftmax, operands, options)
+    scores, indices = rows.merge(rows.local.detach().gather(-1, columns), columns, whole.k)
+    normalisers = (scale := Scale.of(*scaling)).merged(rows.from_all_parts(normalisers))
+    results = (scale.log_probs(scores, normalisers), indices - rows.start, normalisers)
+    return _with_gradients(TopkLogSoftmax, operands, options, results)[0], indices
 
 
-def gather_log_softmax(
-    whole: GatherLogSoftmax, rows: ShardedRows, indices: Tensor, temperature: float
-) -> tuple[Tensor]:
-    chosen = indices.long().contiguous()
-    held = rows.own_values(chosen).float().masked_fill(~rows.holds(chosen), -torch.inf)
-    if rows.length:
-        _, normalisers = call(GatherLogSoftmax, (rows.local.detach(), chosen[..., :1], temperature), ())
+def linear_topk_log_softmax(whole: LinearTopkLogSoftmax, local: Operands, parts: Parts) -> tuple[Tensor, ...]:
+    options = (min(whole.k, parts.length), whole.autocast)
+    _, columns, normalisers, scores = _on_own_part(LinearTopkLogSoftmax, local, options)
+    scores, indices = parts.merge(scores, columns, whole.k)
+    normalisers = (scale := Scale.of(*local[3:])).merged(parts.from_all_parts(normalisers))
+    results = (scale.log_probs(scores, normalisers), indices - parts.start, normalisers, scores)
+    return _with_gradients(LinearTopkLogSoftmax, local, options, results)[0], indices.contiguous()
+
+
+def gather_log_softmax(whole: GatherLogSoftmax, rows: ShardedRows, indices: Tensor, *others: Any) -> Sequence[Any]:
+    indices, (*scaling, ignore_index) = indices.long(), others
+    operands, chosen = (rows.local, indices - rows.start, *scaling, None), as_rows(indices, rows.local.ndim)
+    normalisers = _on_own_part(type(whole), operands, ())[1] if rows.length else _of_no_classes(whole, rows.local)
+    results = _of_whole_rows(rows, chosen, rows.own_values(chosen), normalisers, Scale.of(*scaling), indices.shape)
+    log_probs, _, *stats = _with_gradients(type(whole), operands, (), results[: len(whole.outputs())])
+    return padded(log_probs, indices, whole.logits.shape[-1], ignore_index), None, *stats
+
+
+def linear_gather_log_softmax(whole: LinearGatherLogSoftmax, local: Operands, parts: Parts) -> Sequence[Any]:
+    """Its indices count from this part's start."""
+    (input, _, _, columns, *scaling, ignore_index), options = local, (whole.return_stats, whole.autocast)
+    operands, indices = (*local[:-1], None), columns + parts.start
+    if parts.length:
+        _, normalisers, _, _, scores = _on_own_part(LinearGatherLogSoftmax, operands, options)
     else:
-        normalisers = held.new_zeros(*held.shape[:-1], 2)
-    log_probs = _log_probs(rows, rows.from_all_parts(held).amax(0), chosen, normalisers, temperature, distinct=False)
-    return (log_probs.masked_fill((chosen < 0) | (chosen >= whole.logits.shape[-1]), -torch.inf),)
+        normalisers, scores = _of_no_classes(whole, input), torch.zeros_like(columns, dtype=whole.dtype)
+    chosen, held = as_rows(indices, input.ndim), as_rows(scores, input.ndim)
+    results = _of_whole_rows(parts, chosen, held, normalisers, Scale.of(*scaling), indices.shape)
+    log_probs, _, *stats, _ = _with_gradients(LinearGatherLogSoftmax, operands, options, (*results, scores))
+    return padded(log_probs, indices, whole.weight.shape[0], ignore_index), None, *stats
 
 
-def _log_probs(
-    rows: ShardedRows, values: Tensor, indices: Tensor, normalisers: Tensor, temperature: float, distinct: bool
-) -> Tensor:
-    """From this part's `normalisers`. A part with a total of 0 is empty or all -inf, and has no peak."""
-    peaks, totals = rows.from_all_parts(normalisers).unbind(-1)
-    peaks = peaks.masked_fill(totals == 0, -torch.inf)
-    peak = peaks.amax(0)
-    total = (totals * ((peaks - peak) / temperature).exp()).sum(0)
-    whole = torch.stack([peak, total], -1)
-    return _LogProbs.apply(rows.local, values, indices - rows.start, whole, temperature, distinct)
+def _on_own_part(op: Any, operands: Operands, options: Options) -> Any:
+    return call(op, [x.detach() if torch.is_tensor(x) else x for x in operands], options)
 
 
-class _LogProbs(torch.autograd.Function):
-    """With the whole rows' normalisers, a part's gradient needs nothing from the other ranks."""
+def _of_no_classes(whole: Any, first: Tensor) -> Tensor:
+    return first.new_zeros(*first.shape[:-1], 2 + whole.return_stats, dtype=torch.float32)
+
+
+def _of_whole_rows(
+    parts: Parts, chosen: Tensor, held: Tensor, normalisers: Tensor, scale: Scale, shape: Sequence[int]
+) -> tuple[Any, ...]:
+    """The log-probabilities, the normalisers and the stats. `held` has the chosen logits that are this part's."""
+    message = torch.cat([held.float().masked_fill(~parts.holds(chosen), -torch.inf), normalisers], -1)
+    scores, normalisers = parts.from_all_parts(message).split([chosen.shape[-1], normalisers.shape[-1]], -1)
+    normalisers = scale.merged(normalisers)
+    stats = scale.stats(normalisers) if normalisers.shape[-1] == 3 else (None, None)
+    return scale.log_probs(scores.amax(0), normalisers).reshape(shape), normalisers, *stats
+
+
+def _with_gradients(op: Any, operands: Operands, options: Options, results: Sequence[Any]) -> Any:
+    """The whole rows' `results`, in the graph as if the op had made them from this part's `operands`."""
+    part = describe(op, operands, options)
+    tensors, numbers = part.saved(operands, results)
+    return _OfPart.apply((part, numbers, results), *tensors)
+
+
+class _OfPart(torch.autograd.Function):
+    """Its tensors are those that the op saves, which start with those that get a gradient."""
 
     @staticmethod
-    def forward(
-        ctx: Any, part: Tensor, values: Tensor, columns: Tensor, normalisers: Tensor, temperature: float, distinct: bool
-    ) -> Tensor:
-        ctx.save_for_backward(part, columns, normalisers)
-        ctx.temperature, ctx.distinct = temperature, distinct
-        return (values - normalisers[..., :1]) / temperature - normalisers[..., 1:].log()
+    def forward(ctx: Any, site: tuple[Any, ...], *tensors: Tensor | None) -> Any:
+        ctx.part, ctx.numbers, given = site
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        results = tuple([x if x is None else x.clone(memory_format=torch.contiguous_format) for x in given])
+        ctx.mark_non_differentiable(*[results[at] for at in ctx.part.constant_results()])
+        return results
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (gradient,) = call(LogSoftmaxBackward, (grad, *ctx.saved_tensors, ctx.temperature), (ctx.distinct, True))
-        return gradient, None, None, None, None, None
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        gradients = ctx.part.backward((*tensors, *ctx.numbers), grads, is_part=True)
+        return None, *gradients, *[None] * (len(tensors) - len(gradients))

@@ -1,7 +1,7 @@
 """The products with a table whose rows are shared out. Ranks exchange k or d numbers a row, and never the scores.
 
 Each rank runs the op on its own part of the table. Another rank's index is out of range there and so counts as padding,
-which leaves each rank with a term of the result.
+which leaves each rank with a term of the result. A softmax has an exchange of its own, after which all have it whole.
 """
 
 from collections.abc import Sequence
@@ -14,10 +14,16 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 
 from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Options, Role
+from triton_ops.integrations.dtensor import log_softmax
 from triton_ops.integrations.dtensor.placement import as_dtensor, assemble, local_part, sharded_axis
 from triton_ops.integrations.dtensor.rows import Parts, cutting_dims
 from triton_ops.ops.linear_topk.op import LinearTopk
 from triton_ops.ops.products import Product
+
+_SOFTMAXES: dict[str, Any] = {
+    "linear_gather_log_softmax": log_softmax.linear_gather_log_softmax,
+    "linear_topk_log_softmax": log_softmax.linear_topk_log_softmax,
+}
 
 
 def parts_of_table(whole: Product, operands: Operands, mesh: DeviceMesh) -> Parts:
@@ -25,7 +31,8 @@ def parts_of_table(whole: Product, operands: Operands, mesh: DeviceMesh) -> Part
     return Parts(mesh, cutting_dims(as_dtensor(table, mesh).placements, 0), table.shape[0])
 
 
-def run(whole: Product, operands: Operands, options: Options, parts: Parts) -> Sequence[Tensor]:
+def run(whole: Product, operands: Operands, options: Options, parts: Parts) -> Sequence[Any]:
+    outputs: Sequence[Any] = whole.outputs()
     mesh, first, cutting = parts.mesh, operands[0], [cut.mesh_dim for cut in parts.cuts]
     given = as_dtensor(first, mesh).placements
     of_rows = [Replicate() if sharded_axis(each) in (None, first.ndim - 1) else each for each in given]
@@ -34,8 +41,10 @@ def run(whole: Product, operands: Operands, options: Options, parts: Parts) -> S
         return [where_cut if at in cutting else each for at, each in enumerate(elsewhere)]
 
     def part_of(x: Any, name: str, role: Role | None) -> Any:
-        if x is None:
-            return None
+        if x is None or role is Role.RUNTIME:
+            return x
+        if role is Role.PER_ROW:
+            return local_part(x.detach().expand(first.shape[:-1]), mesh, placed(Replicate()))
         if role is Role.TABLE:
             summed = [each if each.is_replicate() else Partial() for each in of_rows]
             return local_part(x, mesh, placed(Shard(0), [Replicate()] * mesh.ndim), placed(Shard(0), summed))
@@ -43,10 +52,15 @@ def run(whole: Product, operands: Operands, options: Options, parts: Parts) -> S
         return part.long() - parts.start if name == "indices" else part
 
     local = [part_of(x, each.name, each.role) for x, each in zip(operands, whole.operand_parameters, strict=True)]
-    results = _winners(whole, local, parts) if isinstance(whole, LinearTopk) else call(type(whole), local, options)
+    kinds: list[Any]
+    if exchange := _SOFTMAXES.get(whole.name):
+        results, kinds = exchange(whole, local, parts), [Replicate()] * len(outputs)
+    else:
+        results = _winners(whole, local, parts) if isinstance(whole, LinearTopk) else call(type(whole), local, options)
+        kinds = [Partial(), Replicate()]
     return tuple(
-        assemble(x, mesh, placed(kind), whole.result.shape).redistribute(mesh, of_rows)
-        for x, kind in zip(results, (Partial(), Replicate()), strict=False)
+        x if x is None else assemble(x, mesh, placed(kind), spec.shape).redistribute(mesh, of_rows)
+        for x, kind, spec in zip(results, kinds, outputs, strict=False)
     )
 
 

@@ -1,29 +1,41 @@
-"""The gradient of log-probabilities at a few indices:
+"""The gradient of log-probabilities at a few indices, and of their row's entropy and logsumexp:
 
     (the gradients at the class's own indices - softmax * the sum of the row's gradients) / temperature
 
-The second term is written everywhere, by the elementwise engine. The few classes that have a first term are then
-written again, whole, so each element is rounded once and nothing is added atomically.
+logsumexp's gradient is taken off that sum, and the entropy's adds a multiple of the class's depth. So the second term
+is exp(-depth) * (factor + slope * exponent), with one factor and one slope for a row. A softcap scales both terms.
+
+The second term is written everywhere. The few classes that have a first term are then written again, whole, so each
+element is rounded once and nothing is added atomically.
 """
 
 import triton
 import triton.language as tl
 
 from triton_ops.core.rows import Rows
+from triton_ops.kernels import portable
 from triton_ops.kernels.elementwise.conversion import convert
-from triton_ops.kernels.exponentials import exponential, over_temperature
-from triton_ops.kernels.log_softmax.forward import load_indices
+from triton_ops.kernels.exponentials import LN_2, capped, exponent_of, finite, of_row, over_temperature, saturation
+from triton_ops.kernels.log_softmax.forward import load_classes
 from triton_ops.kernels.rows import at, places_of, start_of, widened
+
+HAS_SLOPE, HAS_SOFTCAP = tl.constexpr(1), tl.constexpr(2)
 
 
 @triton.jit
 def factors_kernel(
     grad_ptr: tl.tensor,
+    grad_entropy_ptr: tl.tensor,
+    grad_logsumexp_ptr: tl.tensor,
     indices_ptr: tl.tensor,
     normalisers_ptr: tl.tensor,
     factors_ptr: tl.tensor,
+    slopes_ptr: tl.tensor,
     inverse_temperature: tl.tensor,
+    ignore_index: tl.tensor,
     grads: Rows,
+    entropy_grads: Rows,
+    logsumexp_grads: Rows,
     chosen: Rows,
     normalisers: Rows,
     classes: tl.tensor,
@@ -31,10 +43,7 @@ def factors_kernel(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """For each row, the factor that turns its exponentials into the second term.
-
-    If it `IS_PART` of a longer row, an index out of its range names a class elsewhere, whose gradient counts too.
-    """
+    """If a row `IS_PART` of a longer one, an index out of its range names a class elsewhere, whose gradient counts."""
     row = widened(tl.program_id(0), chosen.total) * ROWS + tl.arange(0, ROWS)[:, None]
     sums, done = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((), tl.int64)
     while done < chosen.length:
@@ -42,17 +51,60 @@ def factors_kernel(
         if IS_PART:
             is_class = (row < chosen.total) & (place < chosen.length)
         else:
-            _, is_class = load_indices(indices_ptr, chosen, row, place, classes)
+            _, is_class = load_classes(indices_ptr, chosen, row, place, classes, ignore_index)
         sums += tl.load(at(start_of(grad_ptr, grads, row), grads, place), is_class, other=0)
         done += WIDTH
-    total = tl.load(start_of(normalisers_ptr, normalisers, row) + normalisers.step)
-    factor = tl.div_rn(over_temperature(tl.sum(sums, 1, keep_dims=True), inverse_temperature) * -1, total)
-    tl.store(factors_ptr + row, factor, row < chosen.total)
+    normaliser_ptr = start_of(normalisers_ptr, normalisers, row)
+    total, summed = tl.load(normaliser_ptr + normalisers.step), tl.sum(sums, 1, keep_dims=True)
+    inverse_temperature = of_row(inverse_temperature, row, chosen.total)
+    if grad_logsumexp_ptr is not None:
+        summed -= tl.load(start_of(grad_logsumexp_ptr, logsumexp_grads, row))
+    if grad_entropy_ptr is not None:
+        of_entropy = tl.div_rn(tl.load(start_of(grad_entropy_ptr, entropy_grads, row)), total)
+        summed += of_entropy * tl.load(normaliser_ptr + 2 * normalisers.step)
+        tl.store(slopes_ptr + row, over_temperature(of_entropy, inverse_temperature) * -LN_2, row < chosen.total)
+    tl.store(
+        factors_ptr + row, tl.div_rn(over_temperature(summed, inverse_temperature) * -1, total), row < chosen.total
+    )
 
 
 @triton.jit
-def softmax_term(x: tl.tensor, peak: tl.tensor, factor: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
-    return convert(exponential(x, peak, inverse_temperature) * factor, x.dtype)
+def logit_gradient(
+    x: tl.tensor,
+    own: tl.tensor,
+    peak: tl.tensor,
+    factor: tl.tensor,
+    slope: tl.tensor,
+    inverse_temperature: tl.tensor,
+    softcap: tl.tensor,
+    MAY_FLUSH: tl.constexpr = False,
+) -> tl.tensor:
+    """Of the logits `x`, in float32. `own` is the sum of the gradients at their indices, or None."""
+    exponent = exponent_of(capped(x, True, softcap), peak, inverse_temperature)
+    if slope is not None:
+        factor += slope * finite(exponent)
+    gradient = (portable.flushing_exp2(exponent) if MAY_FLUSH else tl.exp2(exponent)) * factor
+    if own is not None:
+        gradient = over_temperature(own, inverse_temperature) + gradient
+    if softcap is not None:
+        tanh = saturation(x, softcap)
+        gradient *= portable.fma(tanh * -1, tanh, tl.full(tanh.shape, 1, tl.float32))
+    return gradient
+
+
+@triton.jit
+def softmax_term(
+    x: tl.tensor,
+    peak: tl.tensor,
+    factor: tl.tensor,
+    slope: tl.tensor,
+    inverse_temperature: tl.tensor,
+    softcap: tl.tensor,
+    FLAGS: tl.constexpr,
+) -> tl.tensor:
+    """For the elementwise engine, which has no optional arguments."""
+    given_slope, given_softcap = slope if HAS_SLOPE & FLAGS else None, softcap if HAS_SOFTCAP & FLAGS else None
+    return convert(logit_gradient(x, None, peak, factor, given_slope, inverse_temperature, given_softcap), x.dtype)
 
 
 @triton.jit
@@ -93,29 +145,47 @@ def chosen_gradients_kernel(
     order_ptr: tl.tensor,
     normalisers_ptr: tl.tensor,
     factors_ptr: tl.tensor,
+    slopes_ptr: tl.tensor,
     result_ptr: tl.tensor,
+    columns_ptr: tl.tensor,
     inverse_temperature: tl.tensor,
+    softcap: tl.tensor,
+    ignore_index: tl.tensor,
     grads: Rows,
     src: Rows,
     chosen: Rows,
     normalisers: Rows,
     dst: Rows,
+    classes: tl.tensor,
     DISTINCT: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Writes both terms at the indices. With an `order`, those have been sorted, and it says where each came from."""
+    """Writes both terms at the indices. With an `order`, those have been sorted, and it says where each came from.
+
+    With `columns`, `src` holds only the logits at the indices, and the result is a list: a gradient for each place, and
+    its column or -1.
+    """
     row, place = places_of(chosen, ROWS, WIDTH)
-    index, writes = load_indices(indices_ptr, chosen, row, place, src.length)
-    x = tl.load(at(start_of(logits_ptr, src, row), src, index), writes)
-    grad_row, index_row = start_of(grad_ptr, grads, row), start_of(indices_ptr, chosen, row)
+    index, writes = load_classes(indices_ptr, chosen, row, place, classes, ignore_index)
+    grad_row, index_row, origin = start_of(grad_ptr, grads, row), start_of(indices_ptr, chosen, row), place
     if DISTINCT:
         own = tl.load(at(grad_row, grads, place), writes)
     elif order_ptr is None:
         own = _sum_over_row(index, grad_row, grads, index_row, chosen)
     else:
         writes &= (place == 0) | (tl.load(index_row + place - 1, writes & (place > 0)) != index)
-        own = _sum_over_run(index, place, writes, grad_row, grads, index_row, start_of(order_ptr, chosen, row))
+        order_row = start_of(order_ptr, chosen, row)
+        own = _sum_over_run(index, place, writes, grad_row, grads, index_row, order_row)
+        origin = tl.load(order_row + place, writes)
+    x = tl.load(at(start_of(logits_ptr, src, row), src, index if columns_ptr is None else origin), writes)
     peak, factor = tl.load(start_of(normalisers_ptr, normalisers, row)), tl.load(factors_ptr + row, row < chosen.total)
-    gradient = over_temperature(own, inverse_temperature) + exponential(x, peak, inverse_temperature) * factor
-    tl.store(at(start_of(result_ptr, dst, row), dst, index), convert(gradient, x.dtype), writes)
+    slope = None if slopes_ptr is None else tl.load(slopes_ptr + row, row < chosen.total)
+    inverse_temperature = of_row(inverse_temperature, row, chosen.total)
+    gradient = convert(logit_gradient(x, own, peak, factor, slope, inverse_temperature, softcap), x.dtype)
+    if columns_ptr is None:
+        tl.store(at(start_of(result_ptr, dst, row), dst, index), gradient, writes)
+    else:
+        exists = (row < dst.total) & (place < dst.length)
+        tl.store(start_of(result_ptr, dst, row) + place, gradient, exists)
+        tl.store(start_of(columns_ptr, dst, row) + place, tl.where(writes, index, -1), exists)

@@ -6,11 +6,48 @@ import triton.language as tl
 from triton_ops.core.rows import Rows
 from triton_ops.kernels import portable
 from triton_ops.kernels.elementwise.conversion import convert
-from triton_ops.kernels.exponentials import exponential, merged, over_temperature, partial_of, store_partial
-from triton_ops.kernels.rows import at, places_of, start_of
-from triton_ops.kernels.segment import edges_of, segment_of
-from triton_ops.kernels.topk.loading import load_padded
+from triton_ops.kernels.exponentials import capped, of_row, over_temperature, partials_of, store_partials, whole_row
+from triton_ops.kernels.rows import (
+    aligned_start,
+    at,
+    places_of,
+    row_and_part,
+    row_length,
+    row_offset,
+    start_of,
+    widened,
+)
+from triton_ops.kernels.runs import load_indices
+from triton_ops.kernels.topk.loading import load_between, load_padded, rotated_spans
 from triton_ops.kernels.topk.order import largest
+
+LEAST_TEMPERATURE, MOST_TEMPERATURE = tl.constexpr(1e-30), tl.constexpr(1e30)  # so that the inverse is a float32
+
+
+@triton.jit
+def inverse_temperatures_kernel(
+    temperatures_ptr: tl.tensor, inverses_ptr: tl.tensor, temperatures: Rows, BLOCK: tl.constexpr
+) -> None:
+    """The bits of each row's, or of NaN for one that is out of range."""
+    row = widened(tl.program_id(0), temperatures.total) * BLOCK + tl.arange(0, BLOCK)
+    temperature = convert(tl.load(start_of(temperatures_ptr, temperatures, row)), tl.float32)
+    is_valid = (temperature >= LEAST_TEMPERATURE) & (temperature <= MOST_TEMPERATURE)
+    inverse = tl.div_rn(tl.where(is_valid, 1.0, float("nan")), temperature)
+    tl.store(inverses_ptr + row, inverse.to(tl.int32, bitcast=True), row < temperatures.total)
+
+
+@triton.jit
+def _load_unaligned(
+    row_start: tl.tensor, src: Rows, start: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """One span, rotated, and which of its places hold a logit."""
+    origin, skew = aligned_start(row_start + start, src)
+    places, end = tl.arange(0, BLOCK)[None, :], tl.minimum(src.length - start, BLOCK).to(tl.int32) + skew
+    if (start > 0) & (end >= BLOCK):
+        x = tl.load(origin + places)
+    else:
+        x = load_between(origin, src, places, True, skew, tl.minimum(end, BLOCK), False, largest())
+    return rotated_spans(x, origin, src, skew, end)
 
 
 @triton.jit
@@ -18,55 +55,44 @@ def partials_kernel(
     logits_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     inverse_temperature: tl.tensor,
+    softcap: tl.tensor,
     src: Rows,
+    parts: tl.tensor,
     segments: tl.tensor,
     blocks: tl.tensor,
+    HAS_MOMENT: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """A partial for each segment. Top-k's kernels take them on the way, and so need none of this."""
-    segment = segment_of(logits_ptr, src, segments, blocks, ROWS, BLOCK, VECTOR)
-    peak, total = tl.full((ROWS, 1), float("-inf"), tl.float32), tl.zeros((ROWS, 1), tl.float32)
-    if VECTOR > 1:
-        columns, mask = edges_of(segment, src, segments, VECTOR)
-        peak, total = partial_of(load_padded(segment.row_start, src, columns, mask, largest()), inverse_temperature, 0)
-    done = 0
-    while done < segment.longest:
-        places = done + tl.arange(0, BLOCK)[None, :]
-        x = load_padded(segment.origin, src, places, places < segment.length, largest())
-        peak, total = merged((peak, total), partial_of(x, inverse_temperature, 0), inverse_temperature)
-        done += BLOCK
-    part = segment.row.to(tl.int64) * segments + segment.number
-    store_partial(partials_ptr, part, (peak, total), segment.row < src.total)
+    """A program takes `blocks` spans of `ROWS` rows in turn. Top-k's kernels take the same partials on the way."""
+    band, segment = row_and_part(segments)
+    row = widened(band, src.total) * ROWS + tl.arange(0, ROWS)[:, None]
+    inverse_temperature = of_row(inverse_temperature, row, src.total)
+    span = widened(segment, src.length) * blocks
+    last = tl.minimum(span + blocks - 1, (src.length - 1) // BLOCK)
+    while span <= last:
+        if VECTOR > 1 and ROWS == 1:
+            x, exists = _load_unaligned(logits_ptr + row_offset(src, band), src, span * BLOCK, BLOCK)
+        else:
+            places = tl.arange(0, BLOCK)[None, :]
+            exists = places < row_length(src) - span * BLOCK
+            x = load_padded(at(start_of(logits_ptr, src, row), src, span * BLOCK), src, places, exists, largest())
+        partials = partials_of(capped(x, exists, softcap), inverse_temperature, HAS_MOMENT)
+        store_partials(partials_ptr, row, span, parts, partials, row < src.total)
+        span += 1
 
 
 @triton.jit
-def _whole_row(
-    partials_ptr: tl.tensor, row: tl.tensor, parts: tl.tensor, inverse_temperature: tl.tensor, WIDTH: tl.constexpr
+def load_classes(
+    indices_ptr: tl.tensor, chosen: Rows, row: tl.tensor, place: tl.tensor, classes: tl.tensor, ignore_index: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The partial of all of each row, or two NaNs if it holds NaN or +inf."""
-    peaks, totals = tl.full((row.numel, WIDTH), float("-inf"), tl.float32), tl.zeros((row.numel, WIDTH), tl.float32)
-    done = 0
-    while done < parts:
-        part = done + tl.arange(0, WIDTH)[None, :]
-        peak_ptr = partials_ptr + 2 * (row.to(tl.int64) * parts + part)
-        partial = tl.load(peak_ptr, part < parts, other=float("-inf")), tl.load(peak_ptr + 1, part < parts, other=0)
-        peaks, totals = merged((peaks, totals), partial, inverse_temperature)
-        done += WIDTH
-    peak = tl.max(peaks, 1, keep_dims=True)
-    total = tl.sum(totals * exponential(peaks, peak, inverse_temperature), 1, keep_dims=True)
-    return tl.where(total >= 0, peak, float("nan")), tl.where(total >= 0, total, float("nan"))
-
-
-@triton.jit
-def load_indices(
-    indices_ptr: tl.tensor, chosen: Rows, row: tl.tensor, place: tl.tensor, classes: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The indices, and which of them name a class."""
+    """The indices, and which of them name a class that is not ignored."""
     exists = (row < chosen.total) & (place < chosen.length)
-    index = tl.load(at(start_of(indices_ptr, chosen, row), chosen, place), exists).to(tl.int64)
-    return index, exists & (index >= 0) & (index < classes)
+    index, is_class = load_indices(indices_ptr, chosen, row, place, exists, classes)
+    if ignore_index is not None:
+        is_class &= index != ignore_index
+    return index, is_class
 
 
 @triton.jit
@@ -76,21 +102,44 @@ def log_probs_kernel(
     partials_ptr: tl.tensor,
     log_probs_ptr: tl.tensor,
     normalisers_ptr: tl.tensor,
+    entropy_ptr: tl.tensor,
+    logsumexp_ptr: tl.tensor,
     inverse_temperature: tl.tensor,
+    softcap: tl.tensor,
+    ignore_index: tl.tensor,
     src: Rows,
     chosen: Rows,
     dst: Rows,
-    normalisers: Rows,
+    stats: Rows,
+    classes: tl.tensor,
     parts: tl.tensor,
+    IS_GATHERED: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Also stores each whole row's partial, its *normaliser*, which spares the backward pass a read of the logits."""
+    """Also stores each whole row's partial, its *normaliser*, which spares the backward pass a read of the logits.
+
+    If `src` `IS_GATHERED`, it holds only the logits at the indices. `dst` has a length of at least 1.
+    """
+    HAS_STATS: tl.constexpr = entropy_ptr is not None
     row, place = places_of(dst, ROWS, WIDTH)
-    index, is_class = load_indices(indices_ptr, chosen, row, place, src.length)
-    x = convert(tl.load(at(start_of(logits_ptr, src, row), src, index), is_class), tl.float32)
-    peak, total = _whole_row(partials_ptr, tl.minimum(row, src.total - 1), parts, inverse_temperature, WIDTH)
-    log_probs = tl.where(is_class, over_temperature(x - peak, inverse_temperature) - portable.log(total), float("-inf"))
-    tl.store(at(start_of(log_probs_ptr, dst, row), dst, place), log_probs, (row < dst.total) & (place < dst.length))
-    is_first = (row < dst.total) & (tl.min(place, 1, keep_dims=True) == 0)
-    store_partial(start_of(normalisers_ptr, normalisers, row), tl.zeros_like(row), (peak, total), is_first)
+    index, is_class = load_classes(indices_ptr, chosen, row, place, classes, ignore_index)
+    x = capped(
+        tl.load(at(start_of(logits_ptr, src, row), src, place if IS_GATHERED else index), is_class), True, softcap
+    )
+    inverse_temperature = of_row(inverse_temperature, row, dst.total)
+    own_row = tl.minimum(row, dst.total - 1)
+    peak, total, moment = whole_row(partials_ptr, own_row, parts, classes, inverse_temperature, HAS_STATS, WIDTH)
+    log_total = portable.log(total)
+    log_probs = tl.where(is_class, over_temperature(x - peak, inverse_temperature) - log_total, float("-inf"))
+    if ignore_index is not None:
+        log_probs = tl.where(index == ignore_index, 0, log_probs)
+    tl.store(at(start_of(log_probs_ptr, dst, row), dst, place), log_probs, (row < dst.total) & (place < chosen.length))
+
+    offset, is_first = row_offset(stats, own_row), (row < dst.total) & (tl.min(place, 1, keep_dims=True) == 0)
+    if HAS_STATS:
+        store_partials(normalisers_ptr, offset, 0, 1, (peak, total, moment), is_first)
+        tl.store(entropy_ptr + offset, log_total + tl.div_rn(moment, total), is_first)
+        tl.store(logsumexp_ptr + offset, over_temperature(peak, inverse_temperature) + log_total, is_first)
+    else:
+        store_partials(normalisers_ptr, offset, 0, 1, (peak, total), is_first)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.core.rows import Rows
-from triton_ops.kernels.exponentials import partial_of, store_partial
+from triton_ops.kernels.exponentials import SPAN, capped, of_row, partials_of, store_partials
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import readable_length, row_offset
 from triton_ops.kernels.topk.bitonic import best_first
@@ -24,6 +24,7 @@ def block_kernel(
     lengths_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     inverse_temperature: tl.tensor,
+    softcap: tl.tensor,
     src: Rows,
     lengths: Rows,
     dst: Rows,
@@ -50,7 +51,10 @@ def block_kernel(
     else:
         x = load_padded(row_start, src, columns, columns < length, ORDER)
     if partials_ptr is not None:
-        store_partial(partials_ptr, row, partial_of(x, inverse_temperature, None), None)
+        spans = tl.reshape(capped(x, columns < length, softcap), (max(BLOCK // SPAN, 1), min(BLOCK, SPAN)))
+        partials = partials_of(spans, of_row(inverse_temperature, row, src.total))
+        span, parts = tl.arange(0, spans.shape[0])[:, None], tl.cdiv(length, SPAN)
+        store_partials(partials_ptr, row, span, parts, partials, span < parts)
     source, winners = Source(row_start, length, None), Winners(values_ptr, indices_ptr, row)
     if slots_ptr is None and SORTED:
         wins, best = columns < k, best_first(to_key(x, ORDER), columns, x.dtype.primitive_bitwidth)

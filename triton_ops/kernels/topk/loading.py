@@ -5,7 +5,7 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.rows import at
-from triton_ops.kernels.topk.order import worst_value
+from triton_ops.kernels.topk.order import largest, worst_value
 
 
 @triton.jit
@@ -57,3 +57,24 @@ def load_between(
         return _patched(x, origin, rows, last, is_last, begin, end, ORDER, VECTOR)
     else:
         return load_padded(origin, rows, columns, mask & (columns < end), ORDER)
+
+
+@triton.jit
+def rotated_spans(
+    x: tl.tensor, origin: tl.tensor, rows: Rows, skew: tl.tensor, end: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Logits that were loaded from an `aligned_start` up to `end`, as the spans of `exponentials.py`, with their mask.
+
+    `x` has a row for each span. Its first `skew` places hold the end of the span before, and now get that of their own.
+    """
+    SPANS: tl.constexpr = x.shape[0]
+    WIDTH: tl.constexpr = x.shape[1]
+    VECTOR: tl.constexpr = min(128 // x.dtype.primitive_bitwidth, WIDTH)
+    start, places = tl.arange(0, SPANS)[:, None] * WIDTH, tl.arange(0, WIDTH)[None, :]
+    if rows.contiguous and rows.align == 1:
+        lane = tl.arange(0, VECTOR)[None, :]
+        ends = load_padded(origin, rows, start + WIDTH + lane, (lane < skew) & (start + WIDTH + lane < end), largest())
+        ends = tl.reshape(tl.broadcast_to(ends[:, None, :], (SPANS, WIDTH // VECTOR, VECTOR)), x.shape)
+        is_wrapped = (places < VECTOR) & (places < skew)
+        x, places = tl.where(is_wrapped, ends, x), tl.where(is_wrapped, places + WIDTH, places)
+    return x, start + places < end

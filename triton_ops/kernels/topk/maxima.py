@@ -8,18 +8,21 @@ import triton
 import triton.language as tl
 
 from triton_ops.core.rows import Rows
-from triton_ops.kernels.exponentials import partial_of, store_partial
+from triton_ops.kernels.exponentials import SPAN, capped, of_row, partials_of, store_partials
 from triton_ops.kernels.overlap import await_previous_launch
-from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_offset
-from triton_ops.kernels.topk.loading import load_between, load_padded
-from triton_ops.kernels.topk.order import best_key, key_type, to_key
+from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_length, row_offset
+from triton_ops.kernels.topk.loading import load_between, load_padded, rotated_spans
+from triton_ops.kernels.topk.order import best_key, key_type, largest, to_key
 
 
 @triton.jit
-def _reduce(x: tl.tensor, partials_ptr: tl.tensor, inverse_temperature: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
-    if partials_ptr is not None:
-        store_partial(partials_ptr, tl.program_id(0), partial_of(x, inverse_temperature, None), None)
-    return best_key(x, 1, ORDER)
+def _columns(CHUNK: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, GROUP)[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
+
+
+@triton.jit
+def _load_whole_group(origin: tl.tensor, src: Rows, columns: tl.tensor) -> tl.tensor:
+    return tl.load(at(origin, src, columns), eviction_policy="evict_first")  # so that stored maxima stay cached
 
 
 @triton.jit
@@ -27,8 +30,6 @@ def group_maxima(
     origin: tl.tensor,
     skew: tl.tensor,
     length: tl.tensor,
-    partials_ptr: tl.tensor,
-    inverse_temperature: tl.tensor,
     src: Rows,
     first_chunk: tl.tensor,
     HAS_LENGTHS: tl.constexpr,
@@ -36,21 +37,37 @@ def group_maxima(
     CHUNK: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tl.tensor:
-    """Reduces `GROUP` chunks of one row. A program that also takes a softmax's partial does so only once."""
+    """Reduces `GROUP` chunks of one row."""
     start = first_chunk.to(tl.int64) * CHUNK
     origin = at(origin, src, start)
-    columns = tl.arange(0, GROUP)[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
+    columns = _columns(CHUNK, GROUP)
     begin = tl.where(first_chunk == 0, skew, 0)
     end = tl.minimum(length - start + skew, GROUP * CHUNK)
     if HAS_LENGTHS and end <= 0:
         best = tl.zeros((GROUP,), key_type(origin.dtype.element_ty))
     elif (begin == 0) & (end == GROUP * CHUNK):
-        x = tl.load(at(origin, src, columns), eviction_policy="evict_first")  # so that stored maxima stay cached
-        best = _reduce(x, partials_ptr, inverse_temperature, ORDER)
+        best = best_key(_load_whole_group(origin, src, columns), 1, ORDER)
     else:
         x = load_between(origin, src, columns, True, begin, end.to(tl.int32), HAS_LENGTHS, ORDER)
-        best = _reduce(x, partials_ptr, inverse_temperature, ORDER)
+        best = best_key(x, 1, ORDER)
     return best
+
+
+@triton.jit
+def _load_logits(
+    origin: tl.tensor, skew: tl.tensor, src: Rows, first_chunk: tl.tensor, CHUNK: tl.constexpr, GROUP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`GROUP` chunks of one row. Then the same as spans, and their mask."""
+    WIDTH: tl.constexpr = GROUP * CHUNK
+    start = first_chunk.to(tl.int64) * CHUNK
+    origin, begin, left = at(origin, src, start), tl.where(first_chunk == 0, skew, 0), row_length(src) - start
+    end = tl.minimum(left, WIDTH).to(tl.int32) + skew
+    if (begin == 0) & (end >= WIDTH):
+        x = _load_whole_group(origin, src, _columns(CHUNK, GROUP))
+    else:
+        x = load_between(origin, src, _columns(CHUNK, GROUP), True, begin, tl.minimum(end, WIDTH), False, largest())
+    spans, exists = rotated_spans(tl.reshape(x, (max(WIDTH // SPAN, 1), min(WIDTH, SPAN))), origin, src, skew, end)
+    return x, spans, exists
 
 
 @triton.jit
@@ -60,6 +77,7 @@ def maxima_along_kernel(
     lengths_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     inverse_temperature: tl.tensor,
+    softcap: tl.tensor,
     src: Rows,
     lengths: Rows,
     chunks: tl.tensor,
@@ -67,15 +85,22 @@ def maxima_along_kernel(
     CHUNK: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    """Neighbouring threads read along a row, which is split over as many programs as it has groups."""
+    """Neighbouring threads read along a row, which is split over as many programs as it has groups.
+
+    To take a softmax's partials too, a group must hold whole spans, or the whole row.
+    """
     await_previous_launch()
     row, group = row_and_part(tl.cdiv(chunks, GROUP))
     length = readable_length(src, lengths_ptr, lengths, row)
     origin, skew = aligned_start(input_ptr + row_offset(src, row), src)
-    HAS_LENGTHS: tl.constexpr = lengths_ptr is not None
-    best = group_maxima(
-        origin, skew, length, partials_ptr, inverse_temperature, src, group * GROUP, HAS_LENGTHS, ORDER, CHUNK, GROUP
-    )
+    if partials_ptr is None:
+        best = group_maxima(origin, skew, length, src, group * GROUP, lengths_ptr is not None, ORDER, CHUNK, GROUP)
+    else:
+        x, spans, exists = _load_logits(origin, skew, src, group * GROUP, CHUNK, GROUP)
+        best = best_key(x, 1, ORDER)
+        partials = partials_of(capped(spans, exists, softcap), of_row(inverse_temperature, row, src.total))
+        span, parts = group * spans.shape[0] + tl.arange(0, spans.shape[0])[:, None], (src.length - 1) // SPAN + 1
+        store_partials(partials_ptr, row, span, parts, partials, span < parts)
     chunk = group * GROUP + tl.arange(0, GROUP)
     tl.store(maxima_ptr + row.to(tl.int64) * chunks + chunk, best, chunk < chunks)
 

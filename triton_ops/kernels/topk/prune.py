@@ -31,9 +31,7 @@ def _streamed_maxima(
     """They stay in registers. Stored, they would be only 2% more bytes, but writes between the reads cost 6%."""
     maxima, group = tl.zeros((BLOCK // GROUP, GROUP), key_type(origin.dtype.element_ty)), tl.zeros((), tl.int32)
     while group * (GROUP * CHUNK) < length + skew:
-        best = spread(
-            group_maxima(origin, skew, length, None, None, src, group * GROUP, HAS_LENGTHS, ORDER, CHUNK, GROUP)
-        )
+        best = spread(group_maxima(origin, skew, length, src, group * GROUP, HAS_LENGTHS, ORDER, CHUNK, GROUP))
         maxima = tl.where(tl.arange(0, BLOCK // GROUP)[:, None] == group, best[None, :], maxima)
         group += 1
     return tl.reshape(maxima, (BLOCK,))

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.core.rows import Rows
-from triton_ops.kernels.exponentials import partial_of, store_partial
+from triton_ops.kernels.exponentials import capped, of_row, partials_of, store_partials
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import readable_length, start_of, widened
 from triton_ops.kernels.topk.bitonic import log2
@@ -22,6 +22,7 @@ def tile_kernel(
     lengths_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     inverse_temperature: tl.tensor,
+    softcap: tl.tensor,
     src: Rows,
     lengths: Rows,
     dst: Rows,
@@ -46,9 +47,10 @@ def tile_kernel(
     column, length = start + lane, readable_length(src, lengths_ptr, lengths, first_row + row)
     x = load_padded(start_of(input_ptr, src, first_row + row), src, column, column < length, ORDER)
     if partials_ptr is not None:
-        row = first_row + tl.arange(0, ROWS)[None, :, None]
-        partial = partial_of(tl.reshape(x, (BLOCK // SPAN, ROWS, SPAN)), inverse_temperature, 1)
-        store_partial(partials_ptr, row, partial, row < src.total)
+        row = first_row + tl.arange(0, ROWS)[:, None]
+        logits = tl.reshape(capped(x, column < length, softcap), (BLOCK // SPAN, ROWS, SPAN))
+        partials = partials_of(logits, of_row(inverse_temperature, row, src.total))
+        store_partials(partials_ptr, row, 0, 1, partials, row < src.total)
     keys = tl.reshape(to_key(x, ORDER), (BLOCK // SPAN, ROWS, SPAN))
 
     if DTYPE == tl.float32:

@@ -8,16 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from triton_ops.core.compat import require
 from triton_ops.core.device import Gpu
 from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Saved, rows, table
 from triton_ops.core.plan import Plan
 from triton_ops.core.registration import register
 from triton_ops.core.tensors import TensorSpec, contiguous
-from triton_ops.kernels.topk.order import Order
-from triton_ops.ops.linear_topk.planning import plan_linear_topk, suits_tiles
-from triton_ops.ops.linear_topk.space import SCORINGS, Config, Scoring, choose_config
+from triton_ops.ops.linear_topk.planning import plan_linear_topk
+from triton_ops.ops.linear_topk.space import SCORINGS, Config, Scoring, choose_config, scoring_of
 from triton_ops.ops.products import TABLE_WORDS, TRANSPOSED, autocast_dtype, table_from
 from triton_ops.ops.sparse_products.derivatives import Linear
 from triton_ops.ops.sparse_products.reference import gather_linear
@@ -67,11 +65,7 @@ class LinearTopk(Linear):
 
     def outputs(self) -> list[TensorSpec]:
         self.check_factors()
-        k, n = self.k, self.weight.shape[0]
-        expected = "expected 0 <= k <= n, and weight has n = {} rows"
-        for holds in (k >= 0, k <= n):
-            require(holds, lambda: f"{self.name}: k = {k} is out of range: {expected.format(n)}")
-        return [contiguous((*self.leading, k), dtype) for dtype in (self.dtype, torch.int64)]
+        return [contiguous(self.winners_shape(self.k), dtype) for dtype in (self.dtype, torch.int64)]
 
     def is_vacuous(self) -> bool:
         return 0 in self.result.shape
@@ -87,9 +81,7 @@ class LinearTopk(Linear):
         return tuple(torch.cat(each).reshape(self.result.shape).clone() for each in zip(*parts, strict=True))
 
     def problem(self, gpu: Gpu) -> Scoring:
-        (n, width), packs = self.weight.shape, self.weight.dtype == self.dtype and not suits_tiles(self.weight)
-        sizes, order = (math.prod(self.leading), width, n, self.k), Order(self.largest)
-        return Scoring(self.dtype, *sizes, order, self.sorted, packs, gpu.multiprocessors, gpu.shared_memory)
+        return scoring_of(self.dtype, self.input, self.weight, self.k, gpu, self.largest, self.sorted)
 
     def plan(self, problem: Scoring, config: Config | None) -> Plan:
         return plan_linear_topk(problem, config or choose_config(problem), self.input, self.weight, self.bias)

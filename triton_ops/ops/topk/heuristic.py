@@ -70,10 +70,12 @@ def _group(problem: Selection, chunk: int, warps: int) -> int:
     return group_of(chunk, warps, min(_BYTES_PER_THREAD // problem.dtype.itemsize, 64))
 
 
-def with_split_pass(problem: Selection, config: Config) -> Config:
-    """`config`, but with any maxima taken in a launch of their own."""
+def with_split_pass(problem: Selection, config: Config, least: int) -> Config:
+    """`config`, but with any maxima taken in a launch of their own, from at `least` so many elements at once."""
     if isinstance(config, Prune) and not config.split:
-        return replace(config, group=_group(problem, config.chunk, 4), split=True)
+        config = replace(config, group=_group(problem, config.chunk, 4), split=True)
+    if isinstance(config, Prune | Nested):
+        return replace(config, group=max(config.group, least // config.chunk))
     return config
 
 

@@ -7,8 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops.core.checks import INTEGER_DTYPES, REAL_DTYPES, can_be_equal, check_dtype, check_tensor
-from triton_ops.core.compat import carrying_tangents, is_known, require
+from triton_ops.core.checks import (
+    INTEGER_DTYPES,
+    REAL_DTYPES,
+    check_dtype,
+    check_for_each_row,
+    check_tensor,
+)
+from triton_ops.core.compat import carrying_tangents, require
 from triton_ops.core.device import Gpu
 from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Saved, one_of, per_row, rows
@@ -121,12 +127,7 @@ class Topk(Tunable):
         shape = winners_shape(self.name, "input", self.input, self.k, self.dim)
         if self.lengths:
             check_dtype(self.name, "lengths", self.lengths.dtype, INTEGER_DTYPES)
-            given, wanted = list(self.lengths.shape), without(self.input.shape, self.dim)
-            pairs = zip(given[::-1], wanted[::-1], strict=False)
-            if len(given) > len(wanted) or not all(is_known(a == 1) or can_be_equal(a, b) for a, b in pairs):
-                raise RuntimeError(
-                    f"topk: lengths has shape {given}, which does not broadcast to {wanted}, the shape of input's rows"
-                )
+            check_for_each_row(self.name, "lengths", self.lengths, "input", without(self.input.shape, self.dim))
         return [contiguous(shape, self.input.dtype), contiguous(shape, torch.int64)]
 
     def is_vacuous(self) -> bool:

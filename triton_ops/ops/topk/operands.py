@@ -17,9 +17,10 @@ class TopkBuffers(NamedTuple):
     values_ptr: Buffer
     indices_ptr: Buffer
     lengths_ptr: Buffer | None = None
-    # For a softmax, where `partials_per_row` allows. See `kernels/exponentials.py`.
+    # For a softmax, where `takes_partials` allows. See `kernels/exponentials.py`.
     partials_ptr: Buffer | None = None
-    inverse_temperature: Number | None = None
+    inverse_temperature: Number | Buffer | None = None
+    softcap: Number | None = None
 
 
 def common_arguments(problem: Selection, buffers: TopkBuffers, **more: Any) -> dict[str, Any]:

@@ -46,13 +46,9 @@ def _overlapping(step: Step) -> Step:
     return replace(step, overlaps=True) if isinstance(step, Launch) and step.kernel is not threshold_kernel else step
 
 
-def partials_per_row(problem: Selection, config: Config) -> int | None:
-    """How many partials of a softmax the algorithm takes as it reads a row, if any. A `Prune` must be split."""
-    if isinstance(config, Tile | Block):
-        return 1
-    if isinstance(config, Sample | Radix) or problem.src.lie_across:
-        return None
-    return ceil_div(problem.chunks(config.chunk), config.group)
+def takes_partials(problem: Selection, config: Config) -> bool:
+    """Whether the algorithm can take a softmax's partials as it reads a row. A `Prune` must be split."""
+    return isinstance(config, Tile | Block) or not (isinstance(config, Sample | Radix) or problem.src.lie_across)
 
 
 def _padding(problem: Selection, buffers: TopkBuffers) -> Step:

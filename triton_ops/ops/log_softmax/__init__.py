@@ -1,0 +1,1 @@
+"""The log-softmax ops that start from logits, and what they share with those that start from hidden states."""
