@@ -10,6 +10,8 @@ import torch
 ON_GPU = torch.cuda.is_available()
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+# On the CPU, Inductor would spend minutes on test programs that find out which vector instructions it may use.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 torch.set_num_threads(1)
 
 hypothesis.settings.register_profile(
