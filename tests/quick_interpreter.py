@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
@@ -10,6 +11,7 @@ from triton.runtime import interpreter
 def install(patch):
     _patch_the_language_once(patch)
     _remember_types(patch)
+    _remember_how_operands_are_prepared(patch)
     # It works out whether each integer sum overflows, though only in debug mode does it look at the answer.
     builder = interpreter.interpreter_builder
     patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug))
@@ -65,3 +67,27 @@ def _remember_types(patch):
     patch.setattr(tl.tensor, "__init__", tensor)
     patch.setattr(interpreter, "_get_np_dtype", remembered_dtype)
     patch.setattr(TritonSemantic, "broadcast_impl_value", broadcast_if_unlike)
+
+
+def _remember_how_operands_are_prepared(patch):
+    """A binary operation casts and broadcasts its operands, in a way that depends only on their types or numbers."""
+    prepare, known = TritonSemantic.binary_op_type_checking_impl, {}
+
+    def like(semantic, x, first):
+        if type(x) is not tl.tensor:
+            return first
+        if x.dtype.name != first.dtype.name:
+            x = semantic.cast(x, first.dtype)
+        if x.type.name == first.type.name:
+            return x
+        data = np.empty(first.handle.data.shape, x.handle.data.dtype)
+        data[...] = x.handle.data
+        return tl.tensor(interpreter.TensorHandle(data, x.handle.dtype), first.type)
+
+    def prepare_like_the_first(self, a, b, *flags, **named):
+        key = (*[x.type.name if type(x) is tl.tensor else repr(x) for x in (a, b)], *flags, *named.items())
+        if (first := known.get(key)) is None:
+            return known.setdefault(key, prepare(self, a, b, *flags, **named))
+        return like(self, a, first[0]), like(self, b, first[1])
+
+    patch.setattr(TritonSemantic, "binary_op_type_checking_impl", prepare_like_the_first)

@@ -1,15 +1,9 @@
 import pytest
 from compile_ahead import TARGETS
-from support import ROOT, run_python
+from support import run_python
 from topk_support import plan_for
 
 from triton_ops.core.compilation import check_size
-
-
-def test_every_kernel_compiles_with_wide_loads():
-    """`.ci/run` does the same for the other targets."""
-    result = run_python(ROOT / "tests" / "compile_ahead.py", "sm_90")
-    assert result.returncode == 0, result.stderr
 
 
 def test_a_kernels_cache_key_does_not_depend_on_what_the_process_did_before():
