@@ -6,12 +6,15 @@ from pathlib import Path
 
 from griffe2md import ConfigDict, render_package_docs
 
+from triton_ops import LogProbs, Routing
+
 PAGE = Path(__file__).with_name("reference.md")
 _HIDDEN = "submodules root_members_full_path object_full_path if_no_docstring bases"
+_FIELDS = "|".join((*Routing._fields, *LogProbs._fields))
 _CONFIG = ConfigDict(
     {f"show_{name}": False for name in _HIDDEN.split()},
     force_inspection=True,  # most binary ops are made by a function
-    filters=["!^_", "!^[A-Z_0-9]+$", "!^(weights|experts|scores|counts)$"],  # their classes' docstrings cover these
+    filters=["!^_", "!^[A-Z_0-9]+$", f"!^({_FIELDS})$"],  # their classes' docstrings cover these
     heading_level=1,
     inherited_members=False,
     summary=False,

@@ -23,14 +23,17 @@ _FLOAT32 = struct.Struct("f")
 
 
 class LogProbs(NamedTuple):
-    """What `return_stats=True` gives. All three are float32, and have gradients."""
+    """What `return_stats=True` gives. All three are float32, and have gradients.
+
+    Attributes:
+        log_probs: With the shape of `indices`.
+        entropy: Of each row's softmax, in nats.
+        logsumexp: Of each row's logits, after the softcap and the temperature.
+    """
 
     log_probs: Tensor
-    """With the shape of `indices`."""
     entropy: Tensor
-    """Of each row's softmax, in nats."""
     logsumexp: Tensor
-    """Of each row's logits, after the softcap and the temperature."""
 
 
 class Scaling(NamedTuple):
