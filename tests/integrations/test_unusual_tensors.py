@@ -109,6 +109,7 @@ def test_and_one_among_the_other_arguments():
         "lengths": lambda: triton_ops.topk(x, 2, lengths=freed(indices[:, 0])),
         "targets": lambda: triton_ops.in_top_k(x, freed(indices[:, 0]), 2),
         "indices": lambda: triton_ops.gather_log_softmax(x, freed(indices)),
+        "temperature": lambda: triton_ops.gather_log_softmax(x, indices, temperature=freed(x[:, 0])),
         "bias": lambda: triton_ops.moe_route(x, 2, bias=freed(x[0])),
         "out": lambda: triton_ops.add(x, x, out=freed(x)),
         "condition": lambda: triton_ops.where(freed(x > 0), x, x),

@@ -68,7 +68,8 @@ def run_dispatched(op: type[Op], operands: Operands, options: Options) -> Any:
     with ignoring_function_modes():
         if (keys := keys_of(operands, may_record=False)) is None:
             described = autograd.describe(op, operands, options)
-            check_memory(described.function, described.operand_names, operands)
+            public = {each.name: each.argument for each in op.operand_parameters}
+            check_memory(described.function, [public.get(name, name) for name in described.operand_names], operands)
             raise NotImplementedError(f"{described.function}: a tensor's values do not lie in its memory")
     return prepare(op, keys, options)(*operands)
 
