@@ -16,11 +16,6 @@ from triton_ops.kernels.topk.order import best_key, key_type, largest, to_key
 
 
 @triton.jit
-def _columns(CHUNK: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, GROUP)[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
-
-
-@triton.jit
 def _load_whole_group(origin: tl.tensor, src: Rows, columns: tl.tensor) -> tl.tensor:
     return tl.load(at(origin, src, columns), eviction_policy="evict_first")  # so that stored maxima stay cached
 
@@ -40,7 +35,7 @@ def group_maxima(
     """Reduces `GROUP` chunks of one row."""
     start = first_chunk.to(tl.int64) * CHUNK
     origin = at(origin, src, start)
-    columns = _columns(CHUNK, GROUP)
+    columns = tl.arange(0, GROUP)[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
     begin = tl.where(first_chunk == 0, skew, 0)
     end = tl.minimum(length - start + skew, GROUP * CHUNK)
     if HAS_LENGTHS and end <= 0:
@@ -62,10 +57,11 @@ def _load_logits(
     start = first_chunk.to(tl.int64) * CHUNK
     origin, begin, left = at(origin, src, start), tl.where(first_chunk == 0, skew, 0), row_length(src) - start
     end = tl.minimum(left, WIDTH).to(tl.int32) + skew
+    columns = tl.arange(0, GROUP)[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
     if (begin == 0) & (end >= WIDTH):
-        x = _load_whole_group(origin, src, _columns(CHUNK, GROUP))
+        x = _load_whole_group(origin, src, columns)
     else:
-        x = load_between(origin, src, _columns(CHUNK, GROUP), True, begin, tl.minimum(end, WIDTH), False, largest())
+        x = load_between(origin, src, columns, True, begin, tl.minimum(end, WIDTH), False, largest())
     spans, exists = rotated_spans(tl.reshape(x, (max(WIDTH // SPAN, 1), min(WIDTH, SPAN))), origin, src, skew, end)
     return x, spans, exists
 
