@@ -1,9 +1,14 @@
-"""Dense torch lines for the products with a table, and data on which they are exact."""
+"""Dense torch lines for the products with a table, data on which they are exact, and a check of their sweeps."""
 
 import torch
 from support import DEVICE
 from torch.nn.functional import linear, one_hot
 from torch.utils._pytree import tree_leaves
+
+from triton_ops.core.device import UNNAMED_GPU
+from triton_ops.tuning.calls import parse_line
+from triton_ops.tuning.sweeps.planner import Planner
+from triton_ops.tuning.sweeps.trial import Setting, Trial
 
 
 def integers(*shape, dtype=torch.float32, most=3):
@@ -59,3 +64,13 @@ def assert_exact(ours, dense, *arguments, grad=None):
     actual, expected = with_gradients(ours, *arguments, grad=grad), with_gradients(dense, *precise, grad=grad)
     torch.testing.assert_close(actual, [x.to(y.dtype) for x, y in zip(expected, actual, strict=True)], rtol=0, atol=0)
     return actual
+
+
+def swept_and_run(line, data):
+    """Checks that a sweep finds no fault with the call. Returns it, with our first result and the baseline's."""
+    (call,) = parse_line(line)
+    assert str(call) == line
+    trial, (first, *others) = Trial(Setting(call, data, DEVICE)), Planner(call, UNNAMED_GPU).candidates()
+    assert [trial.find_fault(each) for each in (first, others[-1])] == [None, None]
+    inputs = call.make_inputs("randn", DEVICE)
+    return call, call.ours(*inputs)[0], call.baseline(*inputs)[0]

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from products_support import integers
+from products_support import integers, swept_and_run
 from softmax_support import labels_for
 from support import DEVICE
 
@@ -10,8 +10,6 @@ from triton_ops import linear_gather_log_softmax, linear_topk_log_softmax, recor
 from triton_ops.bench.suites import suite
 from triton_ops.core.device import UNNAMED_GPU
 from triton_ops.tuning.calls import parse_line
-from triton_ops.tuning.sweeps.planner import Planner
-from triton_ops.tuning.sweeps.trial import Setting, Trial
 
 LINES = [
     "linear_gather_log_softmax --shape 3x8 --k 2 --dtype bfloat16 --n 300 --float32-table --bias",
@@ -22,12 +20,7 @@ LINES = [
 
 @pytest.mark.parametrize("line", LINES, ids=lambda line: line.split()[0])
 def test_a_sweep_finds_no_fault_and_the_benchmark_agrees_with_its_baseline(line):
-    (call,) = parse_line(line)
-    assert str(call) == line
-    trial, (first, *others) = Trial(Setting(call, "randn", DEVICE)), Planner(call, UNNAMED_GPU).candidates()
-    assert [trial.find_fault(each) for each in (first, others[-1])] == [None, None]
-    inputs = call.make_inputs("randn", DEVICE)
-    ours, baseline = call.ours(*inputs)[0], call.baseline(*inputs)[0]
+    call, ours, baseline = swept_and_run(line, "randn")
     torch.testing.assert_close(ours, baseline, rtol=0.02, atol=0.02)
     assert not call.is_right(ours, ours * 1.02)
 

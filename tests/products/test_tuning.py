@@ -2,17 +2,13 @@
 
 import pytest
 import torch
-from products_support import indices_into, integers
+from products_support import indices_into, integers, swept_and_run
 from support import DEVICE
 from typer.testing import CliRunner
 
 from triton_ops import linear_topk, record_shapes, sparse_matmul
 from triton_ops.cli.main import app
-from triton_ops.core.device import UNNAMED_GPU
-from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.data import table_indices
-from triton_ops.tuning.sweeps.planner import Planner
-from triton_ops.tuning.sweeps.trial import Setting, Trial
 
 LINES = [
     "sparse_matmul --shape 3x256 --k 5 --dtype bfloat16 --n 9 --float32-table --transposed",
@@ -24,12 +20,7 @@ LINES = [
 
 @pytest.mark.parametrize("line", LINES, ids=lambda line: line.split()[0])
 def test_a_sweep_finds_no_fault_and_the_benchmark_agrees_with_its_baseline(line):
-    (call,) = parse_line(line)
-    assert str(call) == line
-    trial, (first, *others) = Trial(Setting(call, "clustered", DEVICE)), Planner(call, UNNAMED_GPU).candidates()
-    assert [trial.find_fault(each) for each in (first, others[-1])] == [None, None]
-    inputs = call.make_inputs("randn", DEVICE)
-    ours, baseline = call.ours(*inputs)[0], call.baseline(*inputs)[0]
+    call, ours, baseline = swept_and_run(line, "clustered")
     ours, baseline = (each.sort().values if call.name == "linear_topk" else each for each in (ours, baseline))
     torch.testing.assert_close(ours, baseline, rtol=0.02, atol=0.05)
     assert not call.is_right(ours, ours * 1.02)

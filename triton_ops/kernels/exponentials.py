@@ -29,7 +29,7 @@ SPAN = tl.constexpr(4096)
 LN_2 = tl.constexpr(math.log(2))
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _TANH_SERIES = tl.constexpr((21844 / 6081075, -1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3))  # u^13 to u^3
-_FOLDED = tl.constexpr(1024)  # the 16-bit floats that four warps load at once
+FOLDED_SPAN = tl.constexpr(1024)  # the 16-bit floats that four warps load at once
 
 
 @triton.jit
@@ -113,7 +113,7 @@ def _sum_of_span(terms: tl.tensor, FOLDED: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def partials_of(
-    x: tl.tensor, inverse_temperature: tl.tensor, HAS_MOMENT: tl.constexpr = False, FOLDED: tl.constexpr = _FOLDED
+    x: tl.tensor, inverse_temperature: tl.tensor, HAS_MOMENT: tl.constexpr = False, FOLDED: tl.constexpr = FOLDED_SPAN
 ) -> tl.tuple:
     """As columns, for `capped` logits of shape (spans, up to `SPAN`). Short spans may have a further axis in front."""
     peak = _across(x, _largest)

@@ -17,6 +17,7 @@ from triton_ops.core.strides import row_major
 from triton_ops.core.tensors import TensorSpec
 from triton_ops.kernels.tile_product import STEP, reduce_scores_kernel
 from triton_ops.ops.elementwise.embedded import Placed, copy_step
+from triton_ops.ops.log_softmax.softmax import partial_fields
 from triton_ops.ops.products import in_order, in_vectors
 
 _MOST_PRODUCTS = 2**15  # in one plan, which lists the steps of each
@@ -175,7 +176,7 @@ class Factors(NamedTuple):
             if maxima := given["maxima_ptr"]:
                 common["maxima_ptr"] = maxima.after(first * config.columns // given["CHUNK"])
             if partials := given["partials_ptr"]:
-                common["partials_ptr"] = partials.after(first * (2 + given["HAS_MOMENT"]))
+                common["partials_ptr"] = partials.after(first * partial_fields(given["HAS_MOMENT"]))
             steps.append(launch(reduce_scores_kernel, programs, config.warps, common, stages=config.stages))
         return steps
 

@@ -16,6 +16,7 @@ from triton_ops.integrations.dtensor.rows import Parts, ShardedRows
 from triton_ops.ops.linear_log_softmax.op import LinearGatherLogSoftmax, LinearTopkLogSoftmax
 from triton_ops.ops.log_softmax.op import GatherLogSoftmax, TopkLogSoftmax
 from triton_ops.ops.log_softmax.reference import Scale, as_rows, padded
+from triton_ops.ops.log_softmax.softmax import partial_fields
 
 
 def topk_log_softmax(whole: TopkLogSoftmax, rows: ShardedRows, *scaling: Any) -> tuple[Tensor, ...]:
@@ -64,7 +65,7 @@ def _on_own_part(op: Any, operands: Operands, options: Options) -> Any:
 
 
 def _of_no_classes(whole: Any, first: Tensor) -> Tensor:
-    return first.new_zeros(*first.shape[:-1], 2 + whole.return_stats, dtype=torch.float32)
+    return first.new_zeros(*first.shape[:-1], partial_fields(whole.return_stats), dtype=torch.float32)
 
 
 def _of_whole_rows(

@@ -15,7 +15,7 @@ from triton_ops.ops.linear_log_softmax.space import STRIPE, Tiles
 from triton_ops.ops.linear_topk.planning import Band, band_steps
 from triton_ops.ops.linear_topk.space import RESCORED_ROWS, Chunks, Scoring, Slices
 from triton_ops.ops.log_softmax.partials import Partials, spans_in
-from triton_ops.ops.log_softmax.softmax import with_last_axis
+from triton_ops.ops.log_softmax.softmax import partial_fields, with_last_axis
 from triton_ops.ops.products import in_order
 from triton_ops.ops.streaming import Pass
 from triton_ops.ops.topk.operands import COPY_WARPS
@@ -112,7 +112,7 @@ def _finish(
 ) -> Launch:
     widths = {
         "log_probs_ptr": chosen.length,
-        "normalisers_ptr": 2 + op.has_moment,
+        "normalisers_ptr": partial_fields(op.has_moment),
         "entropy_ptr": 1,
         "logsumexp_ptr": 1,
     }

@@ -12,6 +12,7 @@ from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2
 from triton_ops.kernels.tile_product import STEP
 from triton_ops.ops.linear_topk import space as topk
 from triton_ops.ops.linear_topk.space import BLOCK, MOST_IN_BAND, MOST_SCRATCH, Chunks, Scoring, Slices
+from triton_ops.ops.log_softmax.softmax import partial_fields
 from triton_ops.tuning.space import Space, why_malformed
 
 STRIPE = 256  # the classes behind one partial, which is the same in every config so that the bits are
@@ -20,7 +21,7 @@ _WIDE_SLICE = 4096
 
 def partial_bytes(n: int, has_moment: bool) -> int:
     """For one row."""
-    return ceil_div(n, STRIPE) * 4 * (2 + has_moment)
+    return ceil_div(n, STRIPE) * 4 * partial_fields(has_moment)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from triton_ops.core.device import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.core.plan import Buffer, Launch, Scratch, launch
 from triton_ops.core.rows import VECTOR_BYTES, Rows, places_grid
-from triton_ops.kernels.exponentials import SPAN
+from triton_ops.kernels.exponentials import FOLDED_SPAN, SPAN
 from triton_ops.kernels.log_softmax.forward import log_probs_kernel, partials_kernel
-from triton_ops.ops.log_softmax.softmax import Scaling
+from triton_ops.ops.log_softmax.softmax import Scaling, partial_fields
 from triton_ops.ops.streaming import Pass, Stream
 from triton_ops.ops.topk.operands import COPY_WARPS
 
@@ -37,7 +37,7 @@ class Partials(NamedTuple):
 
     @classmethod
     def take(cls, scratch: Scratch, rows: int, parts: int, scaling: Scaling, has_moment: bool = False) -> "Partials":
-        return cls(scratch.take(torch.float32, (2 + has_moment) * rows * parts), parts, scaling, has_moment)
+        return cls(scratch.take(torch.float32, partial_fields(has_moment) * rows * parts), parts, scaling, has_moment)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class Partials(NamedTuple):
         given = {
             "logits_ptr": logits,
             "src": whole.rows,
-            "partials_ptr": self.buffer.after((2 + self.has_moment) * first),
+            "partials_ptr": self.buffer.after(partial_fields(self.has_moment) * first),
         }
         return launch(partials_kernel, programs, config.warps, self.arguments | sizes | given)
 
@@ -72,6 +72,6 @@ def _in_spans(whole: Pass, config: Stream) -> Stream:
         rows, most_warps = min(config.rows, MAX_WARPS * WARP * _MOST_A_THREAD // block), MAX_WARPS
     else:  # with more warps for a row, its terms would be folded through shared memory
         rows = max(elements // block, 1)
-        most_warps = min(rows * 1024 * whole.dtype.itemsize // (VECTOR_BYTES * WARP), MAX_WARPS)
+        most_warps = min(rows * FOLDED_SPAN.value * whole.dtype.itemsize // (VECTOR_BYTES * WARP), MAX_WARPS)
     warps = clamp(rows * block // (share * WARP), 1, most_warps)
     return Stream(rows, block, ceil_div(config.blocks * config.block, block), warps)

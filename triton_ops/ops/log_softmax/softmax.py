@@ -47,6 +47,11 @@ class Scaling(NamedTuple):
         return self._replace(inverse_temperature=inverse.after(rows)) if isinstance(inverse, Buffer) else self
 
 
+def partial_fields(has_moment: bool) -> int:
+    """The floats in a partial or a normaliser: the peak, the total, and any moment."""
+    return 2 + has_moment
+
+
 def scaling_operands(function: str, temperature: Any, softcap: Any) -> tuple[Any, Tensor | None, Any]:
     """`temperature`, `temperatures` and `softcap`. The schemas keep a number and a tensor apart."""
     if softcap is not None:
@@ -119,7 +124,7 @@ class Softmax(Op):
     def row_outputs(self, has_stats: bool) -> Sequence[Output]:
         """The normalisers, the entropy and logsumexp."""
         stat = contiguous(self.leading, torch.float32) if has_stats else torch.float32
-        return contiguous((*self.leading, 2 + has_stats), torch.float32), stat, stat
+        return contiguous((*self.leading, partial_fields(has_stats)), torch.float32), stat, stat
 
     def scaling(self, like: TensorSpec, scratch: Scratch) -> tuple[list[Step], Scaling]:
         """For rows that are numbered as those of `like` are."""
