@@ -139,7 +139,7 @@ def test_the_entropy_of_a_certain_and_of_an_even_choice():
     stats = gather_log_softmax(logits, torch.zeros(3, dtype=torch.int64, device=DEVICE), return_stats=True)
     assert type(stats) is LogProbs
     assert (stats.log_probs[0], stats.entropy[0], stats.logsumexp[0]) == (0, 0, 1e4)
-    assert stats.entropy[1] == -stats.log_probs[1] == pytest.approx(1.3862944)
+    assert stats.entropy[1].item() == -stats.log_probs[1].item() == pytest.approx(1.3862944)
     assert stats.entropy[2].isnan()
     assert stats.logsumexp[2].isneginf()
 

@@ -112,11 +112,16 @@ def _sum_of_span(terms: tl.tensor, FOLDED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def partials_of(
-    x: tl.tensor, inverse_temperature: tl.tensor, HAS_MOMENT: tl.constexpr = False, FOLDED: tl.constexpr = FOLDED_SPAN
-) -> tl.tuple:
+def partials_of(x: tl.tensor, inverse_temperature: tl.tensor, HAS_MOMENT: tl.constexpr = False) -> tl.tuple:
     """As columns, for `capped` logits of shape (spans, up to `SPAN`). Short spans may have a further axis in front."""
-    peak = _across(x, _largest)
+    return partials_below(_across(x, _largest), x, inverse_temperature, HAS_MOMENT, FOLDED_SPAN)
+
+
+@triton.jit
+def partials_below(
+    peak: tl.tensor, x: tl.tensor, inverse_temperature: tl.tensor, HAS_MOMENT: tl.constexpr, FOLDED: tl.constexpr
+) -> tl.tuple:
+    """The same where each span's `peak` is known. Its terms are folded until `FOLDED` are left."""
     exponent = exponent_of(x, peak, inverse_temperature)
     terms = portable.flushing_exp2(exponent)
     if HAS_MOMENT:

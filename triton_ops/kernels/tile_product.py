@@ -10,7 +10,7 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.elementwise.conversion import convert
-from triton_ops.kernels.exponentials import capped, of_row, partials_of, store_partials
+from triton_ops.kernels.exponentials import capped, of_row, partials_below, store_partials
 from triton_ops.kernels.portable import add_product, pipelined_range, rounded_to_half
 from triton_ops.kernels.sparse_products import load_factors
 from triton_ops.kernels.topk.order import best_float, worst_value
@@ -21,23 +21,27 @@ _FOLDED = tl.constexpr(8)  # each four threads of the instruction share this man
 
 
 @triton.jit
+def band_and_stripe(tile: tl.tensor, bands: tl.tensor, stripes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's band of rows and its stripe of columns."""
+    return tl.swizzle2d(tile // stripes, tile % stripes, bands, stripes, _BANDS_TOGETHER)
+
+
+@triton.jit
 def tile_product(
     input_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor,
-    tile: tl.tensor,
-    bands: tl.tensor,
-    stripes: tl.tensor,
+    band: tl.tensor,
+    stripe: tl.tensor,
     STEPS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The products in one tile, its band of rows, and its stripe of columns. A descriptor pads with zeros."""
+) -> tl.tensor:
+    """The products in one tile. A descriptor pads with zeros."""
     ROWS: tl.constexpr = input_tiles.block_shape[0]
     COLUMNS: tl.constexpr = weight_tiles.block_shape[0]
-    band, stripe = tl.swizzle2d(tile // stripes, tile % stripes, bands, stripes, _BANDS_TOGETHER)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range(STEPS):
         weight = weight_tiles.load([stripe * COLUMNS, step * STEP])
         total = add_product(total, input_tiles.load([band * ROWS, step * STEP]), weight.T)
-    return total, band, stripe
+    return total
 
 
 @triton.jit
@@ -96,7 +100,8 @@ def reduce_scores_kernel(
     DTYPE: tl.constexpr = input_tiles.dtype
     bands = tl.cdiv(rows, ROWS)
     for tile in pipelined_range(tl.program_id(0), bands * stripes, tl.num_programs(0), flatten=True):
-        total, band, stripe = tile_product(input_tiles, weight_tiles, tile, bands, stripes, STEPS)
+        band, stripe = band_and_stripe(tile, bands, stripes)
+        total = tile_product(input_tiles, weight_tiles, band, stripe, STEPS)
         scores = scores_from(total, bias_ptr, biases, stripe * COLUMNS, DTYPE, ORDER, IS_RAGGED)
         if maxima_ptr is not None:
             best = best_float(tl.reshape(scores, (ROWS, COLUMNS // CHUNK, CHUNK)), 2, ORDER)
@@ -107,5 +112,13 @@ def reduce_scores_kernel(
             own = band * ROWS + tl.arange(0, ROWS)
             exists = (stripe * COLUMNS + tl.arange(0, COLUMNS) < biases.length)[None, :] if IS_RAGGED else True
             logits = capped(rounded_to_half(scores, DTYPE), exists, softcap)
-            partials = partials_of(logits, inverse_temperatures_of(inverse_temperature, own, rows), HAS_MOMENT, _FOLDED)
+            if softcap is not None:
+                peak = best_float(logits, 1, ORDER)
+            else:
+                # Rounding keeps the order, so it can wait for the exponentials, which leave time for it. After a bias
+                # or a mask, a peak from `best` would make Triton pass the whole tile through shared memory.
+                holds_peak = best if maxima_ptr is not None and bias_ptr is None and not IS_RAGGED else scores
+                peak = rounded_to_half(best_float(holds_peak, 1, ORDER), DTYPE)
+            inverse = inverse_temperatures_of(inverse_temperature, own, rows)
+            partials = partials_below(peak[:, None], logits, inverse, HAS_MOMENT, _FOLDED)
             store_partials(partials_ptr, own[:, None], stripe, parts, partials, own[:, None] < rows)

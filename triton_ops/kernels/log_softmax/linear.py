@@ -10,7 +10,7 @@ from triton_ops.kernels.portable import add_product, pipelined_range, rounded_to
 from triton_ops.kernels.rows import load_rows, places_of, start_of
 from triton_ops.kernels.runs import load_indices
 from triton_ops.kernels.sparse_products import load_factors
-from triton_ops.kernels.tile_product import STEP, inverse_temperatures_of, scores_from, tile_product
+from triton_ops.kernels.tile_product import STEP, band_and_stripe, inverse_temperatures_of, scores_from, tile_product
 
 
 @triton.jit
@@ -98,8 +98,7 @@ def softmax_tiles_kernel(
     DTYPE: tl.constexpr = input_tiles.dtype
     bands = tl.cdiv(rows, ROWS)
     for tile in pipelined_range(tl.program_id(0), bands * stripes, tl.num_programs(0), flatten=True):
-        total, band, stripe = tile_product(input_tiles, weight_tiles, tile, bands, stripes, STEPS)
-        x = rounded_to_half(scores_from(total, bias_ptr, biases, stripe * COLUMNS, DTYPE, None, False), DTYPE)
+        band, stripe = band_and_stripe(tile, bands, stripes)
         row = tl.minimum(band * ROWS + tl.arange(0, ROWS), rows - 1)
         peak, factor = (
             tl.load(start_of(normalisers_ptr, normalisers, row))[:, None],
@@ -107,5 +106,7 @@ def softmax_tiles_kernel(
         )
         slope = None if slopes_ptr is None else tl.load(slopes_ptr + row)[:, None]
         inverse = inverse_temperatures_of(inverse_temperature, row, rows)
+        total = tile_product(input_tiles, weight_tiles, band, stripe, STEPS)  # which hides the wait for those loads
+        x = rounded_to_half(scores_from(total, bias_ptr, biases, stripe * COLUMNS, DTYPE, None, False), DTYPE)
         gradient = logit_gradient(x, None, peak, factor, slope, inverse, softcap, MAY_FLUSH=True)
         result_tiles.store([band * ROWS, stripe * COLUMNS], convert(gradient, DTYPE))

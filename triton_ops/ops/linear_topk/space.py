@@ -137,7 +137,8 @@ def _microseconds_besides_product(chunk: int, problem: Scoring) -> float:
     band, row_bytes = min(_band(problem, chunk), problem.rows), 2 * problem.width
     slots, reading_table = band * problem.k, problem.n * row_bytes / 3e6
     choosing = 30 + 2 * (band * problem.n / chunk + slots * chunk) / 0.9e6 + slots / 1e4
-    rescoring = slots * row_bytes / 7e6 + min(slots * chunk / problem.n, 1) * reading_table
+    read_again = max(slots * chunk / RESCORED_ROWS - problem.n, 0)  # a chunk is read for each piece of its run
+    rescoring = (slots + read_again) * row_bytes / 7e6 + min(slots * chunk / problem.n, 1) * reading_table
     # Cut into bands of fewer rows than this, the product would wait for the table.
     waiting = max(1 - band / min(problem.rows, 400), 0) * reading_table
     return (choosing + rescoring + waiting) * problem.rows / band + 2 * problem.packs_for_tiles * reading_table
