@@ -12,9 +12,11 @@ from training_support import assert_close, pinned
 
 from triton_ops import linear_gather_log_softmax, linear_topk, linear_topk_log_softmax
 from triton_ops.core import entry, execution
+from triton_ops.core.device import gpu_of
 from triton_ops.core.plan import TorchCall
 from triton_ops.ops.linear_log_softmax.space import Gradients, Tiles
 from triton_ops.ops.linear_topk.space import Chunks, Slices
+from triton_ops.tuning.calls import parse_line
 
 OPS = ("linear_gather_log_softmax", "linear_topk_log_softmax", "linear_log_softmax_backward")
 WAYS = {
@@ -266,6 +268,17 @@ def test_a_large_product_masks_the_tables_end_in_a_launch_of_its_own(monkeypatch
     check_teacher((input, weight, bias), 2)
     assert {Tiles, Chunks} <= set(map(type, configs_run))
     entry.drop_plans()
+
+
+@each_algorithm
+def test_a_large_last_slice_of_odd_width_leaves_a_tail(way, monkeypatch):
+    monkeypatch.setattr("triton_ops.ops.linear_log_softmax.space._WORTH_A_SLICE", 1)
+    config, operands = Gradients(4, tiles=way == "tiles"), factors(3, n=777, d=8)
+    for n, edges in ((777, [0, 512, 768, 777]), (776, [0, 512, 776]), (700, [0, 512, 700]), (9, [0, 9])):
+        (call,) = parse_line(f"{OPS[2]} --shape 3x8 --n {n} --k 1 --dtype bf16")
+        assert config.edges(call.problem(gpu_of(DEVICE))) == edges
+    with pinned(OPS[2], config):
+        check(operands, torch.tensor([767, 768, 776], device=DEVICE))
 
 
 def test_a_second_derivative_is_refused():

@@ -105,7 +105,7 @@ class TuneOutput:
         self.note(f"[{self._status(self._done)}] {call}: {verdict} ({seconds:.1f} s)")
         for config in sorted(outcome.screened, key=outcome.screened.__getitem__) if self._verbose else ():
             is_default = config == report.job.configs[0]
-            self.note(f"  {outcome.screened[config].us:.4g} µs: {config_text(config)}{' (default)' * is_default}")
+            self.note(f"  {outcome.screened[config].us:.1f} µs: {config_text(config)}{' (default)' * is_default}")
         for config, reason in (outcome.failures | outcome.collapses).items():
             self.note(f"  skipped {config_text(config)}, which {reason}")
 

@@ -6,6 +6,7 @@ then one product, rounded once. Only the input's gradient adds up over the slice
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -124,11 +125,11 @@ class LinearLogSoftmaxBackward(SoftmaxBackward, Head):
         sums = of_input
         if of_input and of_input.dtype != torch.float32:
             sums = scratch.take(torch.float32, problem.rows * problem.width)
-        for first in range(0, problem.n, width):
+        for first, last in pairwise(config.edges(problem)):
             with scratch.borrowed():
-                weight = placing.matrix(narrowed(operand(self.weight, 1), first, width))
+                weight = placing.matrix(narrowed(operand(self.weight, 1), first, last - first))
                 factors = Factors(
-                    input, weight, placing.bias(self.bias and narrowed(operand(self.bias, 2), first, width))
+                    input, weight, placing.bias(self.bias and narrowed(operand(self.bias, 2), first, last - first))
                 )
                 part = replace(of_logits, shape=(problem.rows, factors.n))
                 steps += self._softmax_term(problem, config, factors, part, common, scratch)

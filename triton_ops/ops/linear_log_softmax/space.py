@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2
+from triton_ops.core.rows import VECTOR_BYTES
 from triton_ops.kernels.tile_product import STEP
 from triton_ops.ops.linear_topk import space as topk
 from triton_ops.ops.linear_topk.space import BLOCK, MOST_IN_BAND, MOST_SCRATCH, Chunks, Scoring, Slices
@@ -17,6 +18,7 @@ from triton_ops.tuning.space import Space, why_malformed
 
 STRIPE = 256  # the classes behind one partial, which is the same in every config so that the bits are
 _WIDE_SLICE = 4096
+_WORTH_A_SLICE = 2**31  # multiplications in one product
 
 
 def partial_bytes(n: int, has_moment: bool) -> int:
@@ -54,6 +56,13 @@ class Gradients:
 
     def width(self, problem: Scoring) -> int:
         return min(self.blocks * BLOCK, problem.n)
+
+    def edges(self, problem: Scoring) -> list[int]:
+        """Between the slices. torch takes three times as long on one of odd width, so a large one leaves a tail."""
+        starts, tail = range(0, problem.n, self.width(problem)), problem.n - problem.n % STRIPE
+        is_odd = problem.n * problem.dtype.itemsize % VECTOR_BYTES > 0
+        is_large = (tail - starts[-1]) * problem.rows * problem.width >= _WORTH_A_SLICE
+        return [*starts, *[tail] * (is_odd and is_large), problem.n]
 
     def shared_memory(self, problem: Scoring) -> int:
         """With `tiles`. One of the result passes through it too."""
