@@ -2,6 +2,7 @@
 
 import gc
 import os
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -10,6 +11,10 @@ import torch
 ON_GPU = torch.cuda.is_available()
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+TESTS = Path(__file__).parent
+# For the processes that tests start. Without bytecode, each of them would compile our source.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS.parent), str(TESTS), os.getenv("PYTHONPATH")]))
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # On the CPU, Inductor would spend minutes on test programs that find out which vector instructions it may use.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 torch.set_num_threads(1)

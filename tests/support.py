@@ -12,7 +12,6 @@ from triton_ops.core.tensors import as_bits
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ROOT = Path(__file__).parent.parent
-_NOT_INHERITED = ("TRITON_INTERPRET", "PYTHONDONTWRITEBYTECODE")  # with that, each process would compile our source
 
 
 def assert_same_bits(actual, expected):
@@ -42,8 +41,7 @@ def special_values(dtype):
 
 def run_python(*arguments, **environment):
     """A fresh process, in which Triton compiles unless told otherwise."""
-    inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-    inherited["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=inherited | environment, capture_output=True, text=True, check=False)
 

@@ -12,7 +12,7 @@ import torch
 import triton
 from misbehaviour import always_wrong
 from store_support import GPU, edit, looked_up, only_candidates, path_of, store, stored_entries
-from support import DEVICE, ROOT, run_python
+from support import DEVICE, run_python
 from typer.testing import CliRunner
 
 from triton_ops import ConfigWarning
@@ -34,11 +34,8 @@ def shapes(count):
 
 def start(*words):
     """In a process group of its own, as a shell starts it."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(
-        [sys.executable, *" ".join(words).split()], env=environment, start_new_session=True, **pipes
-    )
+    return subprocess.Popen([sys.executable, *" ".join(words).split()], start_new_session=True, **pipes)
 
 
 def test_a_tuned_call_is_stored_used_and_not_tuned_twice(folder, tmp_path):
