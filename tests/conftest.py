@@ -36,7 +36,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _seed():
-    torch.manual_seed(0)
+    (torch if ON_GPU else torch.default_generator).manual_seed(0)  # torch's own walks the stack for each absent device
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -35,9 +35,18 @@ def table_for(x):
     return (torch.arange(8 * x.shape[-1], device=x.device).view(8, -1) % 7 - 3).to(x.dtype)
 
 
+def table_with_gradient(x):
+    """It adds the first row, if there is one. torch 2.11's Inductor fails on the gradient of such a slice.
+
+    Without a dtype, CUDA's autocast would make the sum float32.
+    """
+    rows = x.flatten(0, -2)
+    is_first = torch.arange(rows.shape[0], device=x.device)[:, None] == 0
+    return table_for(x) + rows.where(is_first, 0).sum(0, dtype=x.dtype)
+
+
 def autoencoder(x, k):
-    """Its tables get gradients too. Without a dtype, CUDA's autocast would make them float32."""
-    table = table_for(x) + x.flatten(0, -2)[:1].sum(0, dtype=x.dtype)
+    table = table_with_gradient(x)
     values, indices = triton_ops.linear_topk(x, table, k, bias=table[:, 0], largest=False, sorted=False)
     return triton_ops.sparse_matmul(values, indices, table) / 16
 
@@ -49,8 +58,7 @@ def stats_with_every_option(function, x, *weight, **bias):
 
 
 def head(x, k):
-    """Its weight and bias get gradients too."""
-    table = (table_for(x) + x.flatten(0, -2)[:1].sum(0, dtype=x.dtype)) / 4
+    table = table_with_gradient(x) / 4
     log_probs, indices = triton_ops.linear_topk_log_softmax(x, table, k, temperature=classes(x) + 1, softcap=9)
     stats = stats_with_every_option(triton_ops.linear_gather_log_softmax, x, table, bias=table[:, 0])
     return torch.cat([log_probs * indices, stats], -1)

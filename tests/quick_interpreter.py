@@ -1,6 +1,7 @@
 """Spares Triton's interpreter work that it repeats, which is most of its time. No result changes."""
 
 import dataclasses
+import inspect
 
 import numpy as np
 import triton.language as tl
@@ -10,6 +11,7 @@ from triton.runtime import interpreter
 
 def install(patch):
     _patch_the_language_once(patch)
+    _remember_the_builtins(patch)
     _remember_types(patch)
     _remember_how_operands_are_prepared(patch)
     # It works out whether each integer sum overflows, though only in debug mode does it look at the answer.
@@ -33,6 +35,24 @@ def _patch_the_language_once(patch):
 
     patch.setattr(interpreter, "_patch_lang", patch_once)
     patch.setattr(interpreter.GridExecutor, "__call__", run_afresh)
+
+
+def _remember_the_builtins(patch):
+    """Each launch searches the language for its builtins, and each call of one then passes through two wrappers."""
+    semantic, bound = TritonSemantic(interpreter.interpreter_builder), {}
+
+    def bind(builtin):
+        function = getattr(builtin, "__wrapped__", builtin)
+        return lambda *arguments, _semantic=None, **keywords: function(*arguments, **keywords, _semantic=semantic)
+
+    def patch_builtins(holder, builder, scope):
+        if holder not in bound:
+            bound[holder] = {name: (each, bind(each)) for name, each in inspect.getmembers(holder, tl.core.is_builtin)}
+        for name, (builtin, replacement) in bound[holder].items():
+            if getattr(holder, name) is builtin:
+                scope.set_attr(holder, name, replacement)
+
+    patch.setattr(interpreter, "_patch_builtin", patch_builtins)
 
 
 def _remember_types(patch):

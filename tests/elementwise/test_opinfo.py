@@ -24,8 +24,9 @@ def op_info(name):
 @pytest.mark.parametrize("wide", [True, pytest.param(False, marks=pytest.mark.gpu)], ids=["wide", "narrow"])
 def test_reference_inputs(name, wide):
     floats, integers = (torch.float32, torch.int64) if wide else (torch.bfloat16, torch.uint8)
-    checked = 0
-    for sample in op_info(name).reference_inputs(str(DEVICE), integers if "bitwise" in name else floats):
+    info, checked = op_info(name), 0
+    # `info.reference_inputs` would walk the stack and seed every device again for each sample.
+    for sample in info.reference_inputs_func(info, str(DEVICE), integers if "bitwise" in name else floats, False):
         operands = [sample.input, *sample.args]
         if name == "where":
             operands[:2] = operands[1::-1]  # OpInfo puts the condition second
