@@ -11,6 +11,7 @@ import torch
 ON_GPU = torch.cuda.is_available()
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+    os.environ["OMP_NUM_THREADS"] = "1"  # for NumPy and torch in the processes to come, whose idle threads would spin
 TESTS = Path(__file__).parent
 # For the processes that tests start. Without bytecode, each of them would compile our source.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS.parent), str(TESTS), os.getenv("PYTHONPATH")]))

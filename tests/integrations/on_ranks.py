@@ -349,5 +349,8 @@ def main(rank, folder):
 
 
 if __name__ == "__main__":
+    if RANKS > 1:  # or each of them would take seconds to import these
+        import networkx  # noqa: F401
+        import torch._inductor.compile_fx
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(main, (folder,), RANKS, start_method="fork")
