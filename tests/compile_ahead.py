@@ -23,7 +23,8 @@ from triton_ops.ops.elementwise.program import Instruction, Program, infer_resul
 from triton_ops.ops.in_top_k import InTopK
 from triton_ops.ops.log_softmax.backward import LogSoftmaxBackward
 from triton_ops.ops.log_softmax.op import GatherLogSoftmax, TopkLogSoftmax
-from triton_ops.ops.moe_route.op import MoeRoute, RouteBackward
+from triton_ops.ops.moe_route.backward import RouteBackward
+from triton_ops.ops.moe_route.op import MoeRoute
 from triton_ops.ops.topk.configs import Nested
 from triton_ops.ops.topk.op import Topk
 from triton_ops.ops.topk.planning import plan_topk
@@ -93,6 +94,7 @@ def fused_plans():
     logits, tokens = contiguous((4, 20001), torch.bfloat16), contiguous((64, 24), torch.float32)
     grad, indices = contiguous((4, 600), torch.float32), contiguous((4, 600), torch.int32)
     weights, experts = contiguous((64, 2), torch.float32), contiguous((64, 2), torch.int64)
+    replay = {"mask": (mask := contiguous((64,), torch.bool)), "experts": experts}
     calls = [
         InTopK(logits, contiguous((4,), torch.int64), 5, finite_only=True),
         GatherLogSoftmax(logits, indices),
@@ -101,7 +103,8 @@ def fused_plans():
         Keep(logits, indices, None, -1, "value"),
         MoeRoute(tokens, contiguous((24,), torch.float32), 2, "sigmoid", 2, return_scores=True, return_counts=True),
         MoeRoute(tokens, None, 2, "softmax", 2),
-        RouteBackward(weights, tokens, tokens, experts, "softmax", normalize=True),
+        MoeRoute(contiguous((64, 2304), torch.float32), None, 2, "sqrt_softplus", return_counts=True, **replay),
+        RouteBackward(weights, tokens, tokens, experts, "softmax", True, mask, may_repeat=True),
     ]
     yield from (call.plan(call.problem(UNNAMED_GPU), None) for call in calls)
     long_rows = contiguous((4096, 9001), torch.float32)

@@ -15,7 +15,8 @@ def classes(x, *count):
 
 
 def routed(x, k):
-    routing = moe_route(x, k, bias=x.new_ones(x.shape[-1]), groups=2, scale=2.5, return_scores=True, return_counts=True)
+    options = {"bias": x.new_ones(x.shape[-1]), "groups": 2, "scale": 2.5, "mask": classes(x)}
+    routing = moe_route(x, k, return_scores=True, return_counts=True, **options)
     return routing.weights * routing.scores[..., :1] * routing.counts.max()
 
 
@@ -87,7 +88,7 @@ def by_description(op):
 OPS = {op.name: by_description(op) for op in tunable_ops() if op.name in triton_ops.__all__} | {
     "topk-lengths": lambda x, k: topk(x, k, by="abs", lengths=classes(x) * 2).values,
     "moe_route-everything": routed,
-    "moe_route-sigmoid": lambda x, k: torch.mul(*moe_route(x, k, score="sigmoid")[:2]),
+    "moe_route-replay": lambda x, k: torch.mul(*moe_route(x, k, score="sigmoid", experts=classes(x, k) - 1)[:2]),
     "topk_log_softmax-warm": lambda x, k: torch.mul(*topk_log_softmax(x, k, temperature=2.0)),
     "gather_log_softmax-cold": lambda x, k: gather_log_softmax(x, classes(x, k), temperature=0.5),
     "gather_log_softmax-stats": lambda x, k: stats_with_every_option(gather_log_softmax, x),

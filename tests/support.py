@@ -1,12 +1,15 @@
 """What the tests share."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
+import triton_ops
 from triton_ops.core.memory import keys_of, spec_from
 from triton_ops.core.tensors import as_bits
 
@@ -44,6 +47,17 @@ def run_python(*arguments, **environment):
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=inherited | environment, capture_output=True, text=True, check=False)
+
+
+def blocks_of(page, language):
+    return re.findall(f"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def functions_in(page):
+    """Those that the examples on a page of the manual define."""
+    names, source = {"torch": torch, "triton_ops": triton_ops}, "\n".join(blocks_of(ROOT / "docs" / page, "python"))
+    exec("\n".join(re.findall(r"^def .*\n(?: .*\n|\n)+", source, re.MULTILINE)), names)
+    return SimpleNamespace(**names)
 
 
 def described(op, operands, *options):

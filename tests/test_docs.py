@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import typer
-from support import ROOT, run_python
+from support import ROOT, blocks_of, run_python
 from typer.testing import CliRunner
 
 import triton_ops
@@ -16,10 +16,6 @@ from triton_ops.cli.main import app
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = ROOT / "docs" / "reference.md"  # its blocks are signatures
 ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-
-
-def blocks_of(page, language):
-    return re.findall(f"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def commands_of(page):

@@ -68,8 +68,8 @@ def test_abs_within_lengths(shape, k):
 @pytest.mark.parametrize("seed", range(16))
 def test_routers(seed):
     generator = random.Random(seed)
-    groups, size = generator.choice([1, 1, 3, 8]), generator.choice([2, 8, 20, 32, 64, 128])
-    top_groups, score = generator.randint(1, groups), generator.choice(["softmax", "sigmoid"])
+    groups, size = generator.choice([1, 1, 3, 8]), generator.choice([2, 8, 20, 32, 64, 128, 288, 512])
+    top_groups, score = generator.randint(1, groups), generator.choice(["softmax", "sigmoid", "sqrt_softplus"])
     k, tokens = generator.randint(1, min(top_groups * size, 10)), generator.choice([100, 2000, 20001])
     bias, grad = torch.randn(groups * size, device=DEVICE) / 10, torch.randn(tokens, k, device=DEVICE)
     bias = None if seed % 2 else bias
@@ -78,12 +78,13 @@ def test_routers(seed):
         *routing, gradient = with_gradient(
             lambda x: moe_route(x, k, return_scores=True, return_counts=True, **options), x, [grad]
         )
-        weights, experts = reference.route_scores(x, routing[2], bias, 1, k, groups, top_groups, 2, True)
+        experts = reference.choose(x, routing[2], bias, score, k, groups, top_groups, 2)
+        weights = reference.weigh(routing[2], experts, 1, True)
         assert_close(routing[2], reference.scores_of(x, score))
         assert_same_bits(routing[1], experts)
         assert_close(routing[0], weights)
         assert_same_bits(routing[3], experts.flatten().bincount(minlength=groups * size))
-        assert_close(gradient, reference.route_backward(grad, None, x, experts, 1, score, True))
+        assert_close(gradient, reference.route_backward(grad, None, x, experts, 1, None, score, True))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,16 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.elementwise.conversion import convert, float32_from_bits
-from triton_ops.kernels.moe_route.scoring import for_each_place, row_sum, score, softmax_terms, weight_sum, winners_sum
+from triton_ops.kernels.moe_route.scoring import (
+    for_each_place,
+    is_kept,
+    row_sum,
+    score,
+    softmax_terms,
+    through_score,
+    weight_sum,
+    winners_sum,
+)
 from triton_ops.kernels.rows import at, row_length, start_of, widened
 from triton_ops.kernels.topk.loading import load_padded
 from triton_ops.kernels.topk.order import largest
@@ -21,9 +30,16 @@ def _load_gradient(grad_ptr: tl.tensor, grads: Rows, row: tl.tensor, column: tl.
 
 
 @triton.jit
-def _through_score(grad: tl.tensor, scores: tl.tensor, mean: tl.tensor, SOFTMAX: tl.constexpr) -> tl.tensor:
-    """From the scores' gradient to the logits'. `mean` is the sum of a row's gradients times its scores."""
-    return (grad - mean) * scores if SOFTMAX else grad * (1 - scores) * scores
+def _added_by_expert(grad: tl.tensor, expert: tl.tensor, k: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    """Each place gets the sum over its token's places that have the same expert."""
+    total, done = tl.zeros_like(grad), 0
+    while done < k:
+        is_next = tl.arange(0, grad.numel) % PLACES == done
+        its_expert = for_each_place(winners_sum(tl.where(is_next, expert, 0), PLACES), PLACES)
+        its_grad = for_each_place(winners_sum(tl.where(is_next, grad, 0), PLACES), PLACES)
+        total += tl.where(its_expert == expert, its_grad, 0)
+        done += 1
+    return total
 
 
 @triton.jit
@@ -32,14 +48,17 @@ def route_backward_kernel(
     scores_grad_ptr: tl.tensor,
     logits_ptr: tl.tensor,
     experts_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
     result_ptr: tl.tensor,
     scale: tl.tensor,
     weights_grads: Rows,
     scores_grads: Rows,
     src: Rows,
     chosen: Rows,
+    masks: Rows,
     dst: Rows,
-    SOFTMAX: tl.constexpr,
+    SCORE: tl.constexpr,
+    MAY_REPEAT: tl.constexpr,
     NORMALIZE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -55,27 +74,33 @@ def route_backward_kernel(
     x = tl.reshape(x, (BLOCK // SPAN, ROWS, SPAN))
     grad = tl.reshape(_load_gradient(scores_grad_ptr, scores_grads, row, column, inside), x.shape)
     peak, inverse_sum = softmax_terms(x)
-    scores = score(x, peak, inverse_sum, SOFTMAX)
+    scores = score(x, peak, inverse_sum, SCORE)
 
     token, place = first_row + tl.arange(0, ROWS * PLACES) // PLACES, tl.arange(0, ROWS * PLACES) % PLACES
-    expert = tl.load(at(start_of(experts_ptr, chosen, token), chosen, place), place < k, other=0)
-    own = tl.load(at(start_of(logits_ptr, src, token), src, expert))
-    own = score(own, for_each_place(peak, PLACES), for_each_place(inverse_sum, PLACES), SOFTMAX)
-    own_grad = _load_gradient(weights_grad_ptr, weights_grads, token, place, place < k) * float32_from_bits(scale)
+    expert = tl.load(at(start_of(experts_ptr, chosen, token), chosen, place), place < k, other=-1).to(tl.int32)
+    is_real = expert >= 0
+    own = tl.load(at(start_of(logits_ptr, src, token), src, tl.maximum(expert, 0)))
+    own = tl.where(is_real, score(own, for_each_place(peak, PLACES), for_each_place(inverse_sum, PLACES), SCORE), 0)
+    own_grad = _load_gradient(weights_grad_ptr, weights_grads, token, place, is_real) * float32_from_bits(scale)
     if NORMALIZE:
-        total = weight_sum(own, k, PLACES)
+        total = weight_sum(own, is_real, PLACES)
         shared = for_each_place(winners_sum(own_grad * tl.div_rn(own, total), PLACES), PLACES)
-        own_grad = tl.where(place < k, tl.div_rn(own_grad - shared, total), 0)
+        own_grad = tl.where(is_real, tl.div_rn(own_grad - shared, total), 0)
 
     mean = winners_sum(own_grad * own, PLACES)
     if scores_grad_ptr is not None:
         mean += row_sum(grad * scores)
-    if SOFTMAX or scores_grad_ptr is not None:  # otherwise they are zeros, and the tile need not be read
-        grad = _through_score(grad, scores, mean, SOFTMAX)
+    if SCORE == "softmax" or scores_grad_ptr is not None:  # otherwise they are zeros, and the tile need not be read
+        grad = through_score(grad, scores, mean, SCORE)
+    grad = tl.ravel(grad)
+    if mask_ptr is not None:
+        grad = tl.where(is_kept(mask_ptr, masks, row), grad, 0)
     stored = (column < row_length(dst)) & (row < src.total)
-    tl.store(start_of(result_ptr, dst, row) + column, convert(tl.ravel(grad), DTYPE), stored)
+    tl.store(start_of(result_ptr, dst, row) + column, convert(grad, DTYPE), stored)
 
-    own_grad += _load_gradient(scores_grad_ptr, scores_grads, token, expert, place < k)
-    own_grad = convert(_through_score(own_grad, own, for_each_place(mean, PLACES), SOFTMAX), DTYPE)
+    if MAY_REPEAT:
+        own_grad = _added_by_expert(own_grad, expert, k, PLACES)
+    own_grad += _load_gradient(scores_grad_ptr, scores_grads, token, expert, is_real)
+    own_grad = convert(through_score(own_grad, own, for_each_place(mean, PLACES), SCORE), DTYPE)
     tl.debug_barrier()  # another thread wrote these places first
-    tl.store(start_of(result_ptr, dst, token) + expert, own_grad, (place < k) & (token < src.total))
+    tl.store(start_of(result_ptr, dst, token) + expert, own_grad, is_real & (token < src.total))

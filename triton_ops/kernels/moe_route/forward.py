@@ -12,8 +12,9 @@ import triton.language as tl
 from triton_ops.core.integers import ceil_pow2
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.elementwise.conversion import convert, float32_from_bits
-from triton_ops.kernels.moe_route.scoring import for_each_place, score, softmax_terms, weight_sum
+from triton_ops.kernels.moe_route.scoring import for_each_place, is_kept, score, softmax_terms, weight_sum
 from triton_ops.kernels.rows import at, start_of, widened
+from triton_ops.kernels.runs import load_indices
 from triton_ops.kernels.topk.bitonic import log2
 from triton_ops.kernels.topk.collect import Winners, store_winners
 from triton_ops.kernels.topk.loading import load_padded
@@ -66,10 +67,10 @@ def _choice_keys(
 
 @triton.jit
 def _choice_score(
-    packed: tl.tensor, peak: tl.tensor, inverse_sum: tl.tensor, BY_LOGIT: tl.constexpr, SOFTMAX: tl.constexpr
+    packed: tl.tensor, peak: tl.tensor, inverse_sum: tl.tensor, BY_LOGIT: tl.constexpr, SCORE: tl.constexpr
 ) -> tl.tensor:
     value = float_of_key((packed >> 32).to(tl.uint32), tl.float32)
-    return score(value, peak[None], inverse_sum[None], SOFTMAX) if BY_LOGIT else value
+    return score(value, peak[None], inverse_sum[None], SCORE) if BY_LOGIT else value
 
 
 @triton.jit
@@ -79,7 +80,7 @@ def _group_ranks(
     peak: tl.tensor,
     inverse_sum: tl.tensor,
     BY_LOGIT: tl.constexpr,
-    SOFTMAX: tl.constexpr,
+    SCORE: tl.constexpr,
 ) -> tl.tensor:
     """A key for each group's sum. `keys` is (groups, depth, rows, span)."""
     DEPTH: tl.constexpr = keys.shape[1]
@@ -87,14 +88,15 @@ def _group_ranks(
     member = tl.arange(0, DEPTH)[None, :, None, None] * SPAN + tl.arange(0, SPAN)[None, None, None, :]
     packed = (keys.to(tl.uint64) << 32) | member.to(tl.uint64)
     first = tl.max(tl.max(packed, 1, keep_dims=True), 3, keep_dims=True)
-    last, total, taken = first, _choice_score(first, peak, inverse_sum, BY_LOGIT, SOFTMAX), 1
+    last, total, taken = first, _choice_score(first, peak, inverse_sum, BY_LOGIT, SCORE), 1
     while taken < group_top:  # by rounds, as in `best_columns`
         last += tl.max(tl.max(packed - last, 1, keep_dims=True), 3, keep_dims=True)
-        total, taken = total + _choice_score(last, peak, inverse_sum, BY_LOGIT, SOFTMAX), taken + 1
+        total, taken = total + _choice_score(last, peak, inverse_sum, BY_LOGIT, SCORE), taken + 1
     ranks = to_key(total, largest())
     if BY_LOGIT:
-        # Equal sums go by the logit that rounding hid the most of: near 1 the lowest, and otherwise the highest.
-        decisive = tl.where(total > group_top - 0.5, last, first) >> 32
+        # Equal sums go by the logit that rounding hid the most of: near a bound of 1 the lowest, else the highest.
+        IS_BOUNDED: tl.constexpr = SCORE == "softmax" or SCORE == "sigmoid"
+        decisive = (tl.where(total > group_top - 0.5, last, first) if IS_BOUNDED else first) >> 32
         ranks = (tl.where(group_top > 1, ranks, 0).to(tl.uint64) << 32) | decisive
     return ranks
 
@@ -123,6 +125,8 @@ def _guessed_wrong(keys: tl.tensor, chosen: tl.tensor, k: tl.tensor, PLACES: tl.
 def route_kernel(
     logits_ptr: tl.tensor,
     bias_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
+    replayed_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     experts_ptr: tl.tensor,
     scores_ptr: tl.tensor,
@@ -130,12 +134,14 @@ def route_kernel(
     scale: tl.tensor,
     src: Rows,
     biases: Rows,
+    masks: Rows,
+    replayed: Rows,
     dst: Rows,
     all_scores: Rows,
     top_groups: tl.tensor,
     group_top: tl.tensor,
     EXPERTS: tl.constexpr,
-    SOFTMAX: tl.constexpr,
+    SCORE: tl.constexpr,
     NORMALIZE: tl.constexpr,
     ROWS: tl.constexpr,
     SPAN: tl.constexpr,
@@ -149,36 +155,45 @@ def route_kernel(
     x = load_padded(start_of(logits_ptr, src, first_row + row), src, expert, exists, largest())
     x = tl.reshape(x, (SLOTS // SPAN, ROWS, SPAN))
     peak, inverse_sum = softmax_terms(x)
-    scores = tl.ravel(score(x, peak, inverse_sum, SOFTMAX))
+    scores = tl.ravel(score(x, peak, inverse_sum, SCORE))
     if scores_ptr is not None:
+        shown = scores if mask_ptr is None else tl.where(is_kept(mask_ptr, masks, first_row + row), scores, 0)
         scores_row = start_of(scores_ptr, all_scores, first_row + row)
-        tl.store(scores_row + expert, scores, exists & (first_row + row < src.total))
+        tl.store(scores_row + expert, shown, exists & (first_row + row < src.total))
 
     keys = tl.where(exists, _choice_keys(tl.ravel(x), scores, bias_ptr, biases, expert, exists), 0)
     keys, eligible = tl.reshape(keys, x.shape), tl.reshape(exists, x.shape)
     if EXPERTS.groups > 1:
         grouped = tl.reshape(keys, (SLOTS // EXPERTS.slots_per_group, EXPERTS.slots_per_group // SPAN, ROWS, SPAN))
-        ranks = _group_ranks(grouped, group_top, peak, inverse_sum, bias_ptr is None, SOFTMAX)
+        ranks = _group_ranks(grouped, group_top, peak, inverse_sum, bias_ptr is None, SCORE)
         eligible &= tl.reshape(tl.broadcast_to(_in_top_groups(ranks, top_groups, EXPERTS), grouped.shape), x.shape)
     keys = tl.where(eligible, keys + _ELIGIBLE, 0)
 
     row, place = first_row + tl.arange(0, ROWS * PLACES) // PLACES, tl.arange(0, ROWS * PLACES) % PLACES
-    row_start = start_of(logits_ptr, src, row)
+    row_start, is_real = start_of(logits_ptr, src, row), place < k
     peak, inverse_sum = for_each_place(peak, PLACES), for_each_place(inverse_sum, PLACES)
     winners, weights, exactly = tl.zeros(place.shape, tl.int32), tl.zeros(place.shape, tl.float32), True
-    if PLACES <= _MOST_PLACES_TO_GUESS:
+    if replayed_ptr is not None:  # the compiler then drops the keys
+        given, is_real = load_indices(replayed_ptr, replayed, row, place, is_real, src.length)
+        winners = tl.where(is_real, given, 0).to(tl.int32)
+        weights, exactly = score(tl.load(at(row_start, src, winners)), peak, inverse_sum, SCORE), False
+    elif PLACES <= _MOST_PLACES_TO_GUESS:
         winners = _expert_in(best_columns(keys >> log2(SLOTS), k, PLACES), 0, EXPERTS)[0]
         logits = tl.load(at(row_start, src, winners))
-        weights = score(logits, peak, inverse_sum, SOFTMAX)
+        weights = score(logits, peak, inverse_sum, SCORE)
         chosen = _choice_keys(logits, weights, bias_ptr, biases, winners, None) + _ELIGIBLE
         exactly = _guessed_wrong(keys, chosen, k, PLACES)
     if exactly:
         winners = _expert_in(best_columns(keys.to(tl.uint64), k, PLACES), 0, EXPERTS)[0]
-        weights = score(tl.load(at(row_start, src, winners)), peak, inverse_sum, SOFTMAX)
+        weights = score(tl.load(at(row_start, src, winners)), peak, inverse_sum, SCORE)
 
+    if mask_ptr is not None:
+        is_real &= is_kept(mask_ptr, masks, row)
     if NORMALIZE:
-        weights = tl.div_rn(weights, weight_sum(weights, k, PLACES))
+        weights = tl.div_rn(weights, weight_sum(weights, is_real, PLACES))
     weights *= float32_from_bits(scale)
+    if mask_ptr is not None or replayed_ptr is not None:
+        weights, winners = tl.where(is_real, weights, 0), tl.where(is_real, winners, -1)
     store_winners(Winners(weights_ptr, experts_ptr, row), dst, place, weights, winners, (row < src.total) & (place < k))
     if counts_ptr is not None:
         if tl.program_id(0) == 0:  # for `counts_kernel` to add to
@@ -194,9 +209,11 @@ def counts_kernel(
     BUCKETS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A launch of its own, because an atomic for each winner would queue up on a few addresses."""
+    """A launch of its own, because an atomic for each winner would queue up on the addresses of a few experts."""
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    counts = tl.histogram(tl.load(experts_ptr + place, place < total, other=0).to(tl.int32), BUCKETS, place < total)
-    tl.atomic_add(
-        counts_ptr + tl.arange(0, BUCKETS), counts.to(tl.int64), tl.arange(0, BUCKETS) < experts, sem="relaxed"
-    )
+    expert = tl.load(experts_ptr + place, place < total, other=-1).to(tl.int32)
+    if BUCKETS > BLOCK:
+        tl.atomic_add(counts_ptr + expert, 1, expert >= 0, sem="relaxed")
+    else:
+        counts, bucket = tl.histogram(tl.maximum(expert, 0), BUCKETS, expert >= 0), tl.arange(0, BUCKETS)
+        tl.atomic_add(counts_ptr + bucket, counts.to(tl.int64), bucket < experts, sem="relaxed")

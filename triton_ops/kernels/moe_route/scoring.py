@@ -6,11 +6,13 @@ Sums are taken in one fixed order. A token's result therefore depends neither on
 import triton
 import triton.language as tl
 
+from triton_ops.core.rows import Rows
 from triton_ops.kernels import portable
 from triton_ops.kernels.elementwise.conversion import convert
 from triton_ops.kernels.elementwise.division import reciprocal
-from triton_ops.kernels.elementwise.unary import sigmoid
+from triton_ops.kernels.elementwise.unary import negative, sigmoid, softplus, square_root
 from triton_ops.kernels.layout import spread
+from triton_ops.kernels.rows import start_of
 from triton_ops.kernels.topk.bitonic import log2
 
 
@@ -36,24 +38,46 @@ def for_each_place(per_row: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def score(x: tl.tensor, peak: tl.tensor, inverse_sum: tl.tensor, SOFTMAX: tl.constexpr) -> tl.tensor:
+def score(x: tl.tensor, peak: tl.tensor, inverse_sum: tl.tensor, SCORE: tl.constexpr) -> tl.tensor:
     """The same bits for a logit in the tile and for one read again as a winner."""
-    if SOFTMAX:
-        return portable.exp(convert(x, tl.float32) - peak) * inverse_sum
+    x = convert(x, tl.float32)
+    if SCORE == "softmax":
+        return portable.exp(x - peak) * inverse_sum
+    elif SCORE == "sigmoid":
+        return sigmoid(x)
+    elif SCORE == "sqrt_softplus":
+        return square_root(softplus(x, tl.full((), 1, tl.float32), 20))
     else:
-        return sigmoid(convert(x, tl.float32))
+        return x
+
+
+@triton.jit
+def through_score(grad: tl.tensor, scores: tl.tensor, mean: tl.tensor, SCORE: tl.constexpr) -> tl.tensor:
+    """From the scores' gradient to the logits'. `mean` is the sum of a row's gradients times its scores."""
+    if SCORE == "softmax":
+        return (grad - mean) * scores
+    elif SCORE == "sigmoid":
+        return grad * (1 - scores) * scores
+    elif SCORE == "sqrt_softplus":  # the root's slope alone would overflow where the softplus is tiny
+        return grad * tl.where(scores == 0, 0, tl.div_rn(portable.expm1(negative(scores * scores)), -2 * scores))
+    else:
+        return grad
+
+
+@triton.jit
+def is_kept(mask_ptr: tl.tensor, masks: Rows, token: tl.tensor) -> tl.tensor:
+    return tl.load(start_of(mask_ptr, masks, token)) != 0
 
 
 @triton.jit
 def softmax_terms(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """What `score` needs for each row. For a sigmoid they go unused, and the compiler drops them."""
+    """What `score` needs for each row. For other scores they go unused, and the compiler drops them."""
     x = convert(x, tl.float32)
     peak = tl.max(tl.max(x, 0, keep_dims=True), 2, keep_dims=True)
     return peak, reciprocal(row_sum(portable.exp(x - peak)))
 
 
 @triton.jit
-def weight_sum(scores: tl.tensor, k: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+def weight_sum(scores: tl.tensor, is_real: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
     """What normalises each winner. As in DeepSeek-V3, a tiny term keeps scores that all underflow from giving NaN."""
-    scores = tl.where(tl.arange(0, scores.numel) % PLACES < k, scores, 0)
-    return for_each_place(winners_sum(scores, PLACES), PLACES) + 1e-20
+    return for_each_place(winners_sum(tl.where(is_real, scores, 0), PLACES), PLACES) + 1e-20

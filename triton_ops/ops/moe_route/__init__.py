@@ -1,1 +1,1 @@
-"""The router of a mixture of experts. `op.py` has the function and its description."""
+"""The router of a mixture of experts."""

@@ -1,4 +1,4 @@
-"""`moe_route`, and its gradient."""
+"""`moe_route`."""
 
 import warnings
 from collections.abc import Sequence
@@ -7,26 +7,35 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_ops.core.checks import FLOAT_DTYPES, as_number, can_be_equal, check_dtype, check_has_rows
+from triton_ops.core.checks import (
+    FLOAT_DTYPES,
+    INTEGER_DTYPES,
+    as_number,
+    can_be_equal,
+    check_dtype,
+    check_for_each_row,
+    check_has_rows,
+    check_leading,
+)
 from triton_ops.core.compat import require
 from triton_ops.core.device import WARP, Gpu
 from triton_ops.core.entry import call
 from triton_ops.core.integers import ceil_div, ceil_pow2
-from triton_ops.core.op import Op, Operands, Options, Output, Saved, float32_bits, one_of, rows, runtime, table
+from triton_ops.core.op import Operands, Output, Saved, float32_bits, one_of, per_row, rows, runtime, table
 from triton_ops.core.plan import Buffer, Number, Plan, launch
 from triton_ops.core.registration import register
-from triton_ops.core.tensors import TensorSpec, buffer_of, contiguous, rows_of
-from triton_ops.kernels.moe_route.backward import route_backward_kernel
+from triton_ops.core.tensors import TensorSpec, buffer_of, contiguous, one_for_each_row, rows_of
 from triton_ops.kernels.moe_route.forward import Experts, counts_kernel, route_kernel
 from triton_ops.ops.moe_route import reference
+from triton_ops.ops.moe_route.backward import RouteBackward, constants
 from triton_ops.ops.moe_route.space import ROUTERS, Tokens
 from triton_ops.ops.topk.configs import Tile
 from triton_ops.tuning import data, verify
 from triton_ops.tuning.notation import BIAS, K, Word, switch
 from triton_ops.tuning.tunable import Tunable
 
-SCORES = ("softmax", "sigmoid")
-MAX_EXPERTS = 1024
+SCORES = tuple(reference.SCORES)
+MAX_EXPERTS = 4096
 _COUNTED_AT_ONCE = 1024
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -36,7 +45,7 @@ class Routing(NamedTuple):
 
     Attributes:
         weights: float32, of shape (..., k).
-        experts: int64, of shape (..., k), best first.
+        experts: int64, of shape (..., k), best first. Padding has -1.
         scores: float32, of shape (..., experts), without the bias. None unless they are asked for.
         counts: int64, of shape (experts,): the tokens that each expert was given. None unless they are asked for.
     """
@@ -60,15 +69,17 @@ def moe_route(
     scale: float = 1.0,
     return_scores: bool = False,
     return_counts: bool = False,
+    mask: Tensor | None = None,
+    experts: Tensor | None = None,
 ) -> Routing:
     """Chooses `k` experts for each token, and weighs them. All arithmetic is in float32.
 
     Gradients flow from the weights and the scores to the logits, and never to `bias`.
 
     Args:
-        logits: Floats of shape (..., experts), with up to 1024 experts.
+        logits: Floats of shape (..., experts), with up to 4096 experts.
         k: How many experts a token gets. With no bias they are those of the highest logits. Ties go to the lowest.
-        score: "softmax" or "sigmoid" of the logits.
+        score: "softmax", "sigmoid" or "sqrt_softplus" of the logits, or "none" for the logits themselves.
         bias: Floats of shape (experts,), added to the scores for choosing but not for weighing.
         groups: Divides the experts into so many equal runs.
         top_groups: How many of the best groups a token may choose from. Set it whenever you set `groups`.
@@ -77,12 +88,16 @@ def moe_route(
         scale: A Python number that multiplies the weights.
         return_scores: Also returns all scores, as a balancing loss needs.
         return_counts: Also returns how many tokens each expert was given.
+        mask: Bools or integers that broadcast to the shape (...). A token that has False or 0 is padding: its experts
+            are -1, its weights and scores are 0, and it has no gradient and no part in the counts.
+        experts: Integers of shape (..., k), which replay an earlier choice. They are weighed in their own order, and
+            may repeat. One that is out of range is padding.
     """
     if not abs(scale := as_number("moe_route", "scale", scale)) <= _FLOAT32_MAX:
         raise ValueError(f"moe_route: scale must be finite in float32, not {scale}")
     options = (k, score, groups, top_groups, group_top, normalize, return_scores, return_counts)
-    weights, experts, scores, counts = call(MoeRoute, (logits, bias, scale), options)
-    return Routing(weights, experts, scores if return_scores else None, counts if return_counts else None)
+    weights, chosen, scores, counts = call(MoeRoute, (logits, bias, scale, mask, experts), options)
+    return Routing(weights, chosen, scores if return_scores else None, counts if return_counts else None)
 
 
 @register
@@ -98,15 +113,18 @@ class MoeRoute(Tunable):
     normalize: bool = True
     return_scores: bool = False
     return_counts: bool = False
+    mask: TensorSpec | None = per_row(default=None)
+    experts: TensorSpec | None = rows(default=None)
 
     name = "moe_route"
     schema = (
         "(Tensor logits, Tensor? bias, Scalar scale, SymInt k, str score, SymInt groups, SymInt top_groups,"
-        " SymInt group_top, bool normalize, bool return_scores, bool return_counts) -> (Tensor, Tensor, Tensor, Tensor)"
+        " SymInt group_top, bool normalize, bool return_scores, bool return_counts, Tensor? mask=None,"
+        " Tensor? experts=None) -> (Tensor, Tensor, Tensor, Tensor)"
     )
     space, is_rounded = ROUTERS, True
     words = (
-        *(K, Word("score", "softmax or sigmoid.", SCORES), BIAS),
+        *(K, Word("score", "softmax, sigmoid, sqrt_softplus or none.", SCORES), BIAS),
         *(Word("groups", "the groups of experts.", 1), Word("top-groups", "the groups that a token may use.", 1)),
         Word("group-top", "the scores that rank a group: 2, or 1 in groups of one.", None),
         switch("unnormalized", "normalize=False.", "normalize"),
@@ -121,6 +139,13 @@ class MoeRoute(Tunable):
             check_dtype(self.name, "bias", self.bias.dtype, FLOAT_DTYPES)
             if len(self.bias.shape) != 1 or not can_be_equal(self.bias.shape[0], experts):
                 raise RuntimeError(f"{self.name}: bias has shape {list(self.bias.shape)}, but must have [{experts}]")
+        if self.mask:
+            check_dtype(self.name, "mask", self.mask.dtype, (torch.bool, *INTEGER_DTYPES))
+            check_for_each_row(self.name, "mask", self.mask, "logits", tokens)
+        if self.experts:
+            check_leading(self.name, "experts", self.experts, "logits", self.logits, trailing=1)
+            if not can_be_equal(self.experts.shape[-1], self.k):
+                raise RuntimeError(f"{self.name}: experts has shape {list(self.experts.shape)}, but k is {self.k}")
         return [
             *(contiguous((*tokens, self.k), dtype) for dtype in (torch.float32, torch.int64)),
             contiguous(self.logits.shape, torch.float32) if self.return_scores else torch.float32,
@@ -148,11 +173,20 @@ class MoeRoute(Tunable):
     def reference(self, *operands: Any) -> Sequence[Tensor | None]:
         return self._results_from(reference.scores_of(operands[0], self.score), *operands)
 
-    def _results_from(self, scores: Tensor, logits: Tensor, bias: Any, scale: float) -> Sequence[Tensor | None]:
-        sizes = (self.k, self.groups, self.top_groups, self.group_top)
-        weights, experts = reference.route_scores(logits, scores, bias, scale, *sizes, self.normalize)
-        counts = experts.flatten().bincount(minlength=scores.shape[-1]) if self.return_counts else None
-        return weights, experts, scores if self.return_scores else None, counts
+    def _results_from(self, scores: Tensor, *operands: Any) -> Sequence[Tensor | None]:
+        (logits, bias, scale, mask, experts), n = operands, scores.shape[-1]
+        if experts is None:
+            sizes = (self.k, self.groups, self.top_groups, self.group_top)
+            experts = reference.choose(logits, scores, bias, self.score, *sizes)
+        experts = experts.long().contiguous()
+        experts = reference.masked(experts.where((experts >= 0) & (experts < n), -1), mask, -1)
+        counts = (experts.flatten() + 1).bincount(minlength=n + 1)[1:].clone() if self.return_counts else None
+        weights = reference.weigh(scores, experts, scale, self.normalize)
+        return weights, experts, reference.masked(scores, mask) if self.return_scores else None, counts
+
+    def takes_config(self) -> bool:
+        """Configs are timed on choosing, which a replay skips."""
+        return not self.experts
 
     def problem(self, gpu: Gpu) -> Tokens:
         experts = Experts(self.groups, self.logits.shape[-1] // self.groups)
@@ -166,13 +200,17 @@ class MoeRoute(Tunable):
             "logits_ptr": buffer_of(problem.dtype, 0, src),
             "bias_ptr": self.bias and buffer_of(self.bias.dtype, 1, biases),
             "scale": Number(2, float32_bits),
-            "weights_ptr": Buffer(torch.float32, 3),
-            "experts_ptr": Buffer(torch.int64, 4),
-            "scores_ptr": all_scores and buffer_of(torch.float32, 5, all_scores),
-            "counts_ptr": Buffer(torch.int64, 6) if self.return_counts else None,
+            "mask_ptr": self.mask and Buffer(self.mask.dtype, 3),
+            "replayed_ptr": self.experts and Buffer(self.experts.dtype, 4),
+            "masks": self.mask and one_for_each_row(self.mask, self.logits),
+            "replayed": self.experts and rows_of(self.experts, like=self.logits, wide=False),
+            "weights_ptr": Buffer(torch.float32, 5),
+            "experts_ptr": Buffer(torch.int64, 6),
+            "scores_ptr": all_scores and buffer_of(torch.float32, 7, all_scores),
+            "counts_ptr": Buffer(torch.int64, 8) if self.return_counts else None,
             **{"src": src, "biases": biases, "dst": rows_of(self.result, like=self.logits, wide=False)},
             **{"all_scores": all_scores, "top_groups": self.top_groups, "EXPERTS": problem.experts},
-            **_constants(self.score, self.normalize, config, self.k),
+            **constants(self.score, self.normalize, config, self.k),
         }
         group_top = self.group_top if self.groups > 1 else 1
         steps = [launch(route_kernel, ceil_div(src.total, config.rows), config.warps, common, group_top=group_top)]
@@ -191,11 +229,12 @@ class MoeRoute(Tunable):
                 "gradient. Pass normalize=False to train the router through them",
                 stacklevel=1,  # so that it is shown once, wherever the calls are
             )
-        return (operands[0], results[1]), operands[2:]
+        return (operands[0], results[1], operands[3]), operands[2:3]
 
     def backward(self, saved: Sequence[Any], grads: Sequence[Any]) -> Sequence[Tensor]:
-        scores_grad = grads[2] if self.return_scores else None
-        return call(RouteBackward, (grads[0], scores_grad, *saved), (self.score, self.normalize))
+        (logits, experts, mask, scale), scores_grad = saved, grads[2] if self.return_scores else None
+        options = (self.score, self.normalize, bool(self.experts))
+        return call(RouteBackward, (grads[0], scores_grad, logits, experts, scale, mask), options)
 
     @classmethod
     def from_words(cls, first: TensorSpec, **fields: Any) -> "MoeRoute":
@@ -211,11 +250,12 @@ class MoeRoute(Tunable):
         return "" if word.field == "group_top" and is_usual else super().spelled(word)
 
     def other_inputs(self, first: Tensor) -> Sequence[Any]:
-        return [self.bias and data.make_input("randn", self.bias.shape, torch.float32, 0, first.device, 1) / 10, 1.0]
+        bias = self.bias and data.make_input("randn", self.bias.shape, torch.float32, 0, first.device, 1) / 10
+        return [bias, 1.0, None, None]
 
     def baseline(self, *inputs: Any) -> Sequence[Tensor | None]:
-        logits, bias, _ = inputs
-        scores = logits.softmax(-1, dtype=torch.float32) if self.score == "softmax" else logits.float().sigmoid()
+        (logits, bias), score = inputs[:2], self.score
+        scores = logits.softmax(-1, dtype=torch.float32) if score == "softmax" else reference.scores_of(logits, score)
         choice, counts = scores if bias is None else scores + bias, None
         if self.groups > 1:
             choice = choice.unflatten(-1, (self.groups, -1))
@@ -244,60 +284,3 @@ class MoeRoute(Tunable):
 
 def _usual_group_top(logits: TensorSpec, groups: int) -> int:
     return 1 if logits.shape[-1:] == (groups,) else 2
-
-
-@register
-class RouteBackward(Op):
-    weights_grad: TensorSpec | None = rows()
-    scores_grad: TensorSpec | None = rows()
-    logits: TensorSpec = rows()
-    experts: TensorSpec = rows()
-    scale: Any = runtime()
-    score: str
-    normalize: bool
-
-    name = "route_backward"
-    schema = (
-        "(Tensor? weights_grad, Tensor? scores_grad, Tensor logits, Tensor experts, Scalar scale, str score,"
-        " bool normalize) -> Tensor"
-    )
-
-    def outputs(self) -> list[TensorSpec]:
-        return [contiguous(self.logits.shape, self.logits.dtype)]
-
-    @classmethod
-    def differentiable(cls, operands: Operands, options: Options) -> Sequence[int]:
-        return 0, 1, 2  # so that a second derivative is refused, and not silently zero
-
-    def reference(self, *operands: Any) -> Sequence[Tensor]:
-        weights_grad, scores_grad, logits, experts, scale = operands
-        return (
-            reference.route_backward(weights_grad, scores_grad, logits, experts, scale, self.score, self.normalize),
-        )
-
-    def problem(self, gpu: Gpu) -> Tokens:
-        return MoeRoute(self.logits, None, self.experts.shape[-1]).problem(gpu)
-
-    def plan(self, problem: Tokens, _: None) -> Plan:
-        # With no rounds to repeat, more threads cost little, and unaligned rows need them to read whole cache lines.
-        src, like = problem.src, self.logits
-        config, dst = problem.choose_config(16 if src.is_aligned else 8), rows_of(self.outputs()[0], like=like)
-        scores_grads = self.scores_grad and rows_of(self.scores_grad, like=like)
-        common = {
-            "weights_grad_ptr": self.weights_grad and Buffer(torch.float32, 0),
-            "scores_grad_ptr": scores_grads and buffer_of(torch.float32, 1, scores_grads),
-            "logits_ptr": buffer_of(problem.dtype, 2, src),
-            "experts_ptr": Buffer(torch.int64, 3),
-            "scale": Number(4, float32_bits),
-            "result_ptr": buffer_of(problem.dtype, 5, dst),
-            "weights_grads": self.weights_grad and rows_of(self.weights_grad, like=like, wide=False),
-            **{"scores_grads": scores_grads, "src": src, "chosen": rows_of(self.experts, like=like, wide=False)},
-            **_constants(self.score, self.normalize, config, problem.k),
-        }
-        programs, block = ceil_div(src.total, config.rows), problem.experts.slots
-        return Plan(config, (launch(route_backward_kernel, programs, config.warps, common, dst=dst, BLOCK=block),), 0)
-
-
-def _constants(score: str, normalize: bool, config: Tile, k: int) -> dict[str, Any]:
-    shape = {"ROWS": config.rows, "SPAN": config.span, "PLACES": ceil_pow2(k)}
-    return {"SOFTMAX": score == "softmax", "NORMALIZE": normalize, **shape}

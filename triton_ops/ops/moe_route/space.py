@@ -27,12 +27,17 @@ class Tokens:
     def is_latency_bound(self) -> bool:
         return self.src.total <= 8 * self.multiprocessors
 
+    @property
+    def most_threads(self) -> int:
+        """For one token. Several warps must exchange every round's best, so only a long row has them."""
+        return max(self.experts.slots // 32, WARP)
+
     def tile(self, threads: int, warps: int) -> Tile:
-        return Tile.sharing(self.experts.slots_per_group, self.src, threads, warps)
+        return Tile.sharing(self.experts.slots_per_group, self.src, threads, max(warps, threads // WARP))
 
     def choose_config(self, per_thread: int = 32) -> Tile:
         slots = self.experts.slots
-        threads = clamp(slots // (4 if self.is_latency_bound else per_thread), 1, WARP)
+        threads = clamp(slots // (4 if self.is_latency_bound else per_thread), 1, self.most_threads)
         return self.tile(threads, 1 if self.is_latency_bound else clamp(32 // slots, 1, 4))
 
 
@@ -55,7 +60,7 @@ def _why_illegal(config: Tile, tokens: Tokens) -> str | None:
 
 def _candidates(tokens: Tokens) -> Iterator[Tile]:
     slots = tokens.experts.slots
-    for threads, warps in itertools.product(powers_of_2(1, WARP), (1, 2, 4)):
+    for threads, warps in itertools.product(powers_of_2(1, tokens.most_threads), (1, 2, 4)):
         if min(2 if tokens.is_latency_bound else 4, slots) <= slots // threads:
             yield tokens.tile(threads, warps)
 

@@ -18,10 +18,11 @@ from triton_ops.ops.moe_route import reference
 from triton_ops.ops.topk.configs import Tile
 
 each_score = pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+every_score = pytest.mark.parametrize("score", reference.SCORES)
 pytestmark = pytest.mark.filterwarnings("ignore:moe_route. with k=1")
 
 
-def oracle_experts(logits, scores, bias, k, groups=1, top_groups=1, group_top=2):
+def oracle_experts(logits, scores, bias, score, k, groups=1, top_groups=1, group_top=2):
     """One token at a time."""
 
     def best(values, count):
@@ -35,7 +36,8 @@ def oracle_experts(logits, scores, bias, k, groups=1, top_groups=1, group_top=2)
         if bias is not None:
             return [key(functools.reduce(torch.add, row[top]))]
         total = functools.reduce(torch.add, row_scores[top])
-        return [key(total)] * (group_top > 1) + [key(row[top[-1 if total > group_top - 0.5 else 0]])]
+        is_near_bound = score in ("softmax", "sigmoid") and total > group_top - 0.5
+        return [key(total)] * (group_top > 1) + [key(row[top[-1 if is_near_bound else 0]])]
 
     def of_token(row, row_scores):
         members = torch.arange(len(row)).view(groups, -1)
@@ -57,13 +59,13 @@ def check(logits, k, score="softmax", bias=None, normalize=True, scale=1.0, **gr
         return weights, scores, experts, counts
 
     def exact(x):
-        scores = x.softmax(-1) if score == "softmax" else x.sigmoid()
+        scores = reference.SCORES[score](x)
         weights = scores.gather(-1, experts)
         return scale * weights / (weights.sum(-1, keepdim=True) + 1e-20 if normalize else 1), scores
 
     grads = [torch.randn(*logits.shape[:-1], size, device=DEVICE) for size in (k, logits.shape[-1])]
     weights, scores, experts, counts, gradient = with_gradient(ours, logits, grads)
-    assert_same_bits(experts, oracle_experts(logits, scores, bias, k, **grouping))
+    assert_same_bits(experts, oracle_experts(logits, scores, bias, score, k, **grouping))
     assert_same_bits(counts, experts.flatten().bincount(minlength=logits.shape[-1]))
     assert (weights.dtype, scores.dtype, gradient.dtype) == (torch.float32, torch.float32, logits.dtype)
     expected = with_gradient(exact, logits.double(), [each.double() for each in grads])
@@ -71,8 +73,8 @@ def check(logits, k, score="softmax", bias=None, normalize=True, scale=1.0, **gr
         assert_close(actual, wanted)
 
     sizes = {"groups": 1, "top_groups": 1, "group_top": 2} | grouping
-    assert_same_bits(reference.route_scores(logits, scores, bias, scale, k, normalize=normalize, **sizes)[1], experts)
-    assert_close(reference.route_backward(*grads, logits, experts, scale, score, normalize), expected[2])
+    assert_same_bits(reference.choose(logits, scores, bias, score, k, **sizes), experts)
+    assert_close(reference.route_backward(*grads, logits, experts, scale, None, score, normalize), expected[2])
 
 
 def test_only_what_is_asked_for_is_returned():
@@ -90,14 +92,21 @@ def test_other_groups_are_excluded_and_not_set_to_zero(bias):
 
 
 @each_score
-@pytest.mark.parametrize(("experts", "k"), [(1, 1), (8, 2), (60, 4), (64, 64), (384, 8), (1000, 33), (1024, 3)])
+@pytest.mark.parametrize(("experts", "k"), [(1, 1), (8, 2), (60, 4), (64, 64), (384, 8), (1000, 33), (4096, 3)])
 def test_any_number_of_experts(experts, k, score):
     check(torch.randn(3, experts, device=DEVICE), k, score)
 
 
 @pytest.mark.parametrize(
     ("experts", "k", "groups", "top_groups", "group_top"),
-    [(256, 8, 8, 4, 2), (160, 6, 8, 3, 1), (15, 10, 3, 2, 5), (12, 3, 12, 5, 1), (1023, 4, 33, 7, 3)],
+    [
+        (256, 8, 8, 4, 2),
+        (160, 6, 8, 3, 1),
+        (15, 10, 3, 2, 5),
+        (12, 3, 12, 5, 1),
+        (1023, 4, 33, 7, 3),
+        (2304, 8, 9, 2, 2),
+    ],
 )
 def test_groups_of_any_size(experts, k, groups, top_groups, group_top):
     logits, bias = torch.randn(3, experts, device=DEVICE), torch.randn(experts, device=DEVICE) - 1
@@ -185,14 +194,33 @@ def test_scores_that_underflow_give_no_nan():
     assert [each.tolist() for each in results] == [[[0, 0]], [[0, 0, 0, 0]]]
 
 
-@each_score
+@pytest.mark.parametrize("score", ["sqrt_softplus", "none"])
+def test_scores_with_no_upper_bound(score):
+    logits, bias = torch.randn(3, 2304, device=DEVICE), torch.randn(48, device=DEVICE)
+    check(logits, 8, score)
+    for each in (bias, None):
+        check(logits[:, :48].round() * 3, 5, score, each, normalize=False, groups=6, top_groups=2)
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+def test_the_root_of_a_softplus_has_a_finite_gradient_at_both_ends(normalize):
+    logits = torch.tensor([[-100.0, 100, -200], [-100, -100, -torch.inf]], device=DEVICE, requires_grad=True)
+    weights, experts, scores, _ = moe_route(logits, 3, score="sqrt_softplus", normalize=normalize, return_scores=True)
+    (weights[:, 0].sum() + scores.sum()).backward()
+    assert experts.tolist() == [[1, 0, 2], [0, 1, 2]]
+    assert_close(scores, torch.nn.functional.softplus(logits).sqrt())
+    assert logits.grad.isfinite().all()
+    assert logits.grad[0, 1].item() == pytest.approx(0.05 if normalize else 0.1)
+
+
+@every_score
 @pytest.mark.parametrize("used", ["weights", "scores"])
 def test_a_gradient_from_one_result_alone_and_none_for_the_bias(used, score):
     logits, bias = (torch.randn(shape, device=DEVICE, requires_grad=True) for shape in ((3, 12), (12,)))
     routing = moe_route(logits, 3, score=score, bias=bias, return_scores=True)
     getattr(routing, used).square().sum().backward()
     scores = reference.scores_of(logits, score)
-    expected = {"weights": reference.route_scores(logits, scores, bias, 1, 3, 1, 1, 1, True)[0], "scores": scores}[used]
+    expected = {"weights": reference.weigh(scores, routing.experts, 1, True), "scores": scores}[used]
     assert_close(logits.grad, *torch.autograd.grad(expected.square().sum(), logits))
     assert bias.grad is None
 
