@@ -37,8 +37,9 @@ TARGETS = {
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+SHARED_MEMORY = {80: 166_912, 90: 232_448, 100: 232_448, "gfx942": 65_536}
 STREAMING_KERNELS = {"tile_kernel", "block_kernel", "prune_kernel", "maxima_along_kernel", "radix_count_kernel"}
-STREAMING_KERNELS |= {"mark_kernel", "sample_kernel"}
+STREAMING_KERNELS |= {"mark_kernel", "sample_kernel", "dispatch_kernel"}
 STREAMING_KERNELS |= {"sparse_matmul_kernel", "gather_linear_kernel", "pieces_kernel", "table_gradient_kernel"}
 STREAMING_KERNELS |= {
     "flat_kernel",
@@ -131,6 +132,26 @@ def product_calls():
         yield replace(call, temperatures=row, softcap=float, **options)
 
 
+def experts_calls():
+    """With descriptors and with gathers, and with runs that may be cut into pieces."""
+    lines = [
+        "moe_dispatch --shape 64x256 --k 2 --experts 8 --dtype bf16",
+        "moe_experts --shape 8192x256 --k 8 --experts 8 --inner 256 --dtype bf16",
+        "moe_experts_backward --shape 8192x256 --k 8 --experts 8 --inner 512 --dtype bf16 --activation gelu",
+        "grouped_linear --shape 64x21 --experts 8 --n 21 --bias --transposed",
+    ]
+    return [call for line in lines for call in parse_line(line)]
+
+
+def experts_plans(target):
+    """Their products are checked here, against the shared memory of a GPU with that target."""
+    gpu = UNNAMED_GPU._replace(shared_memory=SHARED_MEMORY[target.arch])
+    for call in experts_calls():
+        yield (plan := call.plan(call.problem(gpu), None))
+        for binary in [variant_of(x).compile(target) for x in plan.launches if "TILE" in x.named and x.stages]:
+            assert binary.metadata.shared <= gpu.shared_memory, (call.name, binary.name)
+
+
 def product_plans():
     """Their top-k launches are left to the other plans."""
     for call in product_calls():
@@ -160,6 +181,7 @@ def main(target):
         *elementwise_plans(),
         *fused_plans(),
         *product_plans(),
+        *experts_plans(target),
         every_binary_op(),
     ]
     strided = plan_for((20000, 64), 4, dim=0).launches[0]

@@ -65,6 +65,18 @@ def head(x, k):
     return torch.cat([log_probs * indices, stats], -1)
 
 
+def dispatched(x, k):
+    """Some slots are padding."""
+    tokens, offsets, slots = triton_ops.moe_dispatch(x, classes(x, k), 2)
+    return triton_ops.moe_combine(tokens, slots, x[..., :k]) * (offsets[-1] >= 0)
+
+
+def experts(x, k):
+    table = table_with_gradient(x) / 8
+    stacks = table.view(2, 4, -1), table[:4].view(2, 2, -1).mT
+    return triton_ops.moe_experts(x, classes(x, k), x[..., :k], *stacks)
+
+
 def by_description(op):
     """With its defaults. Its further tensors hold indices, as their roles shape them, or are a table."""
     function = getattr(triton_ops, op.name)
@@ -89,6 +101,9 @@ OPS = {op.name: by_description(op) for op in tunable_ops() if op.name in triton_
     "topk-lengths": lambda x, k: topk(x, k, by="abs", lengths=classes(x) * 2).values,
     "moe_route-everything": routed,
     "moe_route-replay": lambda x, k: torch.mul(*moe_route(x, k, score="sigmoid", experts=classes(x, k) - 1)[:2]),
+    "moe_dispatch": dispatched,
+    "moe_combine": lambda x, k: triton_ops.moe_combine(table_with_gradient(x), classes(x, k) - 1),
+    "moe_experts": experts,
     "topk_log_softmax-warm": lambda x, k: torch.mul(*topk_log_softmax(x, k, temperature=2.0)),
     "gather_log_softmax-cold": lambda x, k: gather_log_softmax(x, classes(x, k), temperature=0.5),
     "gather_log_softmax-stats": lambda x, k: stats_with_every_option(gather_log_softmax, x),

@@ -1,6 +1,7 @@
 """Each private name of torch and Triton that we use, so that a new version shows which one it broke."""
 
 import re
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +98,24 @@ def test_a_bare_function_has_its_own_backward():
 
     x = torch.ones((), requires_grad=True)
     assert torch.autograd.grad(compat.bare_apply(Doubling)(x), x) == (3,)
+
+
+def test_a_backward_pass_can_release_what_was_saved():
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(copy := x.clone())
+            copies.append(weakref.ref(copy))
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            compat.release_saved(ctx)
+            return grad * (copies[0]() is not None)
+
+    x, copies = torch.ones((), requires_grad=True), []
+    y = Saving.apply(x)
+    assert [torch.autograd.grad(y, x, retain_graph=each)[0] for each in (True, False)] == [1, 0]
 
 
 def test_registered_ops():

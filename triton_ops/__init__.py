@@ -3,6 +3,7 @@
 import sys as _sys
 
 from triton_ops.integrations.override import disable, enable
+from triton_ops.integrations.transformers import register_with_transformers
 from triton_ops.ops.elementwise.api import (
     add,
     atan2,
@@ -43,6 +44,9 @@ from triton_ops.ops.linear_log_softmax.op import linear_gather_log_softmax, line
 from triton_ops.ops.linear_topk.op import linear_topk
 from triton_ops.ops.log_softmax.op import gather_log_softmax, topk_log_softmax
 from triton_ops.ops.log_softmax.softmax import LogProbs
+from triton_ops.ops.moe_experts.block import moe_experts
+from triton_ops.ops.moe_experts.combine import moe_combine
+from triton_ops.ops.moe_experts.dispatch import Dispatch, moe_dispatch
 from triton_ops.ops.moe_route.op import Routing, moe_route
 from triton_ops.ops.sparse_products.gather_linear import gather_linear
 from triton_ops.ops.sparse_products.sparse_matmul import sparse_matmul
@@ -55,6 +59,7 @@ from triton_ops.tuning.shape_list import record_shapes
 __version__ = "0.1.0"
 __all__ = [
     "ConfigWarning",
+    "Dispatch",
     "LogProbs",
     "Opcode",
     "Routing",
@@ -90,12 +95,16 @@ __all__ = [
     "lt",
     "maximum",
     "minimum",
+    "moe_combine",
+    "moe_dispatch",
+    "moe_experts",
     "moe_route",
     "mul",
     "ne",
     "pin_config",
     "pow",
     "record_shapes",
+    "register_with_transformers",
     "remainder",
     "select",
     "sparse_matmul",

@@ -16,6 +16,11 @@ BARE = {
     "topk_mask-ties": lambda x: triton_ops.topk_mask(x, 3, keep_ties=True),
     "moe_route": lambda x: triton_ops.moe_route(x, 3).weights,
     "moe_route-scores": lambda x: triton_ops.moe_route(x, 3, return_scores=True).scores,
+    "moe_dispatch": lambda x: triton_ops.moe_dispatch(x, thirds(x)[:, :1], 2).tokens,
+    "moe_combine": lambda x: triton_ops.moe_combine(x, thirds(x), x),
+    "moe_experts": lambda x: triton_ops.moe_experts(
+        x, thirds(x), x, *[torch.ones(2, *each, device=DEVICE) for each in ((4, 8), (8, 2))]
+    ),
     "topk_log_softmax": lambda x: triton_ops.topk_log_softmax(x, 3)[0],
     "linear_topk": lambda x: triton_ops.linear_topk(x, x, 2).values,
     "gather_linear": lambda x: triton_ops.gather_linear(x, x, thirds(x)),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from triton_ops.core.checks import SYMBOLIC_TYPES
-from triton_ops.core.compat import bare_apply, is_transforming
+from triton_ops.core.compat import bare_apply, is_transforming, is_watched, release_saved
 from triton_ops.core.op import Op, Operands, Options, Run
 from triton_ops.core.tensors import spec_of
 
@@ -55,7 +55,10 @@ def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     call, numbers, nones = ctx.state
     for grad in grads:
         if grad is not None:
-            return None, *call.backward((*ctx.saved_tensors, *numbers), grads), *nones
+            saved = [*ctx.saved_tensors, *numbers]
+            if call.frees_saved and not is_watched():
+                release_saved(ctx)
+            return None, *call.backward(saved, grads), *nones
     return None, *nones
 
 

@@ -114,6 +114,11 @@ def check_leading(function: str, name: str, tensor: TensorSpec, of_name: str, of
         )
 
 
+def check_same_shape(function: str, name: str, tensor: TensorSpec, of_name: str, of: TensorSpec) -> None:
+    if len(tensor.shape) != len(of.shape) or not all(map(can_be_equal, tensor.shape, of.shape)):
+        raise RuntimeError(f"{function}: {name} has shape {list(tensor.shape)}, but {of_name} has {list(of.shape)}")
+
+
 def check_for_each_row(function: str, name: str, tensor: TensorSpec, of_name: str, leading: Sequence[Any]) -> None:
     """`tensor` broadcasts to the `leading` dimensions of another."""
     pairs = zip(tensor.shape[::-1], leading[::-1], strict=False)

@@ -92,6 +92,11 @@ def bare_apply(function: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply
 
 
+def release_saved(ctx: Any) -> None:
+    """Autograd would hold the saved tensors until `backward` returns. It still keeps those of a retained graph."""
+    ctx.maybe_clear_saved_tensors()
+
+
 def schema_of(registered_op: Any) -> Any:
     return registered_op._schema
 

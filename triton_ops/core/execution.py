@@ -152,8 +152,9 @@ def _in_python(value: Any, operands: Sequence[Any]) -> Any:
         return value.encode(operands[value.operand])
     if isinstance(value, View):
         start = _in_python(value.buffer, operands)
-        view = start.as_strided(value.shape, value.strides, start.storage_offset())
-        return TensorDescriptor.from_tensor(view, list(value.tile)) if value.tile else view
+        if value.tile:
+            return TensorDescriptor(start, list(value.shape), list(value.strides), list(value.tile))
+        return start.as_strided(value.shape, value.strides, start.storage_offset())
     if not isinstance(value, Buffer):
         return value
     if value.operand is None:

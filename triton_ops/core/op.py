@@ -52,8 +52,8 @@ def per_row(*, default: Any = MISSING, argument: str | None = None) -> Any:
     return field(default=default, metadata={"role": Role.PER_ROW, "argument": argument})
 
 
-def table(*, default: Any = MISSING) -> Any:
-    return field(default=default, metadata={"role": Role.TABLE})
+def table(*, default: Any = MISSING, argument: str | None = None) -> Any:
+    return field(default=default, metadata={"role": Role.TABLE, "argument": argument})
 
 
 def runtime(*, init: Literal[False] = False) -> Any:
@@ -92,6 +92,10 @@ class Op:
     schema: ClassVar[str]  # once released, it may only gain arguments with defaults
     takes_any_strides: ClassVar[bool] = True  # with results whose strides do not depend on them
     results_like_first: ClassVar[tuple[int, ...]] = ()  # those that a DTensor shards as it does the first operand
+    mixes_rows: ClassVar[bool] = False  # whether a row's place or value in the results depends on the other rows
+    inner_results: ClassVar[tuple[int, ...]] = ()  # those that only the backward pass reads
+    frees_saved: ClassVar[bool] = False  # whether `backward` gets a list, and frees a tensor by taking it out
+    plain_way: ClassVar[str] = "topk and torch's own softmax"  # to the derivatives that it refuses
     # `register` works these out from the fields.
     parameters: ClassVar[tuple[Parameter, ...]]
     operand_parameters: ClassVar[tuple[Parameter, ...]]
@@ -141,7 +145,7 @@ class Op:
         self._refuse("forward-mode differentiation")
 
     def _refuse(self, what: str) -> NoReturn:
-        raise NotImplementedError(f"{self.name}: {what} is not supported; use topk and torch's own softmax for that")
+        raise NotImplementedError(f"{self.name}: {what} is not supported; use {self.plain_way} for that")
 
     # Few ops need to change what follows.
 

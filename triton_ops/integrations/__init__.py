@@ -1,4 +1,4 @@
-"""Ways into the ops from the rest of PyTorch: `torch.topk` itself, and DTensors."""
+"""Ways into the ops from the rest of PyTorch: `torch.topk` itself, DTensors, and the transformers library."""
 
 from collections.abc import Sequence
 from typing import Any

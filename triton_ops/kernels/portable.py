@@ -19,7 +19,7 @@ def _steps_in_python(start: tl.tensor, end: tl.tensor, step: tl.tensor, flatten:
     """Triton 3.6's interpreter has no `for` with a run-time bound, and a `while` is never pipelined."""
     while start < end:
         yield start
-        start += step
+        start = start + step
 
 
 pipelined_range = _steps_in_python if INTERPRETED else tl.range
@@ -155,9 +155,25 @@ def rounded_to_half(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """`total + a @ b`, of 16-bit floats and in float32."""
+def _rounded_to_tf32(x: tl.tensor) -> tl.tensor:
+    """As cuBLAS does. The instruction itself would cut the last bits off."""
+    bits = (x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
+    return tl.where(x != x, float("nan"), bits.to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, IN_TF32: tl.constexpr = False) -> tl.tensor:
+    """`total + a @ b`, in float32."""
+    if IN_TF32:
+        a, b = _rounded_to_tf32(a), _rounded_to_tf32(b)
     if _INTERPRETED:
         return _in_numpy("add_product", total, half_to_float32(a), half_to_float32(b))
     else:
-        return tl.dot(a, b, total)
+        return tl.dot(a, b, total, input_precision="ieee" if a.dtype == tl.float32 and not IN_TF32 else None)
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Asks for their lines to be brought into the L2 cache."""
+    if is_hopper_or_later():
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)

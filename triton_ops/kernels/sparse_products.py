@@ -78,7 +78,9 @@ def sparse_matmul_kernel(
         slot = done + tl.arange(0, SLOTS)[None, :, None]
         index, is_real = load_indices(indices_ptr, chosen, row, slot, is_row & (slot < end), table.total)
         factors = load_factors(table_ptr, table, index, columns, is_real, DTYPE)
-        total += tl.sum(factors * load_factors(values_ptr, weights, row, slot, is_real, DTYPE), 1, keep_dims=True)
+        if values_ptr is not None:
+            factors *= load_factors(values_ptr, weights, row, slot, is_real, DTYPE)
+        total += tl.sum(factors, 1, keep_dims=True)
         done += SLOTS
     row += widened(tl.program_id(1), dst.total) * chosen.total
     store_sums(result_ptr, dst, row, columns, total, is_row)

@@ -48,6 +48,12 @@ def operand(tensor: TensorSpec, position: int) -> Placed:
     return Buffer(tensor.dtype, position, 0 if tensor.offset else VECTOR_BYTES), tensor
 
 
+def result_matrix(tensor: TensorSpec, position: int) -> View:
+    """The rows of a contiguous result."""
+    rows = in_order(tensor)
+    return View(Buffer(tensor.dtype, position, VECTOR_BYTES), (rows.total, rows.length), (rows.length, 1))
+
+
 def narrowed(placed: Placed, start: int, length: int) -> Placed:
     """Up to `length` entries of the first axis."""
     buffer, tensor = placed

@@ -23,12 +23,9 @@ from triton_ops.tuning.notation import MAX_ELEMENTS, K, Word, switch
 from triton_ops.tuning.tunable import Tunable
 
 PRODUCT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-TABLE_WORDS = (
-    K,
-    Word("n", "the rows of the table.", None, is_required=True),
-    switch("float32-table", "a float32 table under autocast to --dtype."),
-)
-_FACTORS = ("values", "input", "weight", "table", "bias")
+N = Word("n", "the rows of the table.", None, is_required=True)
+FLOAT32_TABLE = switch("float32-table", "a float32 table under autocast to --dtype.")
+TABLE_WORDS = (K, N, FLOAT32_TABLE)
 TRANSPOSED = switch("transposed", "with the table's columns contiguous.")
 
 
@@ -69,7 +66,8 @@ def table_from(first: TensorSpec, n: int, float32_table: bool, transposed: bool 
 
 class Product(Tunable):
     autocast: torch.dtype | None
-    table_name: ClassVar[str]  # the operand of shape (n, d)
+    table_name: ClassVar[str]  # the operand of shape (n, d), or a stack of those
+    factor_names: ClassVar[tuple[str, ...]] = ("values", "input", "weight", "table", "bias")  # these have gradients
 
     family = "products"
 
@@ -85,17 +83,21 @@ class Product(Tunable):
     def leading(self) -> tuple[int, ...]:
         return self.specs[0].shape[:-1]
 
-    def check_factors(self) -> None:
-        (first, *names), (n_and_d, bias) = self.operand_names, (self.table_spec.shape, getattr(self, "bias", None))
-        check_has_rows(self.name, first, self.specs[0], PRODUCT_DTYPES)
+    def check_dtypes(self, names: Sequence[str]) -> None:
+        """Of the first operand, and of these others."""
+        check_has_rows(self.name, first := self.operand_names[0], self.specs[0], PRODUCT_DTYPES)
         for name in names:
-            if name in _FACTORS and (factor := getattr(self, name)):
+            if factor := getattr(self, name):
                 check_dtype(self.name, name, factor.dtype, PRODUCT_DTYPES)
                 if not self.autocast and factor.dtype != self.dtype:
                     raise RuntimeError(
                         f"{self.name}: {name} has dtype {factor.dtype}, but {first} has {self.dtype}. "
                         "Outside autocast they must be the same"
                     )
+
+    def check_factors(self) -> None:
+        (first, *names), (n_and_d, bias) = self.operand_names, (self.table_spec.shape, getattr(self, "bias", None))
+        self.check_dtypes([name for name in names if name in self.factor_names])
         if len(n_and_d) != 2:
             raise RuntimeError(f"{self.name}: {self.table_name} must have shape (n, d), but it has {list(n_and_d)}")
         if first == "input" and not can_be_equal(width := self.specs[0].shape[-1], n_and_d[1]):
@@ -115,13 +117,12 @@ class Product(Tunable):
 
     @classmethod
     def differentiable(cls, operands: Operands, options: Options) -> Sequence[int]:
-        return [at for at, each in enumerate(cls.operand_parameters) if each.name in _FACTORS]
+        return [at for at, each in enumerate(cls.operand_parameters) if each.name in cls.factor_names]
 
     def wanting(self, gradients: Sequence[bool]) -> Op:
         named = ((name, getattr(self, name), x) for name, x in zip(self.operand_names, gradients, strict=True))
-        return replace(
-            self, **{name: spec._replace(requires_grad=x) for name, spec, x in named if spec and name in _FACTORS}
-        )  # type: ignore[type-var]
+        specs = {name: spec._replace(requires_grad=x) for name, spec, x in named if spec and name in self.factor_names}
+        return replace(self, **specs)  # type: ignore[type-var]
 
     # For the command line, sweeps and the benchmark.
 
@@ -135,7 +136,7 @@ class Product(Tunable):
 
     @property
     def shown(self) -> TensorSpec:
-        return contiguous((math.prod(self.leading), self.table_spec.shape[1]), self.dtype)
+        return contiguous((math.prod(self.leading), self.table_spec.shape[-1]), self.dtype)
 
     def spelled(self, word: Word) -> str:
         return word.spelled(self.table_spec.shape[0]) if word.field == "n" else super().spelled(word)
@@ -156,13 +157,13 @@ class Product(Tunable):
         return [x.to(self.dtype).float() if x is not None and x.is_floating_point() else x for x in inputs]
 
     def is_right(self, result: Tensor, expected: Tensor) -> bool:
-        return _is_same_sum(result, expected, result.dtype)
+        return is_same_sum(result, expected, result.dtype)
 
     def is_right_gradient(self, result: Tensor, expected: Tensor) -> bool:
-        return _is_same_sum(result, expected, self.dtype)
+        return is_same_sum(result, expected, self.dtype)
 
 
-def _is_same_sum(result: Tensor, expected: Tensor, rounding: torch.dtype) -> bool:
+def is_same_sum(result: Tensor, expected: Tensor, rounding: torch.dtype) -> bool:
     """But for one rounding, and float32's error in another order, which goes with the terms and not with their sum."""
     if (result.dtype, result.shape) != (expected.dtype, expected.shape):
         return False

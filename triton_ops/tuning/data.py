@@ -93,6 +93,14 @@ def table_indices(kind: str, shape: Sequence[int], n: int, device: torch.device)
     return torch.randperm(n, generator=generator, device="cpu")[torch.searchsorted(shares, draws)].to(device)
 
 
+def expert_choices(kind: str, shape: Sequence[int], experts: int, device: torch.device) -> torch.Tensor:
+    """Even, but "clustered" sends half of the tokens to the first expert, and "constant" gives it every slot."""
+    scores = make_input(USUAL_DATA, (math.prod(shape[:-1]), max(experts, shape[-1])), torch.float32, -1, device)
+    if kind == "clustered":
+        scores[::2, 0], scores[1::2, 0] = torch.inf, -torch.inf
+    return scores.topk(shape[-1]).indices.view(tuple(shape)) % (1 if kind == "constant" else experts)
+
+
 def for_exact_products(tensor: torch.Tensor, width: int) -> torch.Tensor:
     """Rounded in place to the finest grid on which float32 adds up `width` products of such numbers exactly."""
     steps = clamp(floor_pow2(math.isqrt(2**22 // width)), 1, 64)

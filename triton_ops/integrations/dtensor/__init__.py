@@ -51,7 +51,9 @@ def _run_on_rank(name: str, rank: tuple[int, int] | None, options: Options, *ope
 
 def _by_roles(described: Any, operands: Operands, options: Options) -> Sequence[Any]:
     outputs, first, mesh = described.outputs(), operands[0], mesh_of(described.name, *operands)
-    if isinstance(described, Product) and (parts := tables.parts_of_table(described, operands, mesh)).cuts:
+    if described.mixes_rows:
+        first = as_dtensor(first, mesh).redistribute(mesh, [Replicate()] * mesh.ndim)
+    elif isinstance(described, Product) and (parts := tables.parts_of_table(described, operands, mesh)).cuts:
         return tables.run(described, operands, options, parts)
     rows = ShardedRows(first, mesh, getattr(described, "dim", -1), may_be_cut=described.name in _ON_CUT_ROWS)
     # Ranks with different rows each have a term of a sum, which costs no communication.
@@ -67,7 +69,7 @@ def _by_roles(described: Any, operands: Operands, options: Options) -> Sequence[
         return rows.part_of(x)
 
     def whole(at: int, part: Any) -> Any:
-        if part is None or not isinstance(outputs[at], TensorSpec):
+        if part is None or not isinstance(outputs[at], TensorSpec) or at in described.inner_results:
             return None
         result = assemble(
             part, mesh, summed if at in described.summed_results() else rows.placements, outputs[at].shape

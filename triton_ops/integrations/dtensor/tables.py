@@ -49,7 +49,7 @@ def run(whole: Product, operands: Operands, options: Options, parts: Parts) -> S
             summed = [each if each.is_replicate() else Partial() for each in of_rows]
             return local_part(x, mesh, placed(Shard(0), [Replicate()] * mesh.ndim), placed(Shard(0), summed))
         part = local_part(x, mesh, placed(Replicate()), placed(Partial()))
-        return part.long() - parts.start if name == "indices" else part
+        return part.long() - parts.start if name in ("indices", "slots", "experts") else part
 
     local = [part_of(x, each.name, each.role) for x, each in zip(operands, whole.operand_parameters, strict=True)]
     kinds: list[Any]
@@ -57,7 +57,7 @@ def run(whole: Product, operands: Operands, options: Options, parts: Parts) -> S
         results, kinds = exchange(whole, local, parts), [Replicate()] * len(outputs)
     else:
         results = _winners(whole, local, parts) if isinstance(whole, LinearTopk) else call(type(whole), local, options)
-        kinds = [Partial(), Replicate()]
+        kinds = [Partial(), Replicate()] if isinstance(whole, LinearTopk) else [Partial()]
     return tuple(
         x if x is None else assemble(x, mesh, placed(kind), spec.shape).redistribute(mesh, of_rows)
         for x, kind, spec in zip(results, kinds, outputs, strict=False)

@@ -65,8 +65,8 @@ class GatherLinear(Linear, AtIndices):
         given = {"input_ptr": buffer_of(self.input.dtype, 0, src), "src": src}
         given |= {"indices_ptr": Buffer(self.indices.dtype, 2), "chosen": in_order(self.indices)}
         given |= {"bias_ptr": self.bias and Buffer(self.bias.dtype, 3), "biases": self.bias and in_order(self.bias)}
-        config = config or problem.choose_config()
-        return plan_product(gather_linear_kernel, problem, config, (self.weight, 1), Buffer(self.dtype, 4), **given)
+        config, weight = config or problem.choose_config(), (Buffer(self.weight.dtype, 1), self.weight)
+        return plan_product(gather_linear_kernel, problem, config, weight, Buffer(self.dtype, 4), **given)
 
     def saved(self, operands: Operands, results: Sequence[Any]) -> Saved:
         return self.saved_with(operands, operands[2])

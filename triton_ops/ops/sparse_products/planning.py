@@ -10,7 +10,7 @@ from triton_ops.core.compilation import TRITON_DTYPES
 from triton_ops.core.device import Gpu
 from triton_ops.core.integers import ceil_div
 from triton_ops.core.plan import Buffer, Plan, Scratch, Step, launch
-from triton_ops.core.rows import Rows, packed_rows
+from triton_ops.core.rows import VECTOR_BYTES, Rows, packed_rows
 from triton_ops.core.tensors import TensorSpec, buffer_of, contiguous
 from triton_ops.kernels.sparse_products import add_parts_kernel
 from triton_ops.kernels.table_gradient import (
@@ -20,7 +20,7 @@ from triton_ops.kernels.table_gradient import (
     table_gradient_kernel,
     terms_kernel,
 )
-from triton_ops.ops.elementwise.embedded import copy_step
+from triton_ops.ops.elementwise.embedded import Placed, copy_step
 from triton_ops.ops.products import in_order, in_vectors
 from triton_ops.ops.runs import run_steps
 from triton_ops.ops.sparse_products.space import Gather, Gathering
@@ -37,11 +37,12 @@ def gathering(op: str, read: TensorSpec, dtype: torch.dtype, height: int, slots:
     return Gathering(op, read.dtype, in_vectors(read), height, slots, gpu.multiprocessors, packs)
 
 
-def _reading(problem: Gathering, spec: TensorSpec, operand: int, scratch: Scratch) -> tuple[list[Step], Buffer]:
+def _reading(problem: Gathering, read: Placed, scratch: Scratch) -> tuple[list[Step], Buffer]:
+    buffer, spec = read
     if not problem.packs:
-        return [], buffer_of(spec.dtype, operand, problem.read)
+        return [], replace(buffer, alignment=VECTOR_BYTES * problem.read.is_aligned)
     copy = scratch.take(problem.dtype, math.prod(spec.shape))
-    return [copy_step((Buffer(spec.dtype, operand), spec), (copy, contiguous(spec.shape, problem.dtype)))], copy
+    return [copy_step(read, (copy, contiguous(spec.shape, problem.dtype)))], copy
 
 
 def _matrix(height: int, width: int, dtype: torch.dtype) -> Rows:
@@ -52,28 +53,34 @@ def _tile(config: Gather) -> dict[str, int]:
     return {"ROWS": config.rows, "SLOTS": config.slots, "WIDTH": config.width}
 
 
-def plan_product(
-    kernel: Any, problem: Gathering, config: Gather, table: tuple[TensorSpec, int], result: Buffer, **arguments: Any
-) -> Plan:
-    """For `sparse_matmul` and `gather_linear`. `table` comes with its position among the operands."""
-    scratch, (stripes, steps) = Scratch(), problem.stripes_and_steps(config)
+def plan_product(kernel: Any, problem: Gathering, config: Gather, table: Placed, result: Buffer, **given: Any) -> Plan:
+    steps = product_steps(kernel, problem, config, table, result, scratch := Scratch(), **given)
+    return Plan(config, tuple(steps), scratch.nbytes)
+
+
+def product_steps(
+    kernel: Any, problem: Gathering, config: Gather, table: Placed, result: Buffer, scratch: Scratch, **arguments: Any
+) -> list[Step]:
+    """For the kernels of `sparse_matmul` and `gather_linear`. They round their factors as the result, or to `DTYPE`."""
+    stripes, steps = problem.stripes_and_steps(config)
     share = max(ceil_div(steps, config.parts), 1)
     parts, has_slots = max(ceil_div(steps, share), 1), problem.op == "gather_linear"
     width = problem.slots if has_slots else problem.read.length
-    packing, table_ptr = _reading(problem, *table, scratch)
+    packing, table_ptr = _reading(problem, table, scratch)
     target = scratch.take(torch.float32, parts * problem.height * width) if parts > 1 else result
     height = parts * problem.height
     dst = packed_rows(height, width) if has_slots else _matrix(height, width, target.dtype)
     arguments |= {"table_ptr": table_ptr, "table": problem.read, "dst": dst, "share": share}
     arguments["result_ptr"] = target if parts > 1 else buffer_of(result.dtype, result.operand, dst)
-    grid, dtype = (ceil_div(problem.height, config.rows) * stripes, parts), TRITON_DTYPES[result.dtype]
+    arguments.setdefault("DTYPE", TRITON_DTYPES[result.dtype])
+    grid = (ceil_div(problem.height, config.rows) * stripes, parts)
     registers = None if has_slots else problem.registers(config)
-    launches = [launch(kernel, grid, config.warps, arguments | _tile(config), max_registers=registers, DTYPE=dtype)]
+    launches = [launch(kernel, grid, config.warps, arguments | _tile(config), max_registers=registers)]
     if parts > 1:
         numel, block = problem.height * width, COPY_BLOCK // 4
         adding = {"parts_ptr": target, "result_ptr": result, "numel": numel, "parts": parts, "BLOCK": block}
         launches.append(launch(add_parts_kernel, ceil_div(numel, block), COPY_WARPS, adding))
-    return Plan(config, (*packing, *launches), scratch.nbytes)
+    return [*packing, *launches]
 
 
 def plan_table_gradient(
@@ -88,7 +95,7 @@ def plan_table_gradient(
     given = {"values_ptr": Buffer(values.dtype, 0), "weights": in_order(values), "BLOCK": COPY_BLOCK}
     steps.append(launch(terms_kernel, ceil_div(runs.slots, COPY_BLOCK), COPY_WARPS, common | given, overlaps=True))
     if isinstance(of_table, TensorSpec) and problem.read.length:
-        packing, input_ptr = _reading(problem, input, 2, scratch)
+        packing, input_ptr = _reading(problem, (Buffer(input.dtype, 2), input), scratch)
         dst = _matrix(problem.height, problem.read.length, of_table.dtype)
         given = {"input_ptr": input_ptr, "dst": dst, "result_ptr": buffer_of(of_table.dtype, 3, dst)}
         # A later piece is seldom short, and many windows have none: more slots at once, and few programs.

@@ -76,7 +76,9 @@ class Gathering:
     def choose_config(self) -> Gather:
         if self.op == "table_gradient":
             return self._gradients_tile()
-        config = self.tile(8, 128, warps=1) if self.op == "gather_linear" else self.tile(8, 256, warps=4)
+        # `moe_combine` reads each row once, so it gains nothing from narrow stripes that stay in the cache.
+        row_bytes, warps = {"gather_linear": (128, 1), "sparse_matmul": (256, 4), "moe_combine": (1024, 4)}[self.op]
+        config = self.tile(8, row_bytes, warps)
         stripes, steps = self.stripes_and_steps(config)
         spare = 32 * self.multiprocessors // (ceil_div(self.height, config.rows) * stripes * config.warps)
         parts = min(spare, steps // 8, _MOST_PARTS)
@@ -124,6 +126,8 @@ def _candidates(problem: Gathering) -> Iterator[Gather]:
     parts = problem.choose_config().parts
     if problem.op == "table_gradient":
         tiles = itertools.product((1, 2, 4), [each * problem.dtype.itemsize for each in (256, 512, 1024)], (1, 2, 4))
+    elif problem.op == "moe_combine":
+        tiles = itertools.product((2, 4, 8), (256, 512, 1024, 2048), (2, 4))
     else:
         tiles = itertools.product((4, 8, 16), (128, 256, 512), (1, 4))
     others = [each for each in (parts // 2, 2 * parts) if parts > 1 and each <= max(problem.most_parts(), parts)]

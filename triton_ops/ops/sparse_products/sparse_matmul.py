@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops.core.checks import can_be_equal, check_leading
+from triton_ops.core.checks import check_leading, check_same_shape
 from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Saved, rows, table
 from triton_ops.core.plan import Buffer, Plan
@@ -55,10 +55,7 @@ class SparseMatmul(AtIndices):
     def outputs(self) -> list[TensorSpec]:
         self.check_factors()
         check_leading(self.name, "indices", self.indices, "values", self.values, trailing=1)
-        if not can_be_equal(self.k, self.values.shape[-1]):
-            raise RuntimeError(
-                f"{self.name}: indices has shape {list(self.indices.shape)}, but values has {list(self.values.shape)}"
-            )
+        check_same_shape(self.name, "indices", self.indices, "values", self.values)
         return [contiguous((*self.leading, self.table.shape[1]), self.dtype)]
 
     def reference(self, *operands: Any) -> Sequence[Tensor]:
@@ -67,8 +64,8 @@ class SparseMatmul(AtIndices):
     def plan(self, problem: Gathering, config: Gather | None) -> Plan:
         given = {"values_ptr": Buffer(self.values.dtype, 0), "weights": in_order(self.values)}
         given |= {"indices_ptr": Buffer(self.indices.dtype, 1), "chosen": in_order(self.indices)}
-        config = config or problem.choose_config()
-        return plan_product(sparse_matmul_kernel, problem, config, (self.table, 2), Buffer(self.dtype, 3), **given)
+        config, table = config or problem.choose_config(), (Buffer(self.table.dtype, 2), self.table)
+        return plan_product(sparse_matmul_kernel, problem, config, table, Buffer(self.dtype, 3), **given)
 
     def saved(self, operands: Operands, results: Sequence[Any]) -> Saved:
         values, indices, table = operands

@@ -1,0 +1,100 @@
+"""Between a token's slots and its rows in the experts' runs."""
+
+import triton
+import triton.language as tl
+
+from triton_ops.core.rows import Rows
+from triton_ops.kernels.elementwise.conversion import convert
+from triton_ops.kernels.overlap import await_previous_launch
+from triton_ops.kernels.rows import at, load_rows, places_of, row_length, start_of, widened
+
+
+@triton.jit
+def slots_kernel(
+    order_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    sources_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    weights: Rows,
+    slots: tl.tensor,
+    n: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """From the sorted slots: the offsets, each slot's row, and perhaps each row's token and its router's weight."""
+    await_previous_launch()
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(offsets_ptr + row, tl.load(starts_ptr + 1 + row, row < n), row < n)
+    slot = tl.load(order_ptr + row, row < slots, other=0)
+    tl.store(slots_ptr + slot, tl.where(row < tl.load(starts_ptr + n), row, -1), row < slots)
+    if weights_ptr is not None:
+        token = slot // weights.length
+        weight = tl.load(at(start_of(weights_ptr, weights, token), weights, slot - token * weights.length))
+        tl.store(sources_ptr + row, token, row < slots)
+        tl.store(scales_ptr + row, convert(weight, tl.float32), row < slots)
+
+
+@triton.jit
+def dispatch_kernel(
+    input_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    src: Rows,
+    dst: Rows,
+    k: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Reads each token once, and writes it to the row of each of its slots."""
+    await_previous_launch(LETS_NEXT_START=False)
+    token, columns = places_of(src, ROWS, WIDTH)
+    x = convert(load_rows(input_ptr, src, token, columns, token < src.total), result_ptr.dtype.element_ty)
+    done = 0
+    while done < k:
+        row = tl.load(slots_ptr + token * k + done, token < src.total, other=-1)
+        tl.store(start_of(result_ptr, dst, row) + columns, x, (row >= 0) & (columns < row_length(dst)))
+        done += 1
+
+
+@triton.jit
+def clear_padding_kernel(
+    offsets_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    dst: Rows,
+    experts: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Writes zeros past the last run. Each program takes many rows, so that few start when there are none."""
+    await_previous_launch()
+    first = tl.load(offsets_ptr + experts - 1) + tl.program_id(0) * ROWS
+    while first < dst.total:
+        row, done = first + tl.arange(0, ROWS)[:, None], widened(tl.zeros((), tl.int32), dst.length)
+        while done < dst.length:
+            columns = tl.multiple_of(done, WIDTH) + tl.arange(0, WIDTH)[None, :]
+            zeros = convert(tl.zeros((ROWS, WIDTH), tl.float32), result_ptr.dtype.element_ty)
+            tl.store(start_of(result_ptr, dst, row) + columns, zeros, (row < dst.total) & (columns < row_length(dst)))
+            done += WIDTH
+        first += tl.num_programs(0) * ROWS
+
+
+@triton.jit
+def slot_sums_kernel(
+    terms_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    slots: tl.tensor,
+    stripes: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """For each slot the sum of its row's terms, of which there is one for each stripe. Padding gets 0."""
+    await_previous_launch()
+    slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(slots_ptr + slot, slot < slots, other=-1)
+    total, stripe = tl.zeros((BLOCK,), tl.float32), 0
+    while stripe < stripes:
+        total += tl.load(terms_ptr + row * stripes + stripe, row >= 0, other=0.0)
+        stripe += 1
+    tl.store(result_ptr + slot, convert(total, result_ptr.dtype.element_ty), slot < slots)

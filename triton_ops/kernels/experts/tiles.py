@@ -1,0 +1,111 @@
+"""Loads and stores of the grouped products. A matrix comes as a descriptor where the GPU can use one, or as a pointer.
+
+A descriptor clips only at the tensor's edge, but a tile must stop at its run's end: zeros in one factor would not hide
+another expert's NaN in the other. So a run is addressed from its end, along an axis whose own edge then falls there.
+Two outer axes move that edge to the end, and the `SPAN`s cancel as the 64-bit address wraps:
+
+    axis       0                1         2
+    stride     2**34 - stride   stride    stride
+    position   SPAN             end       SPAN - (end - row), which is inside the axis only while row < end
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from triton_ops.core.rows import Rows
+from triton_ops.kernels.elementwise.conversion import convert
+from triton_ops.kernels.rows import load_rows, row_length, row_offset
+
+SPAN = tl.constexpr(2**30)
+
+
+@dataclass(frozen=True, repr=False)
+class Tiling:
+    """A program has `rows` by `columns` sums, and adds `step` terms to each at a time."""
+
+    rows: int
+    columns: int
+    step: int
+    is_persistent: bool  # whether it takes many tiles, and loads the next while it stores the last
+    in_tf32: bool
+
+    def __repr__(self) -> str:
+        return f"{self.rows}x{self.columns}x{self.step}{'_persistent' * self.is_persistent}{'_tf32' * self.in_tf32}"
+
+
+@triton.constexpr_function
+def _is_descriptor(matrix: tl.tensor) -> bool:
+    return hasattr(matrix, "block_shape")
+
+
+@triton.jit
+def zero_sums(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Triton 3.6 cannot make a shape of a `Tiling`'s own fields."""
+    return tl.zeros((ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
+def sources_of(sources_ptr: tl.tensor, first: tl.tensor, end: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:
+    """Where the rows from `first` on lie in a matrix of tokens, or with no sources in one that is dispatched."""
+    row = first + tl.arange(0, HEIGHT)
+    return row if sources_ptr is None else tl.load(sources_ptr + row, row < end, other=0)
+
+
+@triton.jit
+def load_run(
+    matrix: tl.tensor,
+    rows: Rows,
+    sources: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """A row for each of `sources`, with zeros from `end` on. Only a dispatched matrix may have a descriptor."""
+    HEIGHT: tl.constexpr = sources.shape[0]
+    if _is_descriptor(matrix):
+        return matrix.load([SPAN, end, SPAN - (end - first), column]).reshape(HEIGHT, WIDTH)
+    else:
+        exists = first + tl.arange(0, HEIGHT) < end
+        return load_rows(matrix, rows, sources[:, None], column + tl.arange(0, WIDTH)[None, :], exists[:, None])
+
+
+@triton.jit
+def store_run(matrix: tl.tensor, rows: Rows, first: tl.tensor, end: tl.tensor, column: tl.tensor, x: tl.tensor) -> None:
+    """Rounds a tile, and stores its rows before `end`."""
+    if _is_descriptor(matrix):
+        tile = convert(x, matrix.dtype).reshape(1, 1, x.shape[0], x.shape[1])
+        matrix.store([SPAN, end, SPAN - (end - first), column], tile)
+    else:
+        row, columns = first + tl.arange(0, x.shape[0])[:, None], column + tl.arange(0, x.shape[1])[None, :]
+        mask = (row < end) & (columns < row_length(rows))
+        tl.store(matrix + row_offset(rows, row) + columns, convert(x, matrix.dtype.element_ty), mask)
+
+
+@triton.jit
+def load_stack(
+    stack: tl.tensor,
+    rows: Rows,
+    height: tl.tensor,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    MATRICES: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """From a stack of matrices of `height` rows, the same tile of so many neighbours, one above the other."""
+    if _is_descriptor(stack):
+        return stack.load([matrix, row, column]).reshape(MATRICES * HEIGHT, WIDTH)
+    else:
+        lane = tl.arange(0, MATRICES * HEIGHT)[:, None]
+        own, columns = row + lane % HEIGHT, column + tl.arange(0, WIDTH)[None, :]
+        return load_rows(stack, rows, (matrix + lane // HEIGHT) * height + own, columns, own < height)
+
+
+@triton.jit
+def halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's left and right. Each thread keeps its own elements."""
+    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
