@@ -53,7 +53,7 @@ class Workload(NamedTuple):
 
 
 def workloads() -> Iterator[Workload]:
-    calls = [call for name in ("workloads", "products", "head", "common", "grid") for call in suite(name)]
+    calls = [call for name in ("workloads", "products", "head", "experts", "common", "grid") for call in suite(name)]
     calls = [call for call in calls if not call.name.endswith("_backward")]  # their forward calls lead to them
     for call in (*calls, *(call for line in _LINES.strip().splitlines() for call in parse_line(line))):
         yield Workload(str(call), *_function_and_operands(call))

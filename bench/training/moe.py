@@ -36,9 +36,12 @@ def build(uses_ops: bool, tiny: bool) -> Task:
     model = Qwen3MoeForCausalLM(config)
     for layer in model.model.layers:
         if not tiny:
-            layer.mlp.experts.bfloat16()  # autocast does not reach their grouped matmul
+            layer.mlp.experts.bfloat16()  # autocast does not reach the library's grouped matmul
         if uses_ops:
             layer.mlp.gate.__class__ = FusedRouter
+    if uses_ops:
+        triton_ops.register_with_transformers()
+        model.set_experts_implementation("triton_ops")
     text = torch.tensor(list("".join(topics.values()).encode()))
     windows = text.unfold(0, length, 1)
 

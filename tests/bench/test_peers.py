@@ -7,10 +7,11 @@ from importlib.machinery import ModuleSpec
 import pytest
 import torch
 from store_support import call_of
+from support import DEVICE
 
 from triton_ops.bench import peers
 from triton_ops.bench.case import cases_of
-from triton_ops.bench.peers import FLAG_GEMS, FLASHINFER, FLASHINFER_STABLE
+from triton_ops.bench.peers import FLAG_GEMS, FLASHINFER, FLASHINFER_STABLE, TRANSFORMERS, TRANSFORMERS_COMPILED
 from triton_ops.bench.results import OURS, TORCH
 from triton_ops.bench.workloads.topk import Workload
 from triton_ops.cli.bench_cases import with_baselines
@@ -46,7 +47,16 @@ def test_a_peer_takes_only_the_calls_that_it_has(flags, names):
     assert list(functions) == names
     for function in functions.values():
         assert function(input)[0].flatten().equal(input.topk(call.k, largest=call.largest).values.flatten())
-    assert peers.imported_versions() == {FLASHINFER: "1.2", FLAG_GEMS: "1.2"}
+    assert peers.imported_versions().items() >= {FLASHINFER: "1.2", FLAG_GEMS: "1.2"}.items()
+
+
+def test_the_experts_of_transformers_have_both_passes():
+    line = "moe_experts --shape 5x8 --k 2 --experts 3 --inner 8 --activation gelu_tanh"
+    case = cases_of(call_of(line), ["randn"])[-1]
+    functions, inputs = case.implementations(), case.make_inputs(DEVICE)
+    assert list(functions)[-2:] == [TRANSFORMERS, TRANSFORMERS_COMPILED]
+    torch.testing.assert_close(functions[TRANSFORMERS](*inputs), functions[OURS](*inputs))
+    assert not peers.peers_of(call_of(f"{line} --dtype bf16 --float32-table"))
 
 
 def test_flashinfer_gets_no_row_that_would_hang_it(monkeypatch):

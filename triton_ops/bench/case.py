@@ -47,11 +47,11 @@ class Case:
         return isinstance(self.data, str) and self.data != USUAL_DATA
 
     def both_passes(self) -> list["Case"]:
-        """Itself, and itself with the backward pass. That does not depend on the data, so hard data goes without."""
-        if not self.subject.differentiated or self.has_hard_data:
-            return [self]
-        parameters = {**self.parameters, "backward": True}
-        return [self, replace(self, parameters=parameters, summary=f"{self.summary}, with backward")]
+        """Itself, and itself with the backward pass. That seldom depends on the data, so hard data goes without."""
+        return [self] if not self.subject.differentiated or self.has_hard_data else [self, self.with_backward()]
+
+    def with_backward(self) -> "Case":
+        return replace(self, parameters={**self.parameters, "backward": True}, summary=f"{self.summary}, with backward")
 
     def make_inputs(self, device: torch.device) -> list[Any]:
         inputs = self.subject.make_inputs(self.data, device) if isinstance(self.data, str) else [*self.data(device)]
@@ -66,7 +66,7 @@ class Case:
         baselines = {
             TORCH: subject.baseline,
             COMPILED: lambda *inputs: subject.compiled(*inputs),  # the compiler takes seconds to import
-            **({} if self.is_backward else peers_of(subject)),
+            **peers_of(subject, self.is_backward),
         }
         functions = {OURS: subject.ours} | {name: each for name, each in baselines.items() if name in self.baselines}
         return {

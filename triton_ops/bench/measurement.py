@@ -1,5 +1,6 @@
 """Checks a case, and then finds what it costs."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -41,12 +42,18 @@ def measure(case: Case, device: torch.device, timed: bool) -> Result:
 
 
 def _error_of(function: Callable[..., Any], inputs: Sequence[Any]) -> str:
-    """A baseline may need more memory than there is, or refuse operands that we take."""
+    """A baseline may need too much memory, refuse operands that we take, or wait for the GPU, as no graph can."""
     try:
         function(*inputs)
         torch.cuda.synchronize()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
+        function(*inputs)
     except Exception as error:
         return _described(error)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
     return ""
 
 

@@ -48,7 +48,9 @@ def bench(
     families: Annotated[
         list[str] | None,
         typer.Option(
-            "--op", metavar="NAME", help="Run only topk, fused (the training ops), products, head, elementwise or fuse."
+            "--op",
+            metavar="NAME",
+            help="Run only topk, fused (the training ops), products, head, experts, elementwise or fuse.",
         ),
     ] = None,
     workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,

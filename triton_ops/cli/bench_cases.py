@@ -8,7 +8,7 @@ import torch
 
 from triton_ops.bench.case import BASELINES, Case, cases_of
 from triton_ops.bench.peers import PEERS, is_installed
-from triton_ops.bench.workloads import chains, elementwise, grid, head, products, topk, training
+from triton_ops.bench.workloads import chains, elementwise, experts, grid, head, products, topk, training
 from triton_ops.cli.calls import check_interpretable, chosen_calls
 from triton_ops.cli.saved_tensor import load_tensor
 from triton_ops.core.checks import check_tensor
@@ -23,6 +23,7 @@ FAMILIES = {
     "fused": training,
     "products": products,
     "head": head,
+    "experts": experts,
     "elementwise": elementwise,
     "fuse": chains,
 }
@@ -45,6 +46,7 @@ def built_in_cases(
             *training.cases(few, timed, backward),
             *products.cases(few, timed, backward),
             *head.cases(few, timed, backward),
+            *experts.cases(few, timed, backward),
             *_passes(elementwise.cases(few, timed), backward),
             *chains.cases(few, timed, backward),
         ],

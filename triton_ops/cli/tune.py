@@ -40,7 +40,9 @@ def tune(
     ] = None,
     suite: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="workloads, products, head, common, or one workload of the benchmark."),
+        typer.Option(
+            metavar="NAME", help="workloads, products, head, experts, common, or one workload of the benchmark."
+        ),
     ] = None,
     lists: Lists = None,
     budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Start nothing new after this long.")] = None,

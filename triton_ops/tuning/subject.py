@@ -64,10 +64,14 @@ class Subject:
     @functools.cached_property
     def compiled(self) -> Callable[..., Sequence[Any]]:
         """The baseline under `torch.compile`."""
+        return compiled_apart(self.baseline)
 
-        def entry(*inputs: Any) -> Sequence[Any]:
-            return self.baseline(*inputs)
 
-        # One code object is compiled only 8 times, so each subject gets a copy.
-        own = types.FunctionType(entry.__code__.replace(), globals(), closure=entry.__closure__)
-        return torch.compile(own, dynamic=False, fullgraph=True)
+def compiled_apart(function: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+    """One code object is compiled only 8 times, so each call of this makes a new one."""
+
+    def entry(*inputs: Any) -> Sequence[Any]:
+        return function(*inputs)
+
+    own = types.FunctionType(entry.__code__.replace(), globals(), closure=entry.__closure__)
+    return torch.compile(own, dynamic=False, fullgraph=True)
