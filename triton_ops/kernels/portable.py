@@ -170,10 +170,3 @@ def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, IN_TF32: tl.conste
         return _in_numpy("add_product", total, half_to_float32(a), half_to_float32(b))
     else:
         return tl.dot(a, b, total, input_precision="ieee" if a.dtype == tl.float32 and not IN_TF32 else None)
-
-
-@triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Asks for their lines to be brought into the L2 cache."""
-    if is_hopper_or_later():
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)

@@ -14,8 +14,8 @@ from triton_ops.kernels.experts.activations import value_and_slope
 from triton_ops.kernels.experts.bands import band_at
 from triton_ops.kernels.experts.tiles import halves, load_run, load_stack, sources_of, store_run, zero_sums
 from triton_ops.kernels.overlap import await_previous_launch
-from triton_ops.kernels.portable import add_product, pipelined_range, prefetch
-from triton_ops.kernels.rows import row_length, row_offset
+from triton_ops.kernels.portable import add_product, pipelined_range
+from triton_ops.kernels.rows import row_length
 from triton_ops.kernels.sparse_products import load_factors
 from triton_ops.kernels.tile_product import band_and_stripe
 
@@ -128,18 +128,6 @@ def gate_kernel(
 
 
 @triton.jit
-def _prefetch_hidden(
-    hidden_ptr: tl.tensor, half: Rows, first: tl.tensor, end: tl.tensor, column: tl.tensor, TILE: tl.constexpr
-) -> None:
-    """All programs end their products at about the same time, and would then all wait for the memory."""
-    LINE: tl.constexpr = min(1024 // hidden_ptr.dtype.element_ty.primitive_bitwidth, TILE.columns)
-    row = tl.minimum(first + tl.arange(0, TILE.rows), end - 1)[:, None]
-    columns = tl.minimum(column + tl.arange(0, TILE.columns // LINE) * LINE, half.length - 1)[None, :]
-    prefetch(hidden_ptr + row_offset(half, row) + columns)
-    prefetch(hidden_ptr + row_offset(half, row) + columns + half.length)
-
-
-@triton.jit
 def gate_backward_kernel(
     input: tl.tensor,
     sources_ptr: tl.tensor,
@@ -159,7 +147,6 @@ def gate_backward_kernel(
     TRANSPOSED: tl.constexpr,
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ) -> None:
     """The product is the gated rows' gradient. It gives the hidden rows' gradient, and a term of each scale's.
 
@@ -171,8 +158,6 @@ def gate_backward_kernel(
     if tl.program_id(0) < bands * stripes:
         place = _tile_at(bands_ptr, tl.program_id(0), bands, stripes)
         _, first, end, stripe = place
-        if PREFETCH:
-            _prefetch_hidden(hidden_ptr, half, first, end, stripe * TILE.columns, TILE)
         left, right = halves(
             _product(input, sources_ptr, weight, src, table, height, place, 1, TRANSPOSED, STEPS, TILE)
         )

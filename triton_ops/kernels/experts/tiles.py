@@ -54,6 +54,11 @@ def sources_of(sources_ptr: tl.tensor, first: tl.tensor, end: tl.tensor, HEIGHT:
 
 
 @triton.jit
+def _position(first: tl.tensor, end: tl.tensor, column: tl.tensor) -> tuple[tl.tensor, ...]:
+    return SPAN, end, first - end + SPAN, column
+
+
+@triton.jit
 def load_run(
     matrix: tl.tensor,
     rows: Rows,
@@ -66,7 +71,7 @@ def load_run(
     """A row for each of `sources`, with zeros from `end` on. Only a dispatched matrix may have a descriptor."""
     HEIGHT: tl.constexpr = sources.shape[0]
     if _is_descriptor(matrix):
-        return matrix.load([SPAN, end, SPAN - (end - first), column]).reshape(HEIGHT, WIDTH)
+        return matrix.load(_position(first, end, column)).reshape(HEIGHT, WIDTH)
     else:
         exists = first + tl.arange(0, HEIGHT) < end
         return load_rows(matrix, rows, sources[:, None], column + tl.arange(0, WIDTH)[None, :], exists[:, None])
@@ -77,7 +82,7 @@ def store_run(matrix: tl.tensor, rows: Rows, first: tl.tensor, end: tl.tensor, c
     """Rounds a tile, and stores its rows before `end`."""
     if _is_descriptor(matrix):
         tile = convert(x, matrix.dtype).reshape(1, 1, x.shape[0], x.shape[1])
-        matrix.store([SPAN, end, SPAN - (end - first), column], tile)
+        matrix.store(_position(first, end, column), tile)
     else:
         row, columns = first + tl.arange(0, x.shape[0])[:, None], column + tl.arange(0, x.shape[1])[None, :]
         mask = (row < end) & (columns < row_length(rows))

@@ -98,7 +98,7 @@ class MoeExpertsBackward(GroupedProduct):
             given |= {"hidden_ptr": hidden, "half": gate_half(hidden, count, self.inner), "scales_ptr": scales}
             given |= {"hidden_grad_ptr": result_matrix(self.result, 7).buffer, "gated_ptr": gated and gated.buffer}
             given |= {"dst": rows_in(gated) if gated else given["half"], "terms_ptr": terms, "bands_ptr": bands}
-            given |= {"ACTIVATION": self.activation, "PREFETCH": PREFETCH}
+            given |= {"ACTIVATION": self.activation}
             steps.launch(gate_backward_kernel, most * stripes, given, tile)
             if self.weights_dtype:
                 given = {"terms_ptr": terms, "slots_ptr": slots, "result_ptr": Buffer(self.weights_dtype, 8)}
@@ -145,6 +145,3 @@ class MoeExpertsBackward(GroupedProduct):
 
     def expected(self, *inputs: Any) -> Sequence[Tensor | None]:
         return self.reference(*inputs)
-
-
-PREFETCH = True

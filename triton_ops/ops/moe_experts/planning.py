@@ -127,14 +127,13 @@ class GroupedSteps:
         """The tile, the programs and the arguments of a kernel that stores its sums as they are.
 
         With descriptors throughout, one large program on each multiprocessor hides its stores behind the next tile.
+        Others store through pointers, because a descriptor's buffer would leave no room for a second program.
         """
         problem, shallow = self.problem, replace(tile, stages=min(tile.stages, 3))
         is_persistent = tile.warps == 8 and self._describes(result) and all(isinstance(x, View) for x in factors)
         if is_persistent and not problem.fits(tile, with_result=True):
             tile = shallow
-        stored: View | Buffer = result.buffer
-        if problem.fits(tile, with_result=True):
-            stored = self._runs(Factor(result), tile.rows, tile.columns)
+        stored = self._runs(Factor(result), tile.rows, tile.columns) if is_persistent else result.buffer
         programs = min(tiles, problem.gpu.multiprocessors) if is_persistent else tiles
         return tile, programs, {"result": stored, "dst": rows_in(result), "TILE": self._tiling(tile, is_persistent)}
 

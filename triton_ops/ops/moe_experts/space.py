@@ -13,7 +13,7 @@ from triton_ops.tuning.space import Key, Space, why_malformed
 
 _ROWS, _COLUMNS, _STAGES = (16, 128), (64, 256), (2, 5)
 _LEAST_SHARED_MEMORY = 2**16  # where a GPU does not say
-_SHARED_MEMORY_WITH_DESCRIPTORS = 200_000  # the GPUs that have this much copy tiles in hardware
+_SHARED_MEMORY_WITH_DESCRIPTORS = 220_000  # the GPUs that have this much copy tiles in hardware
 
 
 @dataclass(frozen=True)
