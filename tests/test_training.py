@@ -19,7 +19,7 @@ def test_every_version_has_the_same_loss_curve(words, tmp_path, monkeypatch):
     runpy.run_path(str(ROOT / "bench" / "training"), run_name="__main__")
     plain, *others = (run["losses"] for run in json.loads(output.read_text())["tasks"][task].values())
     assert len(set(plain)) == 8
-    assert others == [pytest.approx(plain, rel=1e-5)] * (4 if task in ("distill", "policy") else 3)
+    assert others == [pytest.approx(plain, rel=1e-5)] * (3 if task == "sae" else 4)
 
 
 def test_the_example(capsys):

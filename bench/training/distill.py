@@ -7,7 +7,7 @@ from torch import Tensor
 
 import triton_ops
 
-CAN_DROP_LOGITS = True
+MORE_VERSIONS = {"no logits": {"uses_ops": True, "drops_logits": True}}
 
 
 def build(uses_ops: bool, tiny: bool, drops_logits: bool = False) -> Task:

@@ -15,14 +15,14 @@ from torch import Tensor
 import triton_ops
 
 # Plain torch; the same once more, which shows the noise; the same code under `triton_ops.enable()`; and that with a few
-# lines changed to the training ops. Each has its arguments for a task's `build`.
+# lines changed to the training ops. Each has its arguments for a task's `build`, and a task may have `MORE_VERSIONS`.
+# Those whose names start with "torch" run outside `enable()`.
 _VERSIONS = {
     "torch": {"uses_ops": False},
     "torch again": {"uses_ops": False},
     "enabled": {"uses_ops": False},
     "triton_ops": {"uses_ops": True},
 }
-_WITH_NO_LOGITS = {"no logits": {"uses_ops": True, "drops_logits": True}}
 _STEPS_BEFORE_CAPTURE = 2
 
 
@@ -41,7 +41,7 @@ class Run(NamedTuple):
 
 def train(task: ModuleType, steps: int, device: torch.device, tiny: bool, graph: bool = False) -> dict[str, Run]:
     """The versions take turns on each batch, so that a change in the host's speed hits all alike."""
-    versions = _VERSIONS | (_WITH_NO_LOGITS if getattr(task, "CAN_DROP_LOGITS", False) else {})
+    versions = _VERSIONS | getattr(task, "MORE_VERSIONS", {})
 
     def trainer_of(version: str) -> _Trainer:
         return _Trainer(partial(task.build, **versions[version]), version, steps, device, tiny, graph)

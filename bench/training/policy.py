@@ -12,7 +12,7 @@ from torch import Tensor
 
 import triton_ops
 
-CAN_DROP_LOGITS = True
+MORE_VERSIONS = {"no logits": {"uses_ops": True, "drops_logits": True}}
 _IGNORED, _TEMPERATURE, _PENALTY, _BONUS = -100, 0.7, 0.01, 0.1
 
 
