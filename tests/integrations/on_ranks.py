@@ -9,6 +9,7 @@ import tempfile
 import torch
 import torch.distributed as dist
 from every_op import OPS
+from support import functions_in
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -25,6 +26,9 @@ from triton_ops import (
     linear_gather_log_softmax,
     linear_topk,
     linear_topk_log_softmax,
+    moe_combine,
+    moe_dispatch,
+    moe_experts,
     moe_route,
     sparse_matmul,
     topk,
@@ -229,6 +233,46 @@ def check_that_a_sharded_table_sends_neither_itself_nor_scores(line, square):
         lambda x, table: linear_gather_log_softmax(x, table, at, return_stats=True),
     ):
         compare(function, line, (x, [Replicate()]), table, exact=False, most_sent=rows * (3 * k + d))
+
+
+def block(x, at, gate_up, down):
+    return moe_experts(x, at, x[..., :2], gate_up, down, activation="relu")
+
+
+def check_the_experts_with_sharded_tokens_or_sharded_experts(line, square):
+    def in_steps(x, at):
+        tokens, offsets, slots = moe_dispatch(x, at, 3)
+        return tokens, offsets, moe_combine(tokens, slots, x[..., :2])
+
+    x, at, stacks = tied(5, 4), torch.randint(-1, 4, (5, 2), device=DEVICE), (tied(3, 6, 4), tied(3, 4, 3))
+    for mesh, of_rows, of_stacks, most_sent in [
+        (line, [Shard(0)], [Replicate()], 0),
+        (line, [Replicate()], [Shard(0)], 2 * x.numel()),
+        (line, [Shard(0)], [Shard(1)], None),
+        (square, [Shard(0), Replicate()], [Replicate(), Shard(0)], None),
+    ]:
+        operands = (x, of_rows), (at, of_rows), *((each, of_stacks) for each in stacks)
+        compare(block, mesh, *operands, exact=False, most_sent=most_sent)
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    compare(lambda *x: (compiled if isinstance(x[0], DTensor) else block)(*x), square, *operands, exact=False)
+    compare(in_steps, line, (x, [Shard(0)]), (at, None), exact=False)
+    compare(moe_combine, line, (x, [Shard(0)]), (at, [Replicate()]), (x[:, :2], [Replicate()]), exact=False)
+
+
+def check_the_manuals_expert_parallelism(line, square):
+    """The last rank's experts get no token, unless it is the only one."""
+    rank, own = dist.get_rank(), slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2)
+    experts, grad = torch.randint(-1, max(2 * RANKS - 2, 2), (RANKS, 5, 2), device=DEVICE), tied(RANKS, 5, 4)
+    leaves = [
+        tied(*each).requires_grad_() for each in (grad.shape, experts.shape, (2 * RANKS, 6, 4), (2 * RANKS, 4, 3))
+    ]
+    input, weights, gate_up, down = leaves
+    ours = functions_in("moe.md").expert_parallel(input[rank], experts[rank], weights[rank], gate_up[own], down[own])
+    expected = moe_experts(input, experts, weights, gate_up, down)
+    torch.testing.assert_close(ours, expected[rank])
+    gradients = torch.autograd.grad(ours, leaves, grad[rank]), torch.autograd.grad(expected, leaves, grad)
+    for actual, whole, part in zip(*gradients, (rank, rank, own, own), strict=True):
+        torch.testing.assert_close(actual[part], whole[part])
 
 
 def check_the_strided_sharding_of_fsdp2(line, square):

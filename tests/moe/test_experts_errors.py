@@ -7,6 +7,7 @@ import torch
 from experts_support import block_operands
 
 from triton_ops import moe_combine, moe_dispatch, moe_experts
+from triton_ops.ops.moe_experts.grouped import grouped_linear
 
 OPERANDS = dict(zip(("input", "experts", "weights", "gate_up", "down"), block_operands(3, 2, 5, 8, 6), strict=True))
 x, at, weights, gate_up, down = OPERANDS.values()
@@ -57,6 +58,8 @@ def second_derivative():
         (experts_with(activation=torch.relu), (TypeError, ValueError), "moe_experts: activation must be"),
         (lambda: moe_experts(*repeated(2**29, x, at, weights), gate_up, down), RuntimeError, "experts is too large"),
         (lambda: moe_experts(x, at, weights, *repeated(2**21, gate_up, down)), RuntimeError, "the limit is 2**20"),
+        (lambda: grouped_linear(x, gate_up, at[0].int()), RuntimeError, "offsets has shape [2], but weight"),
+        (lambda: grouped_linear(x[:, :0], down[:2, :, :0], at[0].int(), x[:2]), RuntimeError, "a width of at least 1"),
         (second_derivative, NotImplementedError, "a second derivative is not supported; use moe_dispatch, torch's"),
         (
             lambda: torch.func.jvp(lambda x: experts_with(input=x)(), (x,), (x,)),

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm
 
 from triton_ops.core.checks import can_be_equal
+from triton_ops.core.compat import is_known
 from triton_ops.core.device import Gpu
 from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Run, Saved, rows, table
@@ -138,6 +139,8 @@ class GroupedLinear(GroupedProduct):
             if given and (len(given.shape) != len(shape) or not all(map(can_be_equal, given.shape, shape))):
                 needs = f"weight {list(self.weight.shape)} needs {list(shape)}"
                 raise RuntimeError(f"{self.name}: {name} has shape {list(given.shape)}, but {needs}")
+        if self.bias and is_known(self.input.shape[1] == 0):
+            raise RuntimeError(f"{self.name}: with a bias, input must have a width of at least 1")
         return [contiguous((self.input.shape[0], self.weight.shape[1]), self.dtype)]
 
     def reference(self, *operands: Any) -> Sequence[Tensor]:
