@@ -28,6 +28,8 @@ def _with_no_gpu_clock(monkeypatch):
     monkeypatch.setattr(measurement, "gpu_timings", timings)
     for name in ("synchronize", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda: 0)
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
 
 
 def test_a_tuned_case_is_timed_with_the_default_config_too(folder, configs_run):
@@ -56,6 +58,15 @@ def test_a_baseline_that_fails_is_named_and_the_others_are_timed(folder, monkeyp
     print_run(run, Console(file=(text := io.StringIO()), width=200, markup=False))
     assert "topk has no time for torch, which failed with OutOfMemoryError: no [red]room" in text.getvalue()
     assert "topk: 2.00x in geometric mean, slower in 0 of 1" in text.getvalue()
+
+
+@pytest.mark.gpu
+def test_so_is_a_baseline_that_waits_for_the_gpu(monkeypatch):
+    case, _ = cases_of(call_of(LINE), ["randn"])
+    monkeypatch.setitem(vars(case.subject), "baseline", lambda x, lengths: x.tolist())
+    result = measurement.measure(dataclasses.replace(case, baselines=(TORCH,)), DEVICE, timed=True)
+    assert (result.status, list(result.gpu_us)) == ("exact", [OURS])
+    assert "synchronizing" in result.baseline_errors[TORCH]
 
 
 def test_running_out_of_memory_is_an_outcome(monkeypatch):

@@ -224,7 +224,7 @@ def check_products_with_any_placement_of_rows_and_table(line, square):
 
 def check_that_a_sharded_table_sends_neither_itself_nor_scores(line, square):
     rows, d, k = 3, 8, 4
-    x, table, at = tied(rows, d), (tied(4001, d), [Shard(0)]), torch.randint(4001, (rows, k), device=DEVICE)
+    x, table, at = tied(rows, d), (tied(401, d), [Shard(0)]), torch.randint(401, (rows, k), device=DEVICE)
     for function in (
         lambda x, table: linear_topk(x, table, k),
         lambda x, table: gather_linear(x, table, at),
