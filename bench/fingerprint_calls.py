@@ -35,6 +35,10 @@ gather_linear --shape 2x8192 --n 4096 --k 3 --bias
 linear_topk --shape 4096x100 --n 50257 --k 8 --dtype fp16 --dtype fp32 --bias --smallest
 linear_gather_log_softmax --shape 40x100 --n 50257 --k 8 --dtype fp16 --dtype fp32 --bias
 linear_topk_log_softmax --shape 40x100 --n 50257 --k 8 --dtype fp32 --bias
+moe_route --shape 4096x2304 --k 4 --score sqrt_softplus --score none
+moe_experts --shape 40x100 --k 2 --experts 4 --inner 20 --dtype fp16 --dtype fp32 --activation gelu --activation relu
+moe_experts --shape 40x64 --k 2 --experts 4 --inner 64 --dtype bf16 --float32-table --activation gelu_tanh
+grouped_linear --shape 40x64 --experts 4 --n 64 --bias --transposed
 add --shape 4294967296 --dtype int8
 add --shape 65536x65536 --dtype int8 --operand b=65536x65536/1x65536 --operand a=65536x1
 add --shape 64x64x64 --operand a=64x64x64/8192x128x2 --operand b=0d
@@ -54,7 +58,8 @@ class Workload(NamedTuple):
 
 def workloads() -> Iterator[Workload]:
     calls = [call for name in ("workloads", "products", "head", "experts", "common", "grid") for call in suite(name)]
-    calls = [call for call in calls if not call.name.endswith("_backward")]  # their forward calls lead to them
+    # The forward calls lead to these.
+    calls = [call for call in calls if not call.name.endswith(("_backward", "grouped_gradient"))]
     for call in (*calls, *(call for line in _LINES.strip().splitlines() for call in parse_line(line))):
         yield Workload(str(call), *_function_and_operands(call))
     for each in chains.WORKLOADS:

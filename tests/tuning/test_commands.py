@@ -148,7 +148,10 @@ def test_an_unreadable_file_stops_a_sweep_before_it_starts(folder):
         ("tune --shape 4x8 --suite common", "--shape needs an op"),
         ("tune sort --suite common", "op must be one of"),
         ("tune add --suite common", "no call of add"),
-        ("tune --suite everything", "--suite must be workloads, products, head, experts, common, grid or one of moe-mixtral"),
+        (
+            "tune --suite everything",
+            "--suite must be workloads, products, head, experts, common, grid or one of moe-mixtral",
+        ),
         ("tune --from missing.txt", "missing.txt cannot be read"),
         (f"tune {LINE} --budget 0", "--budget must be above 0"),
         (f"tune {LINE} --timeout nan", "--timeout must be above 0"),
