@@ -1,7 +1,6 @@
 """`moe_experts`."""
 
 import functools
-import gc
 import weakref
 
 import pytest
@@ -142,16 +141,12 @@ def test_only_the_hidden_rows_are_saved_and_the_backward_pass_frees_them_early()
             saved.append(weakref.ref(x := x.detach()))
         return x
 
-    def look(*_):
-        gc.collect()  # a first call's frames may be left in a cycle
-        alive.extend(each() is not None for each in saved)
-
     operands, saved, alive = block_operands(16, 2, 2, 64, 8), [], []
     leaves = [x.requires_grad_() for x in operands if x.is_floating_point()]
     with torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
         result = moe_experts(*operands)
     assert sorted(each().numel() for each in saved) == [2, 32, 32, 32, 32 * 16]
-    result.grad_fn.register_hook(look)
+    result.grad_fn.register_hook(lambda *_: alive.extend(each() is not None for each in saved))
     torch.autograd.grad(result.sum(), leaves)
     assert alive == [False] * 5
 
