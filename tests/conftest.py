@@ -33,6 +33,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("slow") and not ON_GPU and "slow" not in item.config.option.markexpr:
+        pytest.skip("runs with -m slow")
 
 
 @pytest.fixture(autouse=True)

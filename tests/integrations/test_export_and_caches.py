@@ -31,7 +31,7 @@ def loss_and_gradient(function, x, mask):
     return result, *torch.autograd.grad(result.square().sum(), x)
 
 
-@pytest.mark.parametrize("way", ["export", "strict export", "compile"])
+@pytest.mark.parametrize("way", ["export", pytest.param("strict export", marks=pytest.mark.slow), "compile"])
 def test_one_graph_for_any_number_of_chosen_rows(way):
     x = torch.randn(40, 8, device=DEVICE)
     masks = [torch.arange(40, device=DEVICE) < count for count in (37, 1, 0)]
@@ -106,6 +106,7 @@ for placement in (Partial(), Replicate()):
 """
 
 
+@pytest.mark.slow
 def test_another_process_finds_the_graph_in_the_cache_if_it_is_the_same(tmp_path):
     def hits(scale, rank):
         result = run_python("-c", COMPILING, scale, rank, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))

@@ -150,6 +150,7 @@ def test_run_leaves_the_script_its_arguments_and_status_and_records_its_children
     assert shapes.read_text().splitlines()[1:] == [f"topk --shape 3x50 --k {k} --dtype float32" for k in (2, 3)]
 
 
+@pytest.mark.slow
 def test_run_under_torchrun(script):
     script.write_text(
         "import os, torch, neighbour\ntorch.zeros(9, device=neighbour.DEVICE).topk(1 + int(os.environ['RANK']))"

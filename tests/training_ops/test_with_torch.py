@@ -15,7 +15,8 @@ def test_all_compile_once_for_all_shapes_and_k():
     def everything(x, k):
         return sum(op(x, k).square().sum() for op in TRAINING_OPS)
 
-    compiled = torch.compile(everything, fullgraph=True, dynamic=True)
+    backend = "inductor" if DEVICE.type == "cuda" else "aot_eager"
+    compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=backend)
     for rows, n, k, stance in [(3, 40, 4, "default"), (5, 18, 3, "fail_on_recompile")]:
         x = torch.randn(rows, n, device=DEVICE)
         with torch.compiler.set_stance(stance):

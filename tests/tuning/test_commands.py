@@ -89,6 +89,7 @@ def processes_in_session(session):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+@pytest.mark.slow
 def test_a_stopped_sweep_keeps_its_results_and_leaves_no_process(folder, stop):
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores Ctrl-C
     process = start("-m triton_ops tune add", shapes(200))
@@ -107,6 +108,7 @@ def test_a_stopped_sweep_keeps_its_results_and_leaves_no_process(folder, stop):
     assert len(stored_entries(folder, "add")) == done + 1
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_ranks_share_the_calls_out(folder):
     torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     process = start(torchrun, "--local-addr 127.0.0.1 -m triton_ops tune add", shapes(3))

@@ -144,6 +144,7 @@ def test_each_kernel_is_compiled_once_and_a_failure_is_kept():
         assert isinstance(job.exception(), Failure)
 
 
+@pytest.mark.slow
 def test_candidates_that_crash_hang_or_run_out_of_memory_are_reported_and_skipped(folder, monkeypatch):
     monkeypatch.setattr(trial, "find_fault", find_fault_or_misbehave)
     only_candidates(monkeypatch, map(Block, (2, 4, 8, 16)))
