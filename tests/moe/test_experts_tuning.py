@@ -8,6 +8,7 @@ from support import DEVICE
 
 from triton_ops import moe_experts, record_shapes
 from triton_ops.bench.workloads.experts import Workload, calls
+from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.data import expert_choices
 
 LINES = [
@@ -36,6 +37,11 @@ def test_a_step_is_recorded_as_the_calls_that_the_suite_tunes(tmp_path):
         LINES[1].replace("256 --k 5 --dtype ", "8 --k 2 --dtype b"),
     ]
     assert listed.read_text().splitlines()[1:] == expected
+
+
+def test_too_many_experts_are_refused_by_their_flag():
+    with pytest.raises(ValueError, match="--experts 99999999999 of this size are too many"):
+        parse_line("moe_experts --shape 16x8 --k 2 --experts 99999999999 --inner 8")
 
 
 def test_the_benchmarks_uneven_routings():

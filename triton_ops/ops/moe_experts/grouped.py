@@ -28,7 +28,7 @@ from triton_ops.ops.moe_experts.space import GROUPS, Grouped, Grouping
 from triton_ops.ops.products import FLOAT32_TABLE, TRANSPOSED, N, Product, autocast_dtype, table_from
 from triton_ops.ops.sparse_products.derivatives import only_if
 from triton_ops.tuning import data, verify
-from triton_ops.tuning.notation import BIAS, K, Word, switch
+from triton_ops.tuning.notation import BIAS, MAX_ELEMENTS, K, Word, switch
 
 
 def _allows_tf32() -> bool:
@@ -37,6 +37,8 @@ def _allows_tf32() -> bool:
 
 def stack_from(first: TensorSpec, experts: int, n: int, float32_table: bool) -> tuple[TensorSpec, Any]:
     """The experts' matrices that the words describe, and the option `autocast`."""
+    if experts * n * first.shape[-1] > MAX_ELEMENTS:
+        raise ValueError(f"--experts {experts} of this size are too many: the limit of their weights is 2**40 elements")
     whole, autocast = table_from(first, experts * n, float32_table)
     return contiguous((experts, n, first.shape[-1]), whole.dtype), autocast
 
