@@ -95,7 +95,8 @@ def fused_plans():
     logits, tokens = contiguous((4, 20001), torch.bfloat16), contiguous((64, 24), torch.float32)
     grad, indices = contiguous((4, 600), torch.float32), contiguous((4, 600), torch.int32)
     weights, experts = contiguous((64, 2), torch.float32), contiguous((64, 2), torch.int64)
-    replay = {"mask": (mask := contiguous((64,), torch.bool)), "experts": experts}
+    # Without the scores, a replay would read only the chosen logits.
+    replay = {"mask": (mask := contiguous((64,), torch.bool)), "experts": experts, "return_scores": True}
     calls = [
         InTopK(logits, contiguous((4,), torch.int64), 5, finite_only=True),
         GatherLogSoftmax(logits, indices),
