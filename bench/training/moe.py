@@ -16,7 +16,7 @@ MORE_VERSIONS = {"torch with our experts": {"uses_ops": False, "uses_experts": T
 class FusedRouter(Qwen3MoeTopKRouter):
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits = torch.nn.functional.linear(hidden_states.reshape(-1, self.hidden_dim), self.weight)
-        wanted = {"return_scores": True, "return_counts": True}
+        wanted = {"normalize": self.norm_topk_prob, "return_scores": True, "return_counts": True}
         weights, experts, scores, counts = triton_ops.moe_route(logits, self.top_k, **wanted)
         self.loads.append((counts, scores.mean(0)))
         return logits, weights, experts

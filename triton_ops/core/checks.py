@@ -114,8 +114,12 @@ def check_leading(function: str, name: str, tensor: TensorSpec, of_name: str, of
         )
 
 
+def has_shape(tensor: TensorSpec, shape: Sequence[Any]) -> bool:
+    return len(tensor.shape) == len(shape) and all(map(can_be_equal, tensor.shape, shape))
+
+
 def check_same_shape(function: str, name: str, tensor: TensorSpec, of_name: str, of: TensorSpec) -> None:
-    if len(tensor.shape) != len(of.shape) or not all(map(can_be_equal, tensor.shape, of.shape)):
+    if not has_shape(tensor, of.shape):
         raise RuntimeError(f"{function}: {name} has shape {list(tensor.shape)}, but {of_name} has {list(of.shape)}")
 
 

@@ -13,6 +13,7 @@ from triton_ops.core.integers import ceil_div
 from triton_ops.core.op import Output, one_of, rows, table
 from triton_ops.core.plan import Buffer, Plan, View
 from triton_ops.core.registration import register
+from triton_ops.core.rows import Rows
 from triton_ops.core.tensors import TensorSpec, contiguous
 from triton_ops.kernels.experts.dispatch import slot_sums_kernel
 from triton_ops.kernels.experts.products import gate_backward_kernel
@@ -35,9 +36,9 @@ BLOCK_WORDS = (
 )
 
 
-def gate_half(hidden: Buffer, slots: int, inner: int) -> Any:
+def gate_half(dtype: torch.dtype, slots: int, inner: int) -> Rows:
     """The rows of the gate's half of the hidden rows."""
-    return rows_in(View(hidden, (slots, inner), (2 * inner, 1)))
+    return rows_in(View(Buffer(dtype), (slots, inner), (2 * inner, 1)))
 
 
 @register
@@ -95,7 +96,7 @@ class MoeExpertsBackward(GroupedProduct):
             hidden, (bands, most) = steps.packed(self.hidden, 2, is_wide=True), steps.bands(offsets, tile.rows)
             terms = steps.scratch.take(torch.float32, count * stripes, vectors=False) if self.weights_dtype else None
             given = steps.product(grad, steps.stack(transposed(operand(self.down, 1))), tile)
-            given |= {"hidden_ptr": hidden, "half": gate_half(hidden, count, self.inner), "scales_ptr": scales}
+            given |= {"hidden_ptr": hidden, "half": gate_half(hidden.dtype, count, self.inner), "scales_ptr": scales}
             given |= {"hidden_grad_ptr": result_matrix(self.result, 7).buffer, "gated_ptr": gated and gated.buffer}
             given |= {"dst": rows_in(gated) if gated else given["half"], "terms_ptr": terms, "bands_ptr": bands}
             given |= {"ACTIVATION": self.activation}
@@ -142,6 +143,3 @@ class MoeExpertsBackward(GroupedProduct):
             grouped_mm(grad, down.to(self.dtype), offs=offsets), hidden, scales.to(self.dtype), self.activation
         )
         return of_hidden, of_scales[slots].float(), grouped_mm(grad.T, gated, offs=offsets).to(down.dtype)
-
-    def expected(self, *inputs: Any) -> Sequence[Tensor | None]:
-        return self.reference(*inputs)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
-from triton_ops.core.checks import can_be_equal, check_dtype, check_leading, check_same_shape
+from triton_ops.core.checks import can_be_equal, check_dtype, check_leading, check_same_shape, has_shape
 from triton_ops.core.device import Gpu
 from triton_ops.core.entry import call
 from triton_ops.core.integers import ceil_div
@@ -99,7 +99,7 @@ class MoeExperts(GroupedProduct):
                 f"{self.name}: gate_up has shape {gate_up}, but input of width {d} needs [experts, 2 * inner, {d}]"
             )
         wanted = [gate_up[0], d, gate_up[1] // 2]
-        if len(down) != 3 or not all(map(can_be_equal, down, wanted)):
+        if not has_shape(self.down, wanted):
             raise RuntimeError(f"{self.name}: down has shape {down}, but gate_up {gate_up} needs {wanted}")
 
     def reference(self, *operands: Any) -> Sequence[Tensor | None]:
@@ -122,7 +122,7 @@ class MoeExperts(GroupedProduct):
             tile = config.within(config.rows, problem.width)
             given = steps.product(tokens, steps.stack(operand(self.gate_up, 3), may_be_transposed=False), tile, 2)
             hidden = result_matrix(outputs[1], 6).buffer if self.keeps else None
-            given |= {"hidden_ptr": hidden, "half": gate_half(gated.buffer, problem.slots, self.inner)}
+            given |= {"hidden_ptr": hidden, "half": gate_half(self.dtype, problem.slots, self.inner)}
             given |= {"gated_ptr": gated.buffer, "dst": rows_in(gated), "scales_ptr": scales, "bands_ptr": bands[0]}
             programs = bands[1] * ceil_div(problem.width, tile.columns)
             steps.launch(gate_kernel, programs, given | {"ACTIVATION": self.activation}, tile)
@@ -194,6 +194,3 @@ class MoeExperts(GroupedProduct):
         outputs = grouped_mm(reference.ACTIVATIONS[self.activation](gate) * up, down.to(self.dtype).mT, offs=offsets)
         terms = outputs[order.argsort().view_as(experts)] * weights[..., None].to(self.dtype)
         return (terms.sum(-2),)
-
-    def expected(self, *inputs: Any) -> Sequence[Tensor | None]:
-        return self.reference(*inputs)

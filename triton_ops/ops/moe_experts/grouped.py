@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
-from triton_ops.core.checks import can_be_equal
+from triton_ops.core.checks import has_shape
 from triton_ops.core.compat import is_known
 from triton_ops.core.device import Gpu
 from triton_ops.core.entry import call
@@ -96,6 +96,9 @@ class GroupedProduct(Product):
         offsets, slots, order = reference.ordering(data.expert_choices(kind, shape, experts, device), experts)
         return offsets, slots, (order // shape[-1]).int()
 
+    def expected(self, *inputs: Any) -> Sequence[Tensor | None]:
+        return self.reference(*inputs)
+
     def is_right(self, result: Tensor, expected: Tensor) -> bool:
         if not expected.is_floating_point():
             return verify.has_same_bits(result, expected)
@@ -138,7 +141,7 @@ class GroupedLinear(GroupedProduct):
         wanted = {"input": (self.input.shape[0], self.weight.shape[-1]), "offsets": self.weight.shape[:1]}
         for name, shape in (wanted | {"bias": self.weight.shape[:-1]}).items():
             given = getattr(self, name)
-            if given and (len(given.shape) != len(shape) or not all(map(can_be_equal, given.shape, shape))):
+            if given and not has_shape(given, shape):
                 needs = f"weight {list(self.weight.shape)} needs {list(shape)}"
                 raise RuntimeError(f"{self.name}: {name} has shape {list(given.shape)}, but {needs}")
         if self.bias and is_known(self.input.shape[1] == 0):
@@ -204,9 +207,6 @@ class GroupedLinear(GroupedProduct):
             return (result,)
         experts = torch.searchsorted(offsets, torch.arange(len(input), device=input.device), right=True)
         return (result + bias.to(self.dtype)[experts],)
-
-    def expected(self, *inputs: Any) -> Sequence[Tensor]:
-        return self.reference(*inputs)
 
 
 @register
@@ -287,6 +287,3 @@ class GroupedGradient(GroupedProduct):
         grad, input, offsets, _, sources = inputs
         input = input if sources is None else input.reshape(-1, input.shape[-1])[sources]
         return (grouped_mm(grad.T, input, offs=offsets).to(self.table_dtype),)
-
-    def expected(self, *inputs: Any) -> Sequence[Tensor]:
-        return self.reference(*inputs)

@@ -15,7 +15,7 @@ from triton_ops.kernels.experts.bands import FIELDS, bands_kernel
 from triton_ops.kernels.experts.products import grouped_linear_kernel
 from triton_ops.kernels.experts.tiles import SPAN, Tiling
 from triton_ops.kernels.experts.weight_gradient import add_pieces_kernel, weight_gradient_kernel
-from triton_ops.ops.dense_product import as_matrix, operand, rows_in, suits_tiles, take_matrix
+from triton_ops.ops.dense_product import Placing, operand, rows_in, take_matrix
 from triton_ops.ops.elementwise.embedded import Placed, copy_step
 from triton_ops.ops.moe_experts.dispatch import Copying, dispatch_step
 from triton_ops.ops.moe_experts.space import Grouped, Grouping
@@ -73,8 +73,7 @@ class GroupedSteps:
         return replace(buffer, alignment=VECTOR_BYTES * is_wide)
 
     def matrix(self, placed: Placed) -> View:
-        is_usable = placed[1].dtype == self.problem.dtype and suits_tiles(placed[1])
-        return as_matrix(placed, self.problem.dtype, is_usable, self.scratch, self.steps)
+        return Placing(self.problem.dtype, True, self.scratch, self.steps).matrix(placed)
 
     def stack(self, weight: Placed, may_be_transposed: bool = True) -> Stack:
         """Of a weight of shape (experts, outputs, inputs), as it lies in memory if that will do."""
@@ -129,10 +128,10 @@ class GroupedSteps:
         With descriptors throughout, one large program on each multiprocessor hides its stores behind the next tile.
         Others store through pointers, because a descriptor's buffer would leave no room for a second program.
         """
-        problem, shallow = self.problem, replace(tile, stages=min(tile.stages, 3))
+        problem = self.problem
         is_persistent = tile.warps == 8 and self._describes(result) and all(isinstance(x, View) for x in factors)
         if is_persistent and not problem.fits(tile, with_result=True):
-            tile = shallow
+            tile = replace(tile, stages=min(tile.stages, 3))
         stored = self._runs(Factor(result), tile.rows, tile.columns) if is_persistent else result.buffer
         programs = min(tiles, problem.gpu.multiprocessors) if is_persistent else tiles
         return tile, programs, {"result": stored, "dst": rows_in(result), "TILE": self._tiling(tile, is_persistent)}

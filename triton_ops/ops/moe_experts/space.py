@@ -90,7 +90,7 @@ class Grouping:
         return next(filter(self.fits, smaller))
 
     def for_gradient(self, gathers: bool) -> Grouped:
-        """Gathered rows go through the registers, which leaves room for fewer sums."""
+        """A product that gathers is faster with a tile of which two fit on a multiprocessor."""
         return self.fitted(Grouped(128, 128, 3, False) if gathers else Grouped(128, 256, 3, self.reads_tokens))
 
     def choose_config(self) -> Grouped:
