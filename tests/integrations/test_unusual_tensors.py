@@ -5,6 +5,7 @@ import torch
 from support import DEVICE
 
 import triton_ops
+from triton_ops.ops.moe_experts.grouped import grouped_linear
 
 # Each is called last, so that the gradient that a test gives reaches its own backward pass.
 BARE = {
@@ -20,6 +21,9 @@ BARE = {
     "moe_combine": lambda x: triton_ops.moe_combine(x, thirds(x), x),
     "moe_experts": lambda x: triton_ops.moe_experts(
         x, thirds(x), x, *[torch.ones(2, *each, device=DEVICE) for each in ((4, 8), (8, 2))]
+    ),
+    "grouped_linear": lambda x: grouped_linear(
+        x, torch.ones(2, 4, 8, device=DEVICE), torch.arange(2, device=DEVICE).int()
     ),
     "topk_log_softmax": lambda x: triton_ops.topk_log_softmax(x, 3)[0],
     "linear_topk": lambda x: triton_ops.linear_topk(x, x, 2).values,

@@ -60,6 +60,15 @@ def test_dispatch_and_combine_past_2_to_the_31_elements():
     assert torch.equal(of_weights, input.float().square().sum(-1, keepdim=True).expand(-1, 8))
 
 
+def test_padding_past_2_to_the_31_elements_is_cleared():
+    input, experts = integers(38000, 7168, dtype=bf16), torch.randint(256, (38000, 8), device=DEVICE)
+    experts[:1000] = -1
+    input.new_ones(experts.numel(), 7168)  # the result gets this memory
+    tokens, _, _ = moe_dispatch(input, experts, 256)
+    assert not tokens[-8000:].any()
+    assert torch.equal(tokens[-8001], input[experts.flatten().argsort(stable=True)[-1] // 8])
+
+
 @pytest.mark.parametrize(("d", "inner"), [(7168, 64), (7168, 320), (64, 7168)])
 def test_the_block_past_2_to_the_31_elements(d, inner):
     """Only the tokens that are checked have a gradient, and the last expert's rows have the largest offsets."""
@@ -73,15 +82,18 @@ def test_the_block_past_2_to_the_31_elements(d, inner):
         assert relative_error(actual, expected) < torch.finfo(bf16).eps
 
 
-def test_weights_past_2_to_the_31_elements():
-    input, experts, weights, *stacks = random_operands(500, 2, 2, 4096, 2048, bf16)
-    padded = [torch.cat([x.new_zeros(258, *x.shape[1:]), x]) for x in stacks]
+@pytest.mark.parametrize(
+    ("sizes", "unused"), [((500, 2, 2, 4096, 2048), 258), ((20000, 2, 2, 1024, 512), 2050)], ids=["whole", "in pieces"]
+)
+def test_weights_past_2_to_the_31_elements(sizes, unused):
+    input, experts, weights, *stacks = random_operands(*sizes, bf16)
+    padded = [torch.cat([x.new_zeros(unused, *x.shape[1:]), x]) for x in stacks]
     grad = torch.randn_like(input)
-    ours = with_gradients(moe_experts, input, experts + 258, weights, *padded, grad=grad)
+    ours = with_gradients(moe_experts, input, experts + unused, weights, *padded, grad=grad)
     exact = with_gradients(plain_experts, *map(in_float64, (input, experts, weights, *stacks)), grad=grad)
-    for actual, expected in zip([*ours[:3], *(x[258:] for x in ours[3:])], exact, strict=True):
+    for actual, expected in zip([*ours[:3], *(x[unused:] for x in ours[3:])], exact, strict=True):
         assert relative_error(actual, expected) < torch.finfo(bf16).eps
-    assert_same_bits(ours[3][257], torch.zeros_like(stacks[0][0]))
+    assert_same_bits(ours[3][unused - 1], torch.zeros_like(stacks[0][0]))
 
 
 def test_the_peak_memory_of_both_passes():

@@ -137,6 +137,15 @@ def test_it_compiles_as_one_graph_and_follows_autocast(options):
     assert torch.equal(result, result.bfloat16().float())
 
 
+@pytest.mark.parametrize("tokens", [0, 3])
+def test_the_steps_with_no_tokens_or_with_a_zero_tensor_as_the_gradient(tokens):
+    module = experts_module("relu", has_bias=True, is_transposed=True)
+    module.config._experts_implementation = "triton_ops"
+    input, weights = (integers(tokens, width).requires_grad_() for width in (8, 2))
+    leaves, result = [input, weights, *module.parameters()], module(input, integers(tokens, 2).long(), weights)
+    torch.testing.assert_close(torch.autograd.grad(result.sgn().sum(), leaves), list(map(torch.zeros_like, leaves)))
+
+
 def test_the_library_is_optional():
     script = """if True:
         import sys, triton_ops
