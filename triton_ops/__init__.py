@@ -50,6 +50,9 @@ from triton_ops.ops.moe_experts.dispatch import Dispatch, moe_dispatch
 from triton_ops.ops.moe_route.op import Routing, moe_route
 from triton_ops.ops.sparse_products.gather_linear import gather_linear
 from triton_ops.ops.sparse_products.sparse_matmul import sparse_matmul
+from triton_ops.ops.thresholds.kthvalue import kthvalue, median
+from triton_ops.ops.thresholds.quantile import quantile
+from triton_ops.ops.top_p_mask.op import top_p_mask
 from triton_ops.ops.topk.op import topk
 from triton_ops.ops.topk_mask import topk_mask
 from triton_ops.tuning.calls import pin_config
@@ -85,6 +88,7 @@ __all__ = [
     "ge",
     "gt",
     "in_top_k",
+    "kthvalue",
     "le",
     "linear_gather_log_softmax",
     "linear_topk",
@@ -94,6 +98,7 @@ __all__ = [
     "logical_xor",
     "lt",
     "maximum",
+    "median",
     "minimum",
     "moe_combine",
     "moe_dispatch",
@@ -103,6 +108,7 @@ __all__ = [
     "ne",
     "pin_config",
     "pow",
+    "quantile",
     "record_shapes",
     "register_with_transformers",
     "remainder",
@@ -110,6 +116,7 @@ __all__ = [
     "sparse_matmul",
     "squared_difference",
     "sub",
+    "top_p_mask",
     "topk",
     "topk_log_softmax",
     "topk_mask",

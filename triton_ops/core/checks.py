@@ -78,6 +78,13 @@ def check_dtype(function: str, name: str, dtype: torch.dtype, supported: Sequenc
         raise NotImplementedError(f"{function}: {name} has dtype {dtype}, which is not one of {names}")
 
 
+def check_dim(function: str, name: str, ndim: int, dim: int) -> None:
+    if not -(rank := max(ndim, 1)) <= dim < rank:
+        raise IndexError(
+            f"{function}: dim = {dim} is out of range for a {ndim}-d {name}: expected {-rank} to {rank - 1}"
+        )
+
+
 def check_dense(function: str, name: str, tensor: torch.Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout

@@ -43,6 +43,15 @@ PARAMETER_FLAG = "_is_param"  # what `isinstance(x, Parameter)` asks a subclass 
 kernel_builtin = tl.core.builtin
 
 
+def _places_quantiles_in_float32() -> bool:
+    steps = torch.arange(11, dtype=torch.float32, device="cpu")
+    return steps.quantile(0.7, interpolation="lower").item() == 7  # as a float32, 0.7 is a little less
+
+
+# Older versions of torch round the position of a float32 quantile, q * (n - 1), to float32. Newer ones do not.
+ROUNDS_QUANTILE_POSITIONS = _places_quantiles_in_float32()
+
+
 def is_watched() -> bool:
     """Whether something must see a call as one op: a compiler, a tracer, a mode, a transform or forward mode."""
     return (

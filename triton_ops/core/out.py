@@ -2,9 +2,11 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
+from triton_ops.core.checks import check_tensor
 from triton_ops.core.memory import check_memory
 
 
@@ -35,3 +37,25 @@ def resize_out(function: str, out: torch.Tensor, shape: Sequence[int], strides: 
     if out.numel() > 0:
         warnings.warn(f"{function}: out was resized from {list(out.shape)} to {list(shape)}", stacklevel=4)
     out.resize_(shape).as_strided_(shape, strides)
+
+
+def check_out_pair(function: str, out: Any, input: torch.Tensor, index_dtype: torch.dtype = torch.int64) -> None:
+    """For a function that gives values and indices."""
+    check_tensor(function, "input", input)
+    if not (isinstance(out, tuple | list) and len(out) == 2 and all(isinstance(item, torch.Tensor) for item in out)):
+        raise TypeError(f"{function}: out must be a tuple of two tensors, (values, indices)")
+    for name, tensor, dtype in (("out[0] (values)", out[0], input.dtype), ("out[1] (indices)", out[1], index_dtype)):
+        if tensor.dtype != dtype:
+            raise RuntimeError(f"{function}: {name} must have dtype {dtype}, but it has {tensor.dtype}")
+        check_writable(function, name, tensor, input.device)
+    if out[0] is out[1]:
+        raise RuntimeError(f"{function}: out[0] (values) and out[1] (indices) are the same tensor")
+    refuse_autograd(function, (input, *out))
+
+
+def write_out(function: str, results: Sequence[torch.Tensor], out: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """Copying the few results lets `out` have any strides, and even overlap the input."""
+    for target, source in zip(out, results, strict=True):
+        resize_out(function, target, source.shape, source.stride())
+        target.copy_(source)
+    return tuple(out)

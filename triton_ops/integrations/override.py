@@ -14,7 +14,8 @@ from triton_ops.core.compat import unregister, untraced
 from triton_ops.core.device import INTERPRETED
 from triton_ops.core.entry import prepare, run_dispatched
 from triton_ops.core.memory import check_memory, keys_of
-from triton_ops.ops.topk.op import Topk, write_out
+from triton_ops.core.out import write_out
+from triton_ops.ops.topk.op import Topk
 
 _switching = threading.Lock()
 _library: torch.library.Library | None = None
@@ -90,7 +91,7 @@ def _topk(
         return original(keyset, input, k, dim, largest, sorted, **out)
     check_memory("topk", out, out.values())
     result = run_dispatched(Topk, (input, None), options)
-    return write_out(result, (out["values"], out["indices"])) if out else result
+    return write_out("topk", result, (out["values"], out["indices"])) if out else result
 
 
 def _is_ours(shape: torch.Size, dtype: torch.dtype, k: int, dim: int, sorted: bool) -> bool:

@@ -170,3 +170,26 @@ def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, IN_TF32: tl.conste
         return _in_numpy("add_product", total, half_to_float32(a), half_to_float32(b))
     else:
         return tl.dot(a, b, total, input_precision="ieee" if a.dtype == tl.float32 and not IN_TF32 else None)
+
+
+@triton.jit
+def interleaved(first: tl.tensor, second: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Of uint32s in pairs of fields of `WIDTH` bits: the upper fields of both, and the lower. `first` comes below.
+
+    LLVM would spend two or three instructions on each result, where one or two do.
+    """
+    LOWER: tl.constexpr = 0xFFFFFFFF // (2**WIDTH + 1)
+    if not is_hopper_or_later():
+        differing = ((first >> WIDTH) ^ second) & LOWER
+        return second ^ differing, first ^ (differing << WIDTH)
+    elif WIDTH >= 8:
+        upper = _on_words("prmt.b32 $0, $1, $2, $3;", first, second, 0x7632 if WIDTH == 16 else 0x7351)
+        return upper, _on_words("prmt.b32 $0, $1, $2, $3;", first, second, 0x5410 if WIDTH == 16 else 0x6240)
+    else:
+        upper = _on_words("lop3.b32 $0, $1, $2, $3, 0xE4;", first >> WIDTH, second, LOWER)
+        return upper, _on_words("lop3.b32 $0, $1, $2, $3, 0xE4;", first, second << WIDTH, LOWER)
+
+
+@triton.jit
+def _on_words(INSTRUCTION: tl.constexpr, a: tl.tensor, b: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tl.inline_asm_elementwise(INSTRUCTION, "=r,r,r,r", [a, b, tl.full((), C, tl.uint32)], tl.uint32, True, 1)

@@ -11,7 +11,7 @@ from triton_ops.kernels.topk.order import to_key
 
 
 @triton.jit
-def _fill_value(fill: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def fill_value(fill: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Zero if there is no `fill`."""
     if fill is None:
         return convert(tl.zeros((), tl.float32), DTYPE)
@@ -77,7 +77,7 @@ def keep_kernel(
     The losers are never read. The source holds the winners in the order of the indices, or with `GATHER` at them.
     """
     segment = segment_of(result_ptr, dst, segments, blocks, ROWS, BLOCK, VECTOR)
-    exists, value = segment.row < dst.total, _fill_value(fill, result_ptr.dtype.element_ty)
+    exists, value = segment.row < dst.total, fill_value(fill, result_ptr.dtype.element_ty)
     begin, end = columns_of(segment, dst, segments, VECTOR)
     end = tl.where(exists, end, 0)
     index_row, source_row = start_of(indices_ptr, chosen, segment.row), start_of(source_ptr, src, segment.row)
@@ -113,4 +113,4 @@ def keep_reaching(
 ) -> tl.tensor:
     """With `keep_ties`, for the elementwise engine: `source` wherever `ranked` is as good as the `last` winner."""
     ranked, last = tl.broadcast(ranked, last)
-    return tl.where(to_key(ranked, ORDER) >= to_key(last, ORDER), source, _fill_value(fill, source.dtype))
+    return tl.where(to_key(ranked, ORDER) >= to_key(last, ORDER), source, fill_value(fill, source.dtype))

@@ -18,8 +18,9 @@ from triton_ops.core.tensors import TensorSpec, buffer_of, contiguous, rows_of
 from triton_ops.kernels.topk.order import Order
 from triton_ops.kernels.topk_mask import keep_kernel, keep_reaching
 from triton_ops.ops.elementwise.embedded import Placed, elementwise_step
-from triton_ops.ops.elementwise.scalars import Encoder
+from triton_ops.ops.elementwise.scalars import fill_encoder
 from triton_ops.ops.streaming import Pass
+from triton_ops.ops.thresholds.mask_per_row import KEEP_TIES, TopkMaskPerRow
 from triton_ops.ops.topk import reference
 from triton_ops.ops.topk.configs import Config, Selection
 from triton_ops.ops.topk.heuristic import choose_config
@@ -27,18 +28,19 @@ from triton_ops.ops.topk.op import BY, RANKINGS, Topk, winners_shape
 from triton_ops.ops.topk.operands import TopkBuffers
 from triton_ops.ops.topk.planning import topk_steps
 from triton_ops.ops.topk.space import TOPK
-from triton_ops.tuning.notation import DIM, K, switch
+from triton_ops.tuning.notation import DIM, K
 from triton_ops.tuning.tunable import Tunable
 
 
 def topk_mask(
-    input: Tensor, k: int, dim: int = -1, *, fill: float = 0.0, by: str = "value", keep_ties: bool = False
+    input: Tensor, k: int | Tensor, dim: int = -1, *, fill: float = 0.0, by: str = "value", keep_ties: bool = False
 ) -> Tensor:
     """`input` with all but its `k` largest elements along `dim` replaced by `fill`. The gradient goes to those kept.
 
     Args:
         input: A dense float or integer tensor of any rank and strides.
         k: How many elements to keep, from 0 to the size of `dim`. They are those that `topk` takes.
+            A tensor of integers gives each row its own, which is clamped to that range.
         dim: The dimension to select along.
         fill: A Python number that fits the dtype.
         by: "value", or "abs" to rank by magnitude.
@@ -46,7 +48,10 @@ def topk_mask(
     """
     if isinstance(input, Tensor) and not isinstance(input, Symbol) and input.ndim == 0:
         return topk_mask(input[None], k, dim, fill=fill, by=by, keep_ties=keep_ties)[0]
-    return call(TopkMask, (input, as_number("topk_mask", "fill", fill)), (k, dim, by, keep_ties))[0]
+    fill = as_number("topk_mask", "fill", fill)
+    if isinstance(k, Tensor):
+        return call(TopkMaskPerRow, (input, k, fill), (dim, by, keep_ties))[0]
+    return call(TopkMask, (input, fill), (k, dim, by, keep_ties))[0]
 
 
 class _Keeping(Op):
@@ -76,7 +81,7 @@ class TopkMask(_Keeping, Tunable):
     name = "topk_mask"
     schema = "(Tensor input, Scalar fill, SymInt k, int dim, str by, bool keep_ties) -> (Tensor, Tensor)"
     space, depends_on_data, results_like_first = TOPK, True, (0,)
-    words = (K, DIM, BY, switch("keep-ties", "keep_ties=True."))
+    words = (K, DIM, BY, KEEP_TIES)
 
     @property
     def _by_value(self) -> bool:
@@ -85,10 +90,6 @@ class TopkMask(_Keeping, Tunable):
     @property
     def _selection(self) -> Topk:
         return Topk(self.input, self.k, self.dim, sorted=False, by=self.by)
-
-    @property
-    def _fill_encoder(self) -> Encoder:
-        return Encoder(f"{self.name}: fill", self.input.dtype, fits=self.input.dtype)
 
     def outputs(self) -> list[TensorSpec]:
         kept, dtype = winners_shape(self.name, "input", self.input, self.k, self.dim), self.input.dtype
@@ -101,7 +102,7 @@ class TopkMask(_Keeping, Tunable):
 
     def reference(self, *operands: Any) -> Sequence[Tensor]:
         input, fill = operands
-        self._fill_encoder(fill)  # for its checks
+        fill_encoder(self.name, input.dtype)(fill)  # for its checks
         values, kept = self._selection.reference(input, None)
         if self._by_value:
             kept, _ = reference.topk(values, 1, self.dim, largest=False, sorted=True, by=self.by)
@@ -111,7 +112,7 @@ class TopkMask(_Keeping, Tunable):
         return self._selection.problem(gpu)
 
     def plan(self, problem: Selection, config: Config | None) -> Plan:
-        scratch, fill, size = Scratch(), Number(1, self._fill_encoder), problem.multiprocessors
+        scratch, fill, size = Scratch(), Number(1, fill_encoder(self.name, problem.dtype)), problem.multiprocessors
         source = buffer_of(problem.dtype, 0, problem.src), self.input
         result, kept = ((Buffer(each.dtype, at), each) for at, each in enumerate(self.outputs(), 2))
         if self.k == 0:

@@ -70,6 +70,10 @@ def causal_lengths(shape: Sequence[int], n: int, device: torch.device) -> torch.
     return (torch.arange(1, rows + 1, device=device) * n // rows).view(tuple(shape))
 
 
+def varied_ks(shape: Sequence[int], mean: int, n: int, device: torch.device) -> torch.Tensor:
+    return (random_indices(shape, 2 * mean - 1, device) + 1).clamp_(max=n)
+
+
 def random_indices(shape: Sequence[int], classes: int, device: torch.device) -> torch.Tensor:
     return torch.randint(classes, tuple(shape), generator=torch.Generator().manual_seed(1), device="cpu").to(device)
 

@@ -25,17 +25,21 @@ _STRAY_WORD = re.compile(r"(?<!\S)(?:\S*[\\\u2010-\u2015\u2212]|-[A-Za-z])\S*")
 
 
 class Word(NamedTuple):
-    """A flag for an op's option. Its `default` is an int or None, a tuple of choices, or a bool for a switch."""
+    """A flag for an op's option. Its `default` is an int or None, a tuple of choices, or a bool for a switch.
+
+    With the type `float` in place of a default, it is a share from 0 to 1.
+    """
 
     flag: str
     help: str
     default: Any
     negated: str | None = None  # the option that a switch turns off
     is_required: bool = False
+    stands_for: str | None = None  # the field, where that has another name
 
     @property
     def field(self) -> str:
-        return self.negated or self.flag.replace("-", "_")
+        return self.negated or self.stands_for or self.flag.replace("-", "_")
 
     def parse(self, flags: Flags) -> Sequence[Any]:
         texts = flags.get(self.flag, ())
@@ -47,6 +51,8 @@ class Word(NamedTuple):
             for text in set(texts) - set(self.default):
                 raise ValueError(f"--{self.flag} must be {' or '.join(self.default)}, not {quoted(text)}")
             return texts or self.default[:1]
+        if self.default is float:
+            return [parse_share(f"--{self.flag}", text) for text in texts] or [None]
         values = [parse_int(f"--{self.flag}", text) for text in texts]
         if self.is_required and min(values, default=1) < 1:
             raise ValueError(f"--{self.flag} {min(values)} leaves nothing to choose")
@@ -58,7 +64,7 @@ class Word(NamedTuple):
             return f" --{self.flag}" * (bool(value) != self.default)
         return (
             ""
-            if value == (self.default[0] if isinstance(self.default, tuple) else self.default)
+            if value is None or value == (self.default[0] if isinstance(self.default, tuple) else self.default)
             else f" --{self.flag} {value}"
         )
 
@@ -118,6 +124,12 @@ def parse_int(flag: str, text: str) -> int:
     if not re.fullmatch(r"[-+]?[0-9]{1,18}", text):
         raise ValueError(f"{flag} must be one whole number, not {quoted(text)}; repeat the flag to give several")
     return int(text)
+
+
+def parse_share(flag: str, text: str) -> float:
+    if not re.fullmatch(r"(?:[0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})(?:e[-+]?[0-9]{1,3})?", text) or float(text) > 1:
+        raise ValueError(f"{flag} must be one number from 0 to 1, such as 0.95, not {quoted(text)}")
+    return float(text)
 
 
 def parse_dtype(flag: str, text: str) -> torch.dtype:

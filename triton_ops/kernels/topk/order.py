@@ -36,6 +36,11 @@ def largest() -> Order:
 
 
 @triton.constexpr_function
+def smallest() -> Order:
+    return Order(largest=False)
+
+
+@triton.constexpr_function
 def unsigned_type(bits: int) -> tl.dtype:
     return getattr(tl, f"uint{bits}")
 

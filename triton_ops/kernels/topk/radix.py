@@ -10,6 +10,7 @@ Each program keeps three keys for itself: the `top` of that range, and the lowes
 Where those two share a byte, as small integers do, it tallies that byte without reading.
 
 With `totals_ptr`, a row that has a list of candidates (see `threshold.py`) is read from there, and any other in full.
+With `ranks_ptr`, each row has a k of its own, and the k-th key itself is wanted, so the search never ends early.
 """
 
 import triton
@@ -38,6 +39,16 @@ def _narrow(row_tally_ptr: tl.tensor, k: tl.tensor) -> tuple[tl.tensor, tl.tenso
 
 
 @triton.jit
+def bucket_of(row_tally_ptr: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    return tl.sum((tl.load(row_tally_ptr + tl.arange(0, BUCKETS)) < rank).to(tl.int32)) - 1
+
+
+@triton.jit
+def segment_share(length: tl.tensor, segments: tl.tensor) -> tl.tensor:
+    return (((length - 1) // segments // GRAIN).to(tl.int64) + 1) * GRAIN
+
+
+@triton.jit
 def _segment(
     input_ptr: tl.tensor,
     candidates_ptr: tl.tensor,
@@ -57,14 +68,14 @@ def _segment(
         if total > 0:
             row_start, length = candidates_ptr + row.to(tl.int64) * capacity, total
     padded = length if lengths_ptr is None else tl.maximum(length, k)
-    share = (((padded - 1) // segments // GRAIN).to(tl.int64) + 1) * GRAIN
+    share = segment_share(padded, segments)
     start = segment * share
     taken, readable = tl.minimum(padded - start, share), tl.minimum(length - start, share)
     return row_start, start, tl.maximum(taken, 0).to(tl.int32), tl.maximum(readable, 0).to(tl.int32)
 
 
 @triton.jit
-def _count(
+def count_buckets(
     origin: tl.tensor,
     src: Rows,
     length: tl.tensor,
@@ -73,20 +84,31 @@ def _count(
     shift: tl.tensor,
     ORDER: tl.constexpr,
     BLOCK: tl.constexpr,
+    nan_ptr: tl.tensor = None,
+    remaining: tl.tensor = 0,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The segment's keys in each bucket, and two keys that enclose them."""
+    """The segment's keys in each bucket, and two keys that enclose them.
+
+    At `nan_ptr` it notes the elements from the first key 0 to the row's end, of which so many are `remaining` here.
+    """
     ENCLOSES: tl.constexpr = top.dtype == tl.uint64  # narrower keys have few bytes to skip
     counts, shallowest, deepest, done = tl.zeros((BUCKETS,), tl.int32), top, tl.zeros_like(top), 0
+    first_nan = length
     while done < length:
         columns = done + tl.arange(0, BLOCK)
-        # Keys above `top` wrap around to a depth beyond the buckets.
-        depth = top - to_key(load_padded(origin, src, columns, columns < readable, ORDER), ORDER)
+        keys = to_key(load_padded(origin, src, columns, columns < readable, ORDER), ORDER)
+        if nan_ptr is not None:
+            if tl.min(keys) == 0:
+                first_nan = tl.minimum(first_nan, tl.min(tl.where(keys == 0, columns, length)))
+        depth = top - keys  # keys above `top` wrap around to a depth beyond the buckets
         buckets = tl.where(columns < length, tl.minimum(depth >> shift, BUCKETS).to(tl.int32), BUCKETS)
         counts += histogram(buckets, origin.dtype.element_ty)
         if ENCLOSES:
             shallowest = tl.minimum(shallowest, tl.min(depth))
             deepest = tl.maximum(deepest, tl.max(tl.where(buckets < BUCKETS, depth, 0)))
         done += BLOCK
+    if nan_ptr is not None:
+        tl.atomic_max(nan_ptr, (remaining - first_nan).to(nan_ptr.dtype.element_ty), first_nan < length, sem="relaxed")
     if ENCLOSES:
         return counts, top - deepest, top - shallowest
     else:
@@ -109,6 +131,8 @@ def radix_count_kernel(
     candidates_ptr: tl.tensor,
     totals_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
+    ranks_ptr: tl.tensor,
+    nans_ptr: tl.tensor,
     src: Rows,
     lengths: Rows,
     k: tl.tensor,
@@ -132,7 +156,10 @@ def radix_count_kernel(
     shift, lowest, highest, better, undecided = (8 * byte).to(top.dtype), tl.zeros_like(top), top, 0, length
     if byte + 1 < BYTES:
         top, lowest, highest = tl.load(own_ptr), tl.load(own_ptr + 1), tl.load(own_ptr + 2)
-        bucket, is_over = _narrow(row_tallies_ptr + BUCKETS, k)
+        if ranks_ptr is None:
+            bucket, is_over = _narrow(row_tallies_ptr + BUCKETS, k)
+        else:
+            bucket, is_over = bucket_of(row_tallies_ptr + BUCKETS, tl.load(ranks_ptr + row)), False
         top -= bucket.to(top.dtype) << (shift + 8)
         better = tl.load(tallies_ptr + bucket)
         undecided = tl.where(is_over, 0, tl.load(tallies_ptr + bucket + 1) - better)
@@ -140,7 +167,10 @@ def radix_count_kernel(
     buckets = tl.arange(0, BUCKETS)
     counts = tl.where(buckets == (((top - highest) >> shift) & 255).to(tl.int32), undecided, 0)
     if (undecided > 0) & ((lowest ^ highest) >> shift != 0):
-        counts, lowest, highest = _count(at(row_start, src, start), src, length, readable, top, shift, ORDER, BLOCK)
+        origin, nan_ptr = at(row_start, src, start), None if nans_ptr is None else nans_ptr + row
+        counts, lowest, highest = count_buckets(
+            origin, src, length, readable, top, shift, ORDER, BLOCK, nan_ptr, src.length - start
+        )
 
     reached = better + tl.cumsum(counts)
     tl.atomic_add(row_tallies_ptr + buckets, reached - counts, reached > counts, sem="relaxed")

@@ -2,8 +2,10 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from triton_ops.kernels.layout import spread
+from triton_ops.kernels.target import is_hopper_or_later
 from triton_ops.kernels.topk.order import exceeds
 
 
@@ -28,10 +30,13 @@ def low_bits(count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def count_bits(words: tl.tensor) -> tl.tensor:
-    """LLVM knows this idiom and emits one instruction; unlike libdevice, it also runs in the interpreter."""
-    pairs = words - ((words >> 1) & 0x55555555)
-    nibbles = (pairs & 0x33333333) + ((pairs >> 2) & 0x33333333)
-    return ((((nibbles + (nibbles >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+    """LLVM makes one instruction of the idiom, unless its result is shifted. libdevice's is not on every backend."""
+    if is_hopper_or_later():
+        return libdevice.popc(words.to(tl.int32))
+    else:
+        pairs = words - ((words >> 1) & 0x55555555)
+        nibbles = (pairs & 0x33333333) + ((pairs >> 2) & 0x33333333)
+        return ((((nibbles + (nibbles >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
 
 
 @triton.jit

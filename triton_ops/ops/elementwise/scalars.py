@@ -56,6 +56,11 @@ class Encoder:
         return _unpack_int(_pack_float(value))[0]
 
 
+def fill_encoder(function: str, dtype: torch.dtype) -> Encoder:
+    """For what a mask puts in place of an element."""
+    return Encoder(f"{function}: fill", dtype, fits=dtype)
+
+
 def _overflows(value: float, dtype: torch.dtype) -> bool:
     if dtype.is_floating_point:
         return torch.finfo(dtype).max < abs(value) < math.inf

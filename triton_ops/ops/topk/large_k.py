@@ -1,6 +1,6 @@
 """The launches of the algorithms for a large k."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -88,18 +88,37 @@ def _listing(problem: Selection, config: Sample, buffers: TopkBuffers, lists: _L
 def radix_steps(
     problem: Selection, config: Radix, buffers: TopkBuffers, scratch: Scratch, lists: _Lists = _WHOLE_ROWS
 ) -> list[Step]:
+    steps, common = tallying_steps(problem, config, buffers, scratch, lists)
+    programs, threads = problem.rows * common["segments"], WARP * config.warps
+    return [*steps, launch(radix_collect_kernel, programs, config.warps, common, STEP=8 * threads)]
+
+
+def tallying_steps(
+    problem: Selection,
+    config: Radix,
+    buffers: TopkBuffers,
+    scratch: Scratch,
+    lists: _Lists = _WHOLE_ROWS,
+    ranks: Buffer | None = None,
+    notes_nans: bool = False,
+) -> tuple[list[Step], dict[str, Any]]:
+    """The launches that find the k-th key, or that of each row's own rank, and the arguments for what follows them."""
     threads, width = WARP * config.warps, problem.dtype.itemsize
     block = threads * (16 if lists.totals_ptr or width == 8 or not problem.src.is_aligned else 32)
-    segments = min(config.segments, ceil_div(problem.n, 32768 if problem.has_scratch_limit else GRAIN.value))
+    segments = min(
+        config.segments, ceil_div(problem.n, 32768 if problem.has_scratch_limit and not ranks else GRAIN.value)
+    )
     programs, counters = problem.rows * segments, problem.rows * width * BUCKETS.value
     own = scratch.take(torch.uint64 if width == 8 else torch.uint32, programs * OWN_KEYS.value)
     tallies = scratch.take(torch.int32, programs * TALLY_SIZE.value)
-    row_tallies = scratch.take(torch.int32 if problem.n < 2**31 else torch.int64, counters)
+    row_tallies = scratch.take(torch.int32 if problem.n < 2**31 else torch.int64, counters + problem.rows * notes_nans)
     common = common_arguments(problem, buffers, **lists._asdict(), own_ptr=own, tallies_ptr=tallies, segments=segments)
-    common |= {"row_tallies_ptr": row_tallies, "SEGMENTS": max(ceil_pow2(config.segments), 128)}
-    clearing, highest_first = ceil_div(counters, COPY_BLOCK), reversed(range(width))
+    common |= {"row_tallies_ptr": row_tallies, "SEGMENTS": max(ceil_pow2(config.segments), 128), "BLOCK": block}
+    common |= {"ranks_ptr": ranks, "nans_ptr": row_tallies.after(counters) if notes_nans else None}
+    cleared, (first, *others) = row_tallies.numel, reversed(range(width))
+    clearing = {"counters_ptr": row_tallies, "total": cleared, "BLOCK": COPY_BLOCK}
     return [
-        launch(clear_kernel, clearing, COPY_WARPS, counters_ptr=row_tallies, total=counters, BLOCK=COPY_BLOCK),
-        *(launch(radix_count_kernel, programs, config.warps, common, byte=byte, BLOCK=block) for byte in highest_first),
-        launch(radix_collect_kernel, programs, config.warps, common, STEP=8 * threads),
-    ]
+        launch(clear_kernel, ceil_div(cleared, COPY_BLOCK), COPY_WARPS, clearing),
+        launch(radix_count_kernel, programs, config.warps, common, byte=first),
+        *(launch(radix_count_kernel, programs, config.warps, common, byte=byte, nans_ptr=None) for byte in others),
+    ], common

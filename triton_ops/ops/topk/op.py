@@ -10,15 +10,15 @@ from torch import Tensor
 from triton_ops.core.checks import (
     INTEGER_DTYPES,
     REAL_DTYPES,
+    check_dim,
     check_dtype,
     check_for_each_row,
-    check_tensor,
 )
 from triton_ops.core.compat import carrying_tangents, require
 from triton_ops.core.device import Gpu
 from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Saved, one_of, per_row, rows
-from triton_ops.core.out import check_writable, refuse_autograd, resize_out
+from triton_ops.core.out import check_out_pair, write_out
 from triton_ops.core.plan import Plan
 from triton_ops.core.registration import register
 from triton_ops.core.tensors import TensorSpec, contiguous, one_for_each_row, rows_of, without
@@ -64,40 +64,16 @@ def topk(
             a short row cannot fill come last, and hold index -1 and the worst value (-inf for the largest floats).
     """
     if out is not None:
-        _check_out(out, input)
+        check_out_pair("topk", out, input)
     result = call(Topk, (input, lengths), (k, dim, largest, sorted, by))
-    return torch.return_types.topk(result if out is None else write_out(result, out))
-
-
-def _check_out(out: Any, input: Tensor) -> None:
-    check_tensor("topk", "input", input)
-    if not (isinstance(out, tuple | list) and len(out) == 2 and all(isinstance(item, Tensor) for item in out)):
-        raise TypeError("topk: out must be a tuple of two tensors, (values, indices)")
-    for name, tensor, dtype in (("out[0] (values)", out[0], input.dtype), ("out[1] (indices)", out[1], torch.int64)):
-        if tensor.dtype != dtype:
-            raise RuntimeError(f"topk: {name} must have dtype {dtype}, but it has {tensor.dtype}")
-        check_writable("topk", name, tensor, input.device)
-    if out[0] is out[1]:
-        raise RuntimeError("topk: out[0] (values) and out[1] (indices) are the same tensor")
-    refuse_autograd("topk", (input, *out))
-
-
-def write_out(result: Sequence[Tensor], out: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Copying the k winners lets `out` have any strides, and even overlap the input."""
-    for target, source in zip(out, result, strict=True):
-        resize_out("topk", target, source.shape, source.stride())
-        target.copy_(source)
-    return out[0], out[1]
+    return torch.return_types.topk(result if out is None else write_out("topk", result, out))
 
 
 def winners_shape(function: str, name: str, input: TensorSpec, k: int, dim: int) -> list[int]:
     """Each check raises the kind of exception that `torch.topk` does."""
     check_dtype(function, name, input.dtype, REAL_DTYPES)
+    check_dim(function, name, len(input.shape), dim)
     shape, rank = input.shape, max(len(input.shape), 1)
-    if not -rank <= dim < rank:
-        raise IndexError(
-            f"{function}: dim = {dim} is out of range for a {len(shape)}-d {name}: expected {-rank} to {rank - 1}"
-        )
     n = shape[dim] if shape else 1
     expected = "expected 0 <= k <= n, and {} has n = {} elements along dim {}"
     for holds in (k >= 0, k <= n):
@@ -162,7 +138,7 @@ class Topk(Tunable):
             # A row that cannot fill its places gave all its elements, so the column of such a place's number is free.
             grad, places = grad.masked_fill(indices < 0, 0), torch.ones_like(indices).cumsum(self.dim) - 1
             indices = torch.where(indices < 0, places, indices)
-        return (_scatter_into_zeros(grad, self.dim, indices, self.input.shape, True),)
+        return (scatter_into_zeros(grad, self.dim, indices, self.input.shape, True),)
 
     def jvp(self, saved: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
         (indices,) = saved
@@ -204,4 +180,4 @@ class Topk(Tunable):
 
 
 # The backward pass of `torch.topk`: differentiable, and in place wherever a transform allows that.
-_scatter_into_zeros = torch.ops.aten.value_selecting_reduction_backward.default
+scatter_into_zeros = torch.ops.aten.value_selecting_reduction_backward.default

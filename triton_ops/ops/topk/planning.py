@@ -1,5 +1,6 @@
 """Turns a problem and a config into launches."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -7,7 +8,7 @@ import torch
 
 from triton_ops.core.integers import ceil_div, ceil_pow2
 from triton_ops.core.plan import Buffer, Launch, Plan, Scratch, Step, TorchCall, launch
-from triton_ops.core.rows import packed_rows, places_grid
+from triton_ops.core.rows import Rows, packed_rows, places_grid
 from triton_ops.core.tensors import as_bits, buffer_of, signed_like
 from triton_ops.kernels.topk.listing import threshold_kernel
 from triton_ops.kernels.topk.nested import gather_kernel, renumber_kernel
@@ -38,6 +39,11 @@ def topk_steps(problem: Selection, config: Config, buffers: TopkBuffers, scratch
     steps = _steps(problem, config, buffers, scratch)
     if problem.lengths:
         steps.append(_padding(problem, buffers))
+    return overlapping(steps)
+
+
+def overlapping(steps: Sequence[Step]) -> list[Step]:
+    """Each launch may start before the previous one ends, so all their kernels must wait for it."""
     return [steps[0], *(_overlapping(step) if isinstance(before, Launch) else step for before, step in pairwise(steps))]
 
 
@@ -85,6 +91,12 @@ def _packs(problem: Selection, config: Config) -> bool:
 
 
 def _pack_then_select(problem: Selection, config: Config, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:
+    packing, packed, copy = pack_step(problem, buffers, scratch)
+    return [packing, *_steps(replace(problem, src=packed), config, buffers._replace(input_ptr=copy), scratch)]
+
+
+def pack_step(problem: Selection, buffers: TopkBuffers, scratch: Scratch) -> tuple[Step, Rows, Buffer]:
+    """The launch that copies the rows to contiguous ones, and where those are."""
     copy = scratch.take(problem.dtype, problem.rows * problem.n)
     packed = packed_rows(problem.rows, problem.n, problem.vector)
     rows = 1 if not problem.src.lie_across else 8 if problem.rows <= 16 else 64
@@ -92,7 +104,7 @@ def _pack_then_select(problem: Selection, config: Config, buffers: TopkBuffers, 
     programs = ceil_div(problem.rows, rows) * ceil_div(problem.n, width)
     common = common_arguments(problem, buffers)
     packing = launch(pack_kernel, programs, COPY_WARPS, common, packed_ptr=copy, packed=packed, ROWS=rows, WIDTH=width)
-    return [packing, *_steps(replace(problem, src=packed), config, buffers._replace(input_ptr=copy), scratch)]
+    return packing, packed, copy
 
 
 def _nested(problem: Selection, config: Nested, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:

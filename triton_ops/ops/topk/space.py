@@ -25,7 +25,7 @@ from triton_ops.ops.topk.operands import COPY_WARPS
 from triton_ops.ops.topk.planning import plan_topk
 from triton_ops.tuning.space import Key, Space, why_malformed, why_overloaded
 
-_MAX_SEGMENTS = 1024
+MAX_SEGMENTS = 1024
 
 
 def _key_of(problem: Selection) -> Key:
@@ -47,8 +47,8 @@ def _why_illegal(config: Config, problem: Selection) -> str | None:
     """A legal config also keeps the promise about scratch memory."""
     if fault := why_malformed(config, exempt=("segments", "split")):
         return fault
-    if isinstance(config, Radix) and config.segments > _MAX_SEGMENTS:
-        return f"segments is above {_MAX_SEGMENTS}"
+    if isinstance(config, Radix) and config.segments > MAX_SEGMENTS:
+        return f"segments is above {MAX_SEGMENTS}"
     if not config.fits(problem):
         return f"it cannot take k = {problem.k} of n = {problem.n} {dtype_name(problem.dtype)} elements"
     if fault := next(filter(None, (why_overloaded(*share, problem.dtype) for share in _shares(config, problem))), None):

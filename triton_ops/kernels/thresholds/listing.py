@@ -1,0 +1,144 @@
+"""The pass that lists a *band*: the entries of a row that lie between two bounds. It serves ranks and top-p alike.
+
+The launches speak through a *record* for each row, of 64-bit integers:
+
+    | low | high | above | listed | rank | nan | total | peak |
+
+`listed` counts the entries from `low` to `high`, and `above` is the number or the mass of those above them. For a rank,
+`rank` is the wanted one in what the pass reads, or 0 once a band has missed, and `nan` is the entry of the row's first
+NaN, or 0. For a top-p, `total` is the row's mass and `peak` its best key.
+"""
+
+import triton
+import triton.language as tl
+
+from triton_ops.core.rows import Rows
+from triton_ops.kernels.rows import aligned_start, row_length
+from triton_ops.kernels.thresholds.entries import column_in, entry_of, key_in
+from triton_ops.kernels.thresholds.planes import by_word, first_slots
+from triton_ops.kernels.topk.order import exceeds
+from triton_ops.kernels.topk.threshold import load_group
+from triton_ops.kernels.topk.words import count_bits, low_bits
+
+RECORD = tl.constexpr(8)
+LOW, HIGH, ABOVE, LISTED, RANK, NAN, TOTAL, PEAK = map(tl.constexpr, range(RECORD.value))
+
+# Standard deviations on each side. On independent data, a band misses in about one row of 50,000.
+MARGIN = tl.constexpr(4.5)
+SLACK = tl.constexpr(10)  # further sampled entries, for the ranks near an end, whose counts are far from normal
+
+
+@triton.constexpr_function
+def vector_of(dtype: tl.dtype) -> int:
+    return 128 // dtype.primitive_bitwidth
+
+
+@triton.jit
+def open_record(record_ptr: tl.tensor, low: tl.tensor, high: tl.tensor, FIELD: tl.constexpr, value: tl.tensor) -> None:
+    """With the bounds and one more field. The others start at 0."""
+    field = tl.arange(0, RECORD)
+    bounds = tl.where(field == LOW, low, tl.where(field == HIGH, high, 0)).to(tl.int64, bitcast=True)
+    tl.store(record_ptr + field, tl.where(field == FIELD, value.to(tl.int64), bounds))
+
+
+@triton.jit
+def load_by_word(
+    row_start: tl.tensor, src: Rows, group: tl.tensor, ORDER: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tuple:
+    """A group of a contiguous row, counted from its `aligned_start`. Then the address and column of its first slot."""
+    origin, skew = aligned_start(row_start, src)
+    x = load_group(origin, src, group * GROUP, skew, row_length(src) + skew, False, ORDER, GROUP)
+    return by_word(x, 1, vector_of(x.dtype), False), origin + group * GROUP, group * GROUP - skew
+
+
+@triton.jit
+def as_words(mask: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(mask, tl.full((), 1, tl.uint32) << tl.arange(0, 32)[None, None, :].to(tl.uint32), 0), 2)
+
+
+@triton.jit
+def as_mask(words: tl.tensor) -> tl.tensor:
+    return (words[:, :, None] >> tl.arange(0, 32)[None, None, :].to(tl.uint32)) & 1 != 0
+
+
+@triton.jit
+def _open_bounds(record_ptr: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The band has what is above the first and not above the second. That leaves out padding."""
+    return tl.maximum(tl.load(record_ptr + LOW).to(tl.uint64), 1) - 1, tl.load(record_ptr + HIGH).to(tl.uint64)
+
+
+@triton.jit
+def mark_entries(entries: tl.tensor, record_ptr: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The words of those above the band, and of those in it."""
+    low, high = _open_bounds(record_ptr)
+    above = as_words(entries > high)
+    return above, as_words(entries > low) ^ above
+
+
+@triton.jit
+def _words_before(x: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    VECTOR: tl.constexpr = vector_of(x.dtype)
+    SPAN: tl.constexpr = x.shape[1] * VECTOR
+    ahead = tl.maximum(tl.minimum(slot, x.numel) - tl.arange(0, x.shape[1])[None, :] * VECTOR, 0)
+    return low_bits(ahead // SPAN * VECTOR + tl.minimum(ahead % SPAN, VECTOR))
+
+
+@triton.jit
+def words_in_row(x: tl.tensor, first: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Of the slots that are no padding."""
+    return _words_before(x, length - first) ^ _words_before(x, -first)
+
+
+@triton.jit
+def _words_exceeding(x: tl.tensor, key: tl.tensor, or_ties: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+    mask, is_possible = exceeds(x, key - or_ties.to(tl.uint32), ORDER)
+    return tl.where(or_ties & (key == 0), 0xFFFFFFFF, tl.where(is_possible, as_words(mask), 0))
+
+
+@triton.jit
+def words_above(x: tl.tensor, first: tl.tensor, entry: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+    """Its ties are above it if they come earlier. In all groups but its own, they are all on one side."""
+    key, slot = key_in(entry), column_in(entry).to(tl.uint32).to(tl.int64) - first
+    words = _words_exceeding(x, key, slot >= x.numel, ORDER)
+    if (slot > 0) & (slot < x.numel):
+        words |= _words_exceeding(x, key, slot > 0, ORDER) & _words_before(x, slot.to(tl.int32))
+    return words
+
+
+@triton.jit
+def mark_band(
+    x: tl.tensor, first: tl.tensor, length: tl.tensor, record_ptr: tl.tensor, ORDER: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `mark_entries`, for a group of a row. Its floats need no keys."""
+    low, high = _open_bounds(record_ptr)
+    above, exists = words_above(x, first, high, ORDER), words_in_row(x, first, length)
+    return above & exists, (words_above(x, first, low, ORDER) ^ above) & exists
+
+
+@triton.jit
+def list_band(
+    words: tl.tensor,
+    origin: tl.tensor,
+    first: tl.tensor,
+    record_ptr: tl.tensor,
+    list_ptr: tl.tensor,
+    capacity: tl.tensor,
+    ORDER: tl.constexpr,
+) -> None:
+    """Appends the marked elements of a group, if they fit. They are read again while the cache still has them.
+
+    The order of a list depends on the timing of the programs, and no result depends on that order.
+    """
+    counts = count_bits(words)
+    count = tl.sum(counts)
+    if count > 0:
+        start = tl.atomic_add(record_ptr + LISTED, count.to(tl.int64), sem="relaxed")
+        place, rounds = tl.cumsum(counts, 1) - counts, tl.max(counts)
+        rounds = tl.where(start + count <= capacity, rounds, 0)
+        while rounds > 0:
+            slots = first_slots(words, vector_of(origin.dtype.element_ty))
+            x = tl.load(origin + slots, words != 0)
+            tl.store(
+                list_ptr + start + place, x if x.dtype == tl.uint64 else entry_of(x, first + slots, ORDER), words != 0
+            )
+            words, place, rounds = words & (words - 1), place + 1, rounds - 1

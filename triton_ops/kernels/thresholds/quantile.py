@@ -1,0 +1,77 @@
+"""What a quantile adds to a selection: its position before it, and the interpolation after it."""
+
+import triton
+import triton.language as tl
+
+from triton_ops.core.rows import Rows
+from triton_ops.kernels import portable
+from triton_ops.kernels.elementwise.conversion import convert
+from triton_ops.kernels.overlap import await_previous_launch
+from triton_ops.kernels.rows import at, places_of, start_of
+
+
+@triton.jit
+def positions_kernel(
+    qs_ptr: tl.tensor,
+    ranks_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    qs: Rows,
+    n: tl.tensor,
+    INTERPOLATION: tl.constexpr,
+    IN_FLOAT32: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """For each q, a rank and the weight of the next. The weight of a q outside [0, 1] is NaN."""
+    place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    q = convert(tl.load(at(qs_ptr, qs, place), place < qs.length), tl.float32 if IN_FLOAT32 else tl.float64)
+    is_valid = (q >= 0) & (q <= 1)
+    position = (tl.where(is_valid, q, 0) * (n - 1).to(q.dtype)).to(tl.float64)
+    below = position.to(tl.int64)
+    weight = position - below.to(tl.float64)
+    if INTERPOLATION == "midpoint":
+        weight = tl.where(weight > 0, 0.5, weight)
+    elif INTERPOLATION == "higher":
+        below += (weight > 0).to(tl.int64)
+    elif INTERPOLATION == "nearest":
+        below += ((weight > 0.5) | ((weight == 0.5) & (below % 2 == 1))).to(tl.int64)
+    tl.store(ranks_ptr + place, below + 1, place < qs.length)
+    tl.store(weights_ptr + place, tl.where(is_valid, weight, float("nan")), place < qs.length)
+
+
+@triton.jit
+def _lerp(low: tl.tensor, high: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """As torch's, but where the distance is not finite, and torch's gives NaN."""
+    distance, is_near_low = high - low, weight < 0.5
+    between = portable.fma(tl.where(is_near_low, weight, weight - 1), distance, tl.where(is_near_low, low, high))
+    far = tl.where(weight == 0, low, (1 - weight) * low + weight * high)
+    return tl.where(tl.abs(distance) < float("inf"), between, far)
+
+
+@triton.jit
+def interpolate_kernel(
+    values_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    weight: tl.tensor,
+    found: Rows,
+    dst: Rows,
+    PAIR: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Without `weights_ptr`, the one `weight` comes as the bits of a float64."""
+    await_previous_launch()
+    DTYPE: tl.constexpr = result_ptr.dtype.element_ty
+    WIDE: tl.constexpr = tl.float64 if DTYPE == tl.float64 else tl.float32
+    row, place = places_of(dst, ROWS, WIDTH)
+    exists, row_start = (row < dst.total) & (place < dst.length), start_of(values_ptr, found, row)
+    if weights_ptr is None:
+        weights = tl.zeros(place.shape, tl.float64) + weight.to(tl.int64).to(tl.float64, bitcast=True)
+    else:
+        weights = tl.load(weights_ptr + place, place < dst.length)
+    low = convert(tl.load(at(row_start, found, place * (1 + PAIR)), exists), WIDE)
+    if PAIR:
+        result = _lerp(low, convert(tl.load(at(row_start, found, place * 2 + 1), exists), WIDE), weights.to(WIDE))
+    else:
+        result = tl.where(weights == weights, low, float("nan"))
+    tl.store(at(start_of(result_ptr, dst, row), dst, place), convert(result, DTYPE), exists)

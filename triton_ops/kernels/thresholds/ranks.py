@@ -1,0 +1,51 @@
+"""Which ranks are wanted of each row, and where the elements that have them go.
+
+A row has `dst.length` results, in *groups* of one rank or, for a quantile to interpolate, of a `PAIR` of neighbours.
+A group's first rank is `k`, or else in `ks_ptr`. Ranks count from 1, in top-k's order.
+"""
+
+import triton
+import triton.language as tl
+
+from triton_ops.core.rows import Rows
+from triton_ops.kernels.overlap import await_previous_launch
+from triton_ops.kernels.rows import at, start_of, widened
+from triton_ops.kernels.topk.collect import Winners, store_winners
+
+
+@triton.jit
+def ranks_of(
+    k: tl.tensor, ks_ptr: tl.tensor, ks: Rows, row: tl.tensor, group: tl.tensor, n: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A group's rank and the next, both clamped to the row."""
+    if ks_ptr is not None:
+        k = tl.load(at(start_of(ks_ptr, ks, row), ks, group))
+    rank = widened(tl.minimum(tl.maximum(k.to(tl.int64), 1), n), n)
+    return rank, rank + (rank < n).to(rank.dtype)
+
+
+@triton.jit
+def store_found(
+    row_start: tl.tensor, src: Rows, column: tl.tensor, winners: Winners, dst: Rows, place: tl.tensor
+) -> None:
+    """The value is read again, because its key has lost the sign of a zero and the bits of a NaN."""
+    store_winners(winners, dst, place, tl.load(at(row_start, src, column)), column, winners.row < dst.total)
+
+
+@triton.jit
+def every_rank_kernel(
+    ks_ptr: tl.tensor,
+    ranks_ptr: tl.tensor,
+    k: tl.tensor,
+    ks: Rows,
+    src: Rows,
+    dst: Rows,
+    PAIR: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Writes out the rank of each result, for the algorithms that take them one by one."""
+    await_previous_launch()
+    result = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row, place = result // dst.length, result % dst.length
+    rank, following = ranks_of(k, ks_ptr, ks, row, place // (1 + PAIR), src.length)
+    tl.store(ranks_ptr + result, tl.where(place % (1 + PAIR) == 0, rank, following), row < dst.total)

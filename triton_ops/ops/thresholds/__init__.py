@@ -1,0 +1,1 @@
+"""`kthvalue`, `median` and `quantile`, and what the masks that cut a row share with them."""

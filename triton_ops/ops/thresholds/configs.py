@@ -1,0 +1,105 @@
+"""What a plan for ranks is made from: the problem, and a config that names an algorithm and its sizes."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from triton_ops.core.device import MAX_WARPS, WARP
+from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, round_up
+from triton_ops.core.rows import Rows
+from triton_ops.kernels.thresholds.listing import MARGIN, SLACK
+from triton_ops.kernels.thresholds.planes import MOST_KEYS
+from triton_ops.kernels.topk.order import Order
+from triton_ops.ops.topk.configs import SCRATCH_LIMIT, Radix
+
+ENTRY_BYTES = 8
+MOST_ENTRIES = 16384  # in one program's registers
+LONG_ROW = 2**15  # above this length, scratch memory is promised to stay under `SCRATCH_LIMIT` of the input
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The elements of given ranks in each row of `src`, written to the same row of `dst`."""
+
+    dtype: torch.dtype
+    src: Rows
+    dst: Rows
+    order: Order
+    multiprocessors: int
+    k: int | None = None  # or else the ranks are in a tensor, whose rows are `ks`
+    ks: Rows | None = None
+    pair: bool = False
+    nan_wins: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.src.total
+
+    @property
+    def n(self) -> int:
+        return self.src.length
+
+    @property
+    def groups(self) -> int:
+        return self.dst.length // (1 + self.pair)
+
+    @property
+    def share(self) -> float:
+        """Where the rank lies in the row, or the middle if that is not known. A band is widest there."""
+        return 0.5 if self.k is None else self.k / self.n
+
+    @property
+    def most_scratch(self) -> float:
+        return SCRATCH_LIMIT * self.rows * self.n * self.dtype.itemsize if self.n > LONG_ROW else math.inf
+
+
+@dataclass(frozen=True)
+class Planes:
+    """`rows` whole rows a program, in registers."""
+
+    rows: int
+    warps: int
+
+    @staticmethod
+    def words(problem: Ranks) -> int:
+        """Of 32 keys, in a row."""
+        return ceil_pow2(ceil_div(problem.n, 32))
+
+    def fits(self, problem: Ranks) -> bool:
+        words = self.rows * self.words(problem)
+        most_a_thread = 1 if problem.dtype.itemsize == 8 else 4 if self.warps < MAX_WARPS else 2
+        return problem.n <= MOST_KEYS and WARP * self.warps <= words <= most_a_thread * WARP * self.warps
+
+
+@dataclass(frozen=True)
+class Band:
+    """Bounds from a `sample` of each row, in runs of `run` neighbours, then a pass of `group` elements a program."""
+
+    sample: int
+    run: int
+    group: int
+    warps: int
+
+    def has_sizes(self, dtype: torch.dtype, n: int) -> bool:
+        """Whether its sizes suit each other, and entries can hold the elements."""
+        is_whole = 32 * WARP * self.warps <= self.group <= 64 * WARP * self.warps
+        return is_whole and self.run <= 32 and self.sample <= n <= 2**31 - 2**17 and dtype.itemsize <= 4
+
+    def fits(self, problem: Ranks) -> bool:
+        has_sizes = self.has_sizes(problem.dtype, problem.n) and 1024 <= self.sample <= MOST_ENTRIES
+        return has_sizes and problem.groups == 1 and problem.src.is_contiguous
+
+
+Config = Planes | Band | Radix
+
+
+def band_capacity(length: int, sample: int, run: int, share: float = 0.5) -> int:
+    """Room for the band of all but a few rows. In a sorted row, a whole run falls on one side of a bound."""
+    gaps = 2 * (MARGIN.value * math.sqrt(share * (1 - share) * sample) + SLACK.value + run)
+    return round_up(math.ceil((gaps + MARGIN.value * math.sqrt(gaps)) * length / sample), 16)
+
+
+def warps_for(entries: int) -> int:
+    """That hold so many, 32 to a thread."""
+    return clamp(entries // (32 * WARP), 1, MAX_WARPS)

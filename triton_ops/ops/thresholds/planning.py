@@ -1,0 +1,104 @@
+"""Turns a problem of ranks and a config into launches."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from triton_ops.core.device import WARP
+from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
+from triton_ops.core.plan import Buffer, Scratch, Step, launch
+from triton_ops.core.rows import VECTOR_BYTES, packed_rows
+from triton_ops.kernels.thresholds.band import band_kernel, bounds_kernel, draw_kernel, pick_kernel
+from triton_ops.kernels.thresholds.in_registers import planes_kernel
+from triton_ops.kernels.thresholds.listing import RECORD
+from triton_ops.kernels.thresholds.locate import locate_kernel
+from triton_ops.kernels.thresholds.ranks import every_rank_kernel
+from triton_ops.ops.thresholds.configs import MOST_ENTRIES, Band, Config, Planes, Ranks, band_capacity, warps_for
+from triton_ops.ops.topk.configs import Radix, Selection
+from triton_ops.ops.topk.large_k import tallying_steps
+from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS, TopkBuffers
+
+_LEAST_PICKED = 4096  # which gives four warps to the rare row that is read again
+_LIST_GROUP = 32 * WARP * COPY_WARPS
+
+
+class RankBuffers(NamedTuple):
+    """Under the names of the kernels' parameters."""
+
+    input_ptr: Buffer
+    ks_ptr: Buffer | None
+    values_ptr: Buffer
+    indices_ptr: Buffer
+
+
+def rank_steps(problem: Ranks, config: Config, buffers: RankBuffers, scratch: Scratch) -> list[Step]:
+    common = {**buffers._asdict(), "k": problem.k or 0, "src": problem.src, "ks": problem.ks, "dst": problem.dst}
+    common |= {"ORDER": problem.order, "PAIR": problem.pair, "NAN_WINS": problem.nan_wins}
+    if isinstance(config, Planes):
+        return [_planes(problem, config, common)]
+    if isinstance(config, Band):
+        return _band(problem, config, common, scratch)
+    return _radix(problem, config, common, scratch)
+
+
+def scratch_bytes(problem: Ranks, config: Config) -> int:
+    unplaced, scratch = Buffer(problem.dtype), Scratch()
+    rank_steps(problem, config, RankBuffers(unplaced, unplaced, unplaced, unplaced), scratch)
+    return scratch.nbytes
+
+
+def _planes(problem: Ranks, config: Planes, common: dict[str, Any]) -> Step:
+    bands = ceil_div(problem.rows, config.rows)
+    grid = bands, clamp(16 * problem.multiprocessors // (bands * config.warps), 1, problem.groups)
+    sizes = {"ROWS": config.rows, "WORDS": config.words(problem), "ACROSS": problem.src.lie_across}
+    return launch(planes_kernel, grid, config.warps, common | sizes)
+
+
+def _band(problem: Ranks, config: Band, common: dict[str, Any], scratch: Scratch) -> list[Step]:
+    """Each step after the first narrows the list of the one before."""
+    rows, share, extent = problem.rows, problem.share, problem.n + (problem.src.kind == "unaligned") * VECTOR_BYTES
+    reading = common | {"source_ptr": common["input_ptr"], "earlier_ptr": None}
+    steps: list[Step] = []
+    while True:
+        capacity = band_capacity(extent, config.sample, config.run, share)
+        records = scratch.take(torch.int64, rows * RECORD.value)
+        lists = scratch.take(torch.uint64, rows * max(capacity, config.sample))  # the sample is there until the pass
+        groups = ceil_div(extent, config.group)
+        reading |= {"sample_ptr": lists, "records_ptr": records, "lists_ptr": lists, "capacity": capacity}
+        reading |= {"SAMPLE": config.sample, "RUN": config.run, "groups": groups, "GROUP": config.group}
+        steps += [
+            launch(draw_kernel, rows * config.sample // COPY_BLOCK, COPY_WARPS, reading, BLOCK=COPY_BLOCK),
+            launch(bounds_kernel, rows, warps_for(config.sample), reading),
+            launch(band_kernel, rows * groups, config.warps, reading),
+        ]
+        common = {"first_records_ptr": records} | common
+        listed = packed_rows(rows, capacity, vector=2)
+        if capacity <= MOST_ENTRIES:
+            block = max(ceil_pow2(capacity), _LEAST_PICKED)
+            last = {"records_ptr": records, "lists_ptr": lists, "lists": listed, "BLOCK": block}
+            return [*steps, launch(pick_kernel, rows, warps_for(block), common | last)]
+        reading |= {"source_ptr": lists, "earlier_ptr": records, "src": listed, "NAN_WINS": False}
+        config, share, extent = _for_a_list(capacity), 0.5, capacity
+
+
+def _for_a_list(capacity: int) -> Band:
+    """The smallest sample that leaves what one program holds, or else the largest."""
+    sample = next((each for each in (4096, 8192) if band_capacity(capacity, each, 1) <= MOST_ENTRIES), MOST_ENTRIES)
+    return Band(sample, 1, _LIST_GROUP, COPY_WARPS)
+
+
+def _radix(problem: Ranks, config: Radix, common: dict[str, Any], scratch: Scratch) -> list[Step]:
+    """Each result counts as a row of its own. Those of one row run side by side, and share its reads in the cache."""
+    src, results = problem.src, problem.rows * problem.dst.length
+    repeated = src._replace(total=results, sizes=(problem.dst.length, *src.sizes), strides=(0, *src.strides))
+    selection = Selection(
+        problem.dtype, repeated, packed_rows(results, 1), problem.order, False, problem.multiprocessors
+    )
+    ranks = scratch.take(torch.int32 if problem.n < 2**31 else torch.int64, results, vectors=False)
+    buffers = TopkBuffers(common["input_ptr"], common["values_ptr"], common["indices_ptr"])
+    steps, tallies = tallying_steps(selection, config, buffers, scratch, ranks=ranks, notes_nans=problem.nan_wins)
+    return [
+        launch(every_rank_kernel, ceil_div(results, COPY_BLOCK), COPY_WARPS, common, ranks_ptr=ranks, BLOCK=COPY_BLOCK),
+        *steps,
+        launch(locate_kernel, results, 2 * COPY_WARPS, tallies | common),
+    ]

@@ -1,0 +1,279 @@
+"""`quantile`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops.core.checks import FLOAT_DTYPES, as_number, check_dtype, check_tensor
+from triton_ops.core.compat import carrying_tangents, is_watched
+from triton_ops.core.device import Gpu
+from triton_ops.core.entry import call
+from triton_ops.core.integers import ceil_div
+from triton_ops.core.memory import keys_of
+from triton_ops.core.op import Operands, Options, Saved, one_of, rows, table
+from triton_ops.core.out import check_writable, refuse_autograd, write_out
+from triton_ops.core.plan import Buffer, Plan, Scratch, Step, TorchCall, View, launch
+from triton_ops.core.registration import register
+from triton_ops.core.rows import make_rows, places_grid
+from triton_ops.core.tensors import TensorSpec, as_bits, buffer_of, contiguous, rows_of
+from triton_ops.kernels.thresholds.quantile import interpolate_kernel, positions_kernel
+from triton_ops.ops.thresholds import reference
+from triton_ops.ops.thresholds.configs import LONG_ROW, Config, Ranks
+from triton_ops.ops.thresholds.planning import RankBuffers, rank_steps
+from triton_ops.ops.thresholds.ranked import Ranked, as_rows
+from triton_ops.ops.thresholds.space import choose_config
+from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS
+from triton_ops.ops.topk.planning import overlapping
+from triton_ops.tuning import verify
+from triton_ops.tuning.notation import DIM, Word
+
+INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
+
+
+def quantile(
+    input: Tensor,
+    q: float | Tensor,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+    out: Tensor | None = None,
+) -> Tensor:
+    """The `q`-th quantiles along `dim`, as `torch.quantile` gives them, for rows of any length and 16-bit floats too.
+
+    A row that holds a NaN gives NaN.
+
+    Args:
+        input: A dense float tensor of any rank and strides.
+        q: A number from 0 to 1, or a float tensor of them with at most one dimension, which becomes the result's first.
+            A GPU cannot check a tensor's values without waiting, so there one that is out of range gives NaN.
+        dim: The dimension to select along, or None for all elements.
+        keepdim: Whether the result keeps `dim`, or with None every dimension, with size 1.
+        interpolation: "linear", "lower", "higher", "nearest" or "midpoint", for a q that falls between two elements.
+        out: A tensor to receive the result. It is resized if need be.
+    """
+    lined_up, along = as_rows("quantile", input, dim, keepdim)
+    if out is not None:
+        _check_out(out, input, q)
+    if not isinstance(q, Tensor):
+        q = float(as_number("quantile", "q", q, "a Python number or a Tensor"))
+        result = call(Quantile, (lined_up, None), (q, along, interpolation))[0].squeeze(along)
+    else:
+        _check_qs(q)
+        result = call(Quantile, (lined_up, q.reshape(-1)), (0.0, along, interpolation))[0].movedim(along, 0)
+        result = result if q.ndim else result.squeeze(0)
+    if keepdim and input.ndim:
+        result = result[(..., *[None] * input.ndim)] if dim is None else result.unsqueeze(along - input.ndim)
+    return result if out is None else write_out("quantile", [result], [out])[0]
+
+
+def _check_out(out: Tensor, input: Tensor, q: Any) -> None:
+    check_tensor("quantile", "out", out)
+    if out.dtype != input.dtype:
+        raise RuntimeError(f"quantile: out must have dtype {input.dtype}, but it has {out.dtype}")
+    check_writable("quantile", "out", out, input.device)
+    refuse_autograd("quantile", (input, q, out))
+
+
+def _check_qs(q: Tensor) -> None:
+    check_tensor("quantile", "q", q)
+    if q.ndim > 1:
+        raise RuntimeError(f"quantile: q must have at most one dimension, but it has shape {list(q.shape)}")
+    if q.device.type == "cpu" and keys_of([q]) and not is_watched() and not ((q >= 0) & (q <= 1)).all():
+        raise RuntimeError(f"quantile: q must be from 0 to 1, but it holds {q[~((q >= 0) & (q <= 1))].flatten()[0]}")
+
+
+@register
+class Quantile(Ranked):
+    """It has a result for each q along `dim`. The others are the elements that it lies at or between."""
+
+    input: TensorSpec = rows()
+    q: float
+    dim: int = -1
+    interpolation: str = one_of(*INTERPOLATIONS)
+    qs: TensorSpec | None = table(default=None, argument="q")
+
+    name = "quantile"
+    schema = "(Tensor input, float q, int dim, str interpolation, Tensor? qs=None) -> (Tensor, Tensor, Tensor)"
+    dtypes, empty_error = FLOAT_DTYPES, RuntimeError
+    words = (
+        Word("q", "the quantile, from 0 to 1.", float),
+        DIM,
+        Word("quantiles", "how many a tensor q holds, in place of --q.", None),
+        Word("interpolation", "linear, lower, higher, nearest or midpoint.", INTERPOLATIONS),
+    )
+
+    @property
+    def quantiles(self) -> int | None:
+        return self.qs and self.qs.shape[0]
+
+    @property
+    def count(self) -> int:
+        return self.qs.shape[0] if self.qs else 1
+
+    @property
+    def pair(self) -> bool:
+        return self.interpolation in ("linear", "midpoint")
+
+    def outputs(self) -> list[TensorSpec]:
+        self.check_input()
+        if not 0 <= self.q <= 1:
+            raise RuntimeError(f"{self.name}: q must be from 0 to 1, but it is {self.q}")
+        if self.qs:
+            check_dtype(self.name, "q", self.qs.dtype, FLOAT_DTYPES)
+            if len(self.qs.shape) != 1:
+                raise RuntimeError(f"{self.name}: qs must have one dimension, but it has shape {list(self.qs.shape)}")
+        elements = self.count * (1 + self.pair)
+        return [self.found(self.count), self.found(elements), self.found(elements, torch.int64)]
+
+    def positions(self, qs: Tensor | None, device: torch.device) -> tuple[Tensor, Tensor]:
+        """As torch does, it takes a number in the dtype of the interpolation."""
+        if qs is None:
+            qs = torch.full([1], self.q, dtype=reference.wide_dtype(self.input.dtype), device=device)
+        return reference.positions(qs, self.n, self.input.dtype, self.interpolation)
+
+    def reference(self, *operands: Any) -> Sequence[Tensor]:
+        input, qs = operands
+        ranks, weights = self.positions(qs, input.device)
+        ranks = reference.along(reference.with_following(ranks) if self.pair else ranks, self.dim, input.ndim)
+        values, indices = reference.at_ranks(input, ranks, self.dim, nan_wins=True)
+        return reference.interpolated(values, weights, self.dim, self.pair), values, indices
+
+    def takes_config(self) -> bool:
+        """With so many quantiles, one sort takes less time than finding them one by one."""
+        return self.count <= (8 if self.n > LONG_ROW else 32)
+
+    def problem(self, gpu: Gpu) -> Ranks:
+        if self.qs:
+            wanted: dict[str, Any] = {"ks": make_rows(self.count, 1, [1], [0])}
+        else:
+            wanted = {"k": self.positions(None, torch.device("cpu"))[0].item()}
+        return self.ranks(gpu.multiprocessors, self.count * (1 + self.pair), pair=self.pair, nan_wins=True, **wanted)
+
+    def plan(self, problem: Ranks, config: Config | None) -> Plan:
+        if not self.takes_config():
+            tensors = enumerate([*self.specs, *self.outputs()])
+            views = [View(Buffer(each.dtype, at), each.shape, each.strides) for at, each in tensors]
+            return Plan(None, (TorchCall(self._by_sorting, tuple(views)),), 0)
+        config, scratch, dtype = config or choose_config(problem), Scratch(), problem.dtype
+        steps: list[Step] = []
+        ranks = weights = None
+        if self.qs:
+            ranks, weights = (scratch.take(each, self.count, vectors=False) for each in (torch.int64, torch.float64))
+            given = {"qs_ptr": Buffer(self.qs.dtype, 1), "qs": rows_of(self.qs, wide=False), "n": self.n}
+            given |= {"ranks_ptr": ranks, "weights_ptr": weights, "INTERPOLATION": self.interpolation}
+            given |= {"IN_FLOAT32": reference.rounds_positions(dtype, self.n), "BLOCK": COPY_BLOCK}
+            steps.append(launch(positions_kernel, ceil_div(self.count, COPY_BLOCK), COPY_WARPS, given))
+        buffers = RankBuffers(buffer_of(dtype, 0, problem.src), ranks, Buffer(dtype, 3), Buffer(torch.int64, 4))
+        steps += rank_steps(problem, config, buffers, scratch)
+        dst = rows_of(self.result, self.dim, like=self.input, wide=False)
+        programs, sizes = places_grid(dst)
+        bits = 0 if self.qs else as_bits(self.positions(None, torch.device("cpu"))[1]).item()
+        given = {**buffers._asdict(), **sizes, "weights_ptr": weights, "result_ptr": Buffer(dtype, 2), "weight": bits}
+        steps.append(
+            launch(interpolate_kernel, programs, COPY_WARPS, given, found=problem.dst, dst=dst, PAIR=self.pair)
+        )
+        return Plan(config, tuple(overlapping(steps)), scratch.nbytes)
+
+    def _by_sorting(self, input: Tensor, qs: Tensor, *results: Tensor) -> None:
+        for result, found in zip(results, self.reference(input, qs), strict=True):
+            result.copy_(found)
+
+    @classmethod
+    def differentiable(cls, operands: Operands, options: Options) -> Sequence[int]:
+        return (0, 1) if options[2] == "linear" else (0,)
+
+    def saved(self, operands: Operands, results: Sequence[Any]) -> Saved:
+        return (operands[1], *results[1:]), ()
+
+    def backward(self, saved: Sequence[Any], grads: Sequence[Any]) -> Sequence[Tensor | None]:
+        """The elements' own gradient arises only in a second derivative, through that of q."""
+        (qs, values, indices), (grad, of_values, _) = saved, grads
+        of_qs = None
+        if grad is not None:
+            weights = self._weights(qs, grad)
+            shares = self._paired(grad * (1 - weights), grad * weights).to(grad.dtype) if self.pair else grad
+            of_values = shares if of_values is None else shares + of_values
+            if self.qs and self.qs.requires_grad and self.interpolation == "linear":
+                of_qs = (grad * self._slopes(values, weights)).movedim(self.dim, -1)
+                of_qs = of_qs.sum_to_size(self.count).to(qs.dtype)
+        of_input = of_values.new_zeros(self.input.shape)
+        # Several q may meet in one element. One at a time, their sum has a fixed order.
+        for columns, terms in zip(*(each.split(1 + self.pair, self.dim) for each in (indices, of_values)), strict=True):
+            of_input = added_at(of_input, self.dim, columns, terms)
+        return of_input, of_qs
+
+    def jvp(self, saved: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
+        (qs, values, indices), (of_input, of_qs) = saved, tangents
+        with carrying_tangents():
+            of_values = torch.zeros_like(values) if of_input is None else of_input.gather(self.dim, indices)
+            if not self.pair:
+                return of_values.clone(), of_values
+            weights, (low, high) = self._weights(qs, values), reference.neighbours(of_values, self.dim)
+            tangent = (1 - weights) * low + weights * high
+            if of_qs is not None and self.interpolation == "linear":
+                tangent = tangent + reference.along(of_qs, self.dim, values.ndim) * self._slopes(values, weights)
+            return tangent.to(values.dtype), of_values
+
+    def _weights(self, qs: Tensor | None, like: Tensor) -> Tensor:
+        weights = self.positions(qs, like.device)[1]
+        return reference.along(weights, self.dim, like.ndim).to(reference.wide_dtype(like.dtype))
+
+    def _paired(self, low: Tensor, high: Tensor) -> Tensor:
+        dim = self.dim % low.ndim
+        return torch.stack([low, high], dim + 1).flatten(dim, dim + 1)
+
+    def _slopes(self, values: Tensor, weights: Tensor) -> Tensor:
+        """By q. As in torch, they are 0 where it falls on an element."""
+        low, high = reference.neighbours(values.to(weights.dtype), self.dim)
+        return ((high - low) * (self.n - 1)).where(weights != 0, 0)
+
+    def spelled(self, word: Word) -> str:
+        return "" if word.flag == "q" and self.qs else super().spelled(word)
+
+    @classmethod
+    def from_words(cls, first: TensorSpec, **fields: Any) -> "Quantile":
+        q, count = fields.pop("q"), fields.pop("quantiles")
+        if (q is None) == (count is None) or (count is not None and not 1 <= count <= 2**20):
+            raise ValueError("quantile needs either --q, or --quantiles from 1 to 2**20")
+        return cls(first, q or 0.0, **fields, qs=count and contiguous([count], first.dtype))
+
+    def other_inputs(self, first: Tensor) -> Sequence[Any]:
+        evenly = torch.arange(1, self.count + 1, device=first.device) / (self.count + 1)
+        return [self.qs and evenly.to(self.qs.dtype)]
+
+    def ours(self, *inputs: Any) -> Sequence[Tensor]:
+        return [self._along_dim(quantile, *inputs)]
+
+    def baseline(self, *inputs: Any) -> Sequence[Tensor]:
+        """torch takes no 16-bit floats."""
+        wide = [x if x is None else x.to(reference.wide_dtype(self.input.dtype)) for x in inputs]
+        return [self._along_dim(torch.quantile, *wide).to(self.input.dtype)]
+
+    def _along_dim(self, function: Any, input: Tensor, qs: Tensor | None) -> Tensor:
+        if qs is None:
+            return function(input, self.q, self.dim, True, interpolation=self.interpolation)
+        return function(input, qs, self.dim, interpolation=self.interpolation).movedim(0, self.dim)
+
+    def expected(self, *inputs: Any) -> Sequence[Tensor]:
+        input, qs = inputs
+        result, values, indices = super().expected(input.detach(), qs)
+        if input.requires_grad:  # the reference copies bits, which have no gradient
+            weights = self.positions(qs, input.device)[1]
+            result = reference.interpolated(input.gather(self.dim, indices), weights, self.dim, self.pair)
+        return result, values, indices
+
+    def is_right(self, result: Tensor, expected: Tensor) -> bool:
+        return verify.has_same_values(result, expected)
+
+    def is_right_gradient(self, result: Tensor, expected: Tensor) -> bool:
+        return verify.is_close(result, expected)
+
+
+def added_at(total: Tensor, dim: int, indices: Tensor, terms: Tensor) -> Tensor:
+    """In place, unless a transform or a second derivative is at work."""
+    if is_watched() or torch.is_grad_enabled():
+        return total.scatter_add(dim, indices, terms)
+    return total.scatter_add_(dim, indices, terms)

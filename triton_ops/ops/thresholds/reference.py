@@ -1,0 +1,69 @@
+"""Ranks and quantiles by a stable sort. The results keep `dim`."""
+
+import torch
+from torch import Tensor
+
+from triton_ops.core.compat import ROUNDS_QUANTILE_POSITIONS
+from triton_ops.core.tensors import as_bits
+from triton_ops.kernels.topk.order import Order
+from triton_ops.ops.topk.reference import ranking
+
+SMALLEST = Order(largest=False)
+
+
+def at_ranks(
+    input: Tensor, ranks: Tensor, dim: int, order: Order = SMALLEST, nan_wins: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The values and the indices. `ranks` count from 1, are clamped, and broadcast to the input but for `dim`."""
+    n, ranked = input.shape[dim], ranking(input, "abs" if order.by_abs else "value")
+    shape = [ranks.shape[dim] if axis == dim % input.ndim else size for axis, size in enumerate(input.shape)]
+    places = ranks.long().clamp(1, n).expand(shape) - 1
+    if nan_wins:
+        numbers = n - input.isnan().sum(dim, keepdim=True)
+        places = torch.where(numbers < n, numbers, places)
+    indices = ranked.sort(dim=dim, descending=order.largest, stable=True).indices.gather(dim, places).contiguous()
+    return as_bits(input).gather(dim, indices).view(input.dtype), indices
+
+
+def along(vector: Tensor, dim: int, ndim: int) -> Tensor:
+    """With its one axis at `dim`, so that it broadcasts."""
+    return vector.reshape([vector.numel() if axis == dim % ndim else 1 for axis in range(ndim)])
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """In which a quantile is interpolated."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def rounds_positions(dtype: torch.dtype, n: int) -> bool:
+    """Whether they are rounded to float32, as the installed torch does it. It takes no longer rows then."""
+    return ROUNDS_QUANTILE_POSITIONS and dtype != torch.float64 and n <= 2**24
+
+
+def positions(q: Tensor, n: int, dtype: torch.dtype, interpolation: str) -> tuple[Tensor, Tensor]:
+    """For each q, a rank and the float64 weight of the next. The weight of a q outside [0, 1] is NaN."""
+    q = q.to(torch.float32 if rounds_positions(dtype, n) else torch.float64)
+    is_valid = (q >= 0) & (q <= 1)
+    position = (q.where(is_valid, 0) * (n - 1)).double()
+    below = {"higher": position.ceil, "nearest": position.round}.get(interpolation, position.floor)().detach()
+    weights = (position > below) * 0.5 if interpolation == "midpoint" else position - position.detach().floor()
+    return below.long() + 1, weights.double().where(is_valid, torch.nan)
+
+
+def with_following(ranks: Tensor) -> Tensor:
+    return torch.stack([ranks, ranks + 1], -1).flatten(-2)
+
+
+def neighbours(found: Tensor, dim: int) -> tuple[Tensor, ...]:
+    """The first and the second of each pair along `dim`."""
+    return found.unflatten(dim, (found.shape[dim] // 2, 2)).unbind(dim % found.ndim + 1)
+
+
+def interpolated(found: Tensor, weights: Tensor, dim: int, pair: bool) -> Tensor:
+    """As `torch.lerp`, but where the distance is not finite, and that gives NaN."""
+    weights = along(weights, dim, found.ndim).to(wide_dtype(found.dtype))
+    if not pair:
+        return found.where(weights == weights, torch.nan).contiguous()
+    low, high = neighbours(found.to(weights.dtype), dim)
+    far = torch.where(weights == 0, low, (1 - weights) * low + weights * high)
+    return torch.where((high - low).isfinite(), low.lerp(high, weights), far).to(found.dtype).contiguous()

@@ -1,0 +1,89 @@
+"""Ranks for the config store: the heuristic, a problem's key, and which configs are legal and worth trying."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from triton_ops.core.device import MAX_WARPS, WARP
+from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
+from triton_ops.core.tensors import dtype_name
+from triton_ops.ops.thresholds.configs import MOST_ENTRIES, Band, Config, Planes, Ranks, band_capacity
+from triton_ops.ops.thresholds.planning import scratch_bytes
+from triton_ops.ops.topk.configs import SCRATCH_LIMIT, Radix
+from triton_ops.ops.topk.space import MAX_SEGMENTS
+from triton_ops.tuning.space import Key, Space, why_malformed
+
+_SAMPLES = (1024, 2048, 4096, 8192, 16384)
+_TALLY_BYTES = 1100  # of scratch memory, for each segment and for each byte of a result's keys
+
+
+def choose_config(problem: Ranks) -> Config:
+    planes = _planes(problem, clamp(Planes.words(problem) // WARP, 4 if problem.src.lie_across else 1, MAX_WARPS))
+    if planes.fits(problem):
+        return planes
+    return next((each for each in _bands(problem) if not _why_illegal(each, problem)), _radix(problem, waves=4))
+
+
+def _planes(problem: Ranks, warps: int, words_a_thread: int = 1) -> Planes:
+    return Planes(max(words_a_thread * WARP * warps // Planes.words(problem), 1), warps)
+
+
+def _bands(problem: Ranks, warps: int = 4, per_thread: int = 32) -> Iterator[Band]:
+    """First those whose list one program can hold, from the smallest sample on. Then from the largest sample on."""
+    run = 1 if problem.rows < problem.multiprocessors else 8  # a miss costs far more where rows are few
+    takes_one_step = [x for x in _SAMPLES if band_capacity(problem.n, x, run, problem.share) <= MOST_ENTRIES]
+    for sample in dict.fromkeys([*takes_one_step, *reversed(_SAMPLES)]):
+        yield Band(sample, run, per_thread * WARP * warps, warps)
+
+
+def _radix(problem: Ranks, waves: int, warps: int = 8) -> Radix:
+    results = problem.rows * problem.dst.length
+    affordable = min(problem.most_scratch / (results * _TALLY_BYTES) - problem.dtype.itemsize, 512)
+    segments = clamp(ceil_div(waves * problem.multiprocessors, results), 1, int(affordable))
+    return Radix(max(segments, ceil_div(problem.n, 2**30)), warps)
+
+
+def _key_of(problem: Ranks) -> Key:
+    is_near_an_end = not 0.05 < problem.share < 0.95  # where a small sample leaves a thin band
+    family = (problem.dtype.itemsize, problem.src.kind, problem.src.lie_across, problem.groups > 1, is_near_an_end)
+    detail = (problem.dtype, problem.order, problem.pair, problem.nan_wins, problem.k)
+    return Key(family, (problem.rows, problem.n, problem.groups), detail)
+
+
+def _why_illegal(config: Config, problem: Ranks) -> str | None:
+    """A legal config also keeps the promise about scratch memory, unless it needs the least that any can."""
+    if fault := why_malformed(config, exempt=("segments",)):
+        return fault
+    if isinstance(config, Radix):
+        if not ceil_div(problem.n, 2**30) <= config.segments <= MAX_SEGMENTS:
+            return f"segments must be at most {MAX_SEGMENTS}, and each at most 2**30 elements long"
+        if config.segments == 1:
+            return None
+    elif not config.fits(problem):
+        return f"it cannot take these {problem.src.kind} rows of n = {problem.n} {dtype_name(problem.dtype)} elements"
+    if scratch_bytes(problem, config) >= problem.most_scratch:
+        return f"its scratch memory would reach {SCRATCH_LIMIT:.0%} of the input"
+    return None
+
+
+def _may_borrow(config: Config, problem: Ranks) -> bool:
+    """The heuristic knows which algorithm fits, and a Radix's segments suit only its own number of rows."""
+    default = choose_config(problem)
+    if isinstance(config, Band) and isinstance(default, Band):
+        return (config.sample, config.run) == (default.sample, default.run)
+    if isinstance(config, Radix) and isinstance(default, Radix):
+        return abs(math.log2(config.segments / default.segments)) <= 2
+    return type(config) is type(default)
+
+
+def _candidates(problem: Ranks) -> Iterator[Config]:
+    for warps, words in itertools.product((1, 2, 4, 8, 16), (1, 2)):
+        yield _planes(problem, warps, words)
+    if ceil_pow2(problem.n) >= MOST_ENTRIES:
+        for warps, per_thread in ((4, 32), (4, 64), (8, 32), (2, 32), (2, 64), (1, 64)):
+            yield from itertools.islice((x for x in _bands(problem, warps, per_thread) if x.fits(problem)), 3)
+        yield from (_radix(problem, waves, warps) for waves in (2, 4, 16) for warps in (4, 8))
+
+
+_ALGORITHMS, _WEIGHTS = (Planes, Band, Radix), (0.5, 1, 0.5)
+RANKS = Space(1, _ALGORITHMS, _WEIGHTS, _key_of, lambda *_: None, _why_illegal, _candidates, _may_borrow, "kthvalue")

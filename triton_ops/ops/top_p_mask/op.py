@@ -1,0 +1,241 @@
+"""`top_p_mask`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_ops.core.checks import (
+    INTEGER_DTYPES,
+    REAL_DTYPES,
+    as_int,
+    as_number,
+    check_dtype,
+    check_for_each_row,
+    check_has_rows,
+)
+from triton_ops.core.compat import is_known, require
+from triton_ops.core.device import Gpu
+from triton_ops.core.entry import call
+from triton_ops.core.op import Role, per_row, rows, runtime
+from triton_ops.core.plan import Buffer, Number, Plan, Scratch, Step
+from triton_ops.core.registration import register
+from triton_ops.core.rows import packed_rows
+from triton_ops.core.tensors import TensorSpec, buffer_of, contiguous, one_for_each_row, rows_of
+from triton_ops.kernels.thresholds.mass import MOST_CLASSES
+from triton_ops.kernels.topk.order import Order
+from triton_ops.ops.elementwise.scalars import Encoder, fill_encoder
+from triton_ops.ops.log_softmax.softmax import scaling_operands
+from triton_ops.ops.thresholds import space as rank_space
+from triton_ops.ops.thresholds.configs import Ranks
+from triton_ops.ops.thresholds.cut import Cutting
+from triton_ops.ops.thresholds.kthvalue import PER_ROW
+from triton_ops.ops.thresholds.planning import RankBuffers, rank_steps
+from triton_ops.ops.top_p_mask import reference
+from triton_ops.ops.top_p_mask.planning import cut_steps
+from triton_ops.ops.top_p_mask.space import MOST_LISTED_K, NUCLEI, Config, Nucleus, choose_config
+from triton_ops.ops.topk import heuristic as topk_heuristic
+from triton_ops.ops.topk.configs import Selection
+from triton_ops.ops.topk.operands import TopkBuffers
+from triton_ops.ops.topk.planning import overlapping, pack_step, topk_steps
+from triton_ops.tuning import data, verify
+from triton_ops.tuning.notation import Word
+from triton_ops.tuning.tunable import Tunable
+
+TOLERANCE = 1e-6  # where a running sum lies this close to p, the cut may differ from a float64 one
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_AS_FLOAT64 = Encoder("top_p_mask", torch.float64)
+
+
+def top_p_mask(
+    logits: Tensor,
+    p: float | Tensor,
+    *,
+    k: int | Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+    fill: float = -math.inf,
+) -> Tensor:
+    """`logits` with all but each row's nucleus replaced by `fill`. Kept logits are unchanged, and take the gradient.
+
+    The nucleus is the shortest prefix of top-k's order whose probability reaches `p`, and has at least one element.
+    `p`, `k` and `temperature` may each be a tensor with a value for each row, which is clamped to its range.
+
+    Args:
+        logits: float16, bfloat16 or float32, of shape (..., classes), with at most 2**21 classes.
+        p: From 0 to 1. With 1, all are kept.
+        k: From 1 up. Only the k best may be kept, and the softmax is taken over those.
+        temperature: The softmax is of `logits / temperature`. It is from 1e-30 to 1e30.
+        fill: A Python number that fits the dtype.
+    """
+    if isinstance(p, Tensor):
+        p, ps = 1.0, p
+    elif 0 <= (p := as_number("top_p_mask", "p", p, "a Python number or a Tensor")) <= 1:
+        ps = None
+    else:
+        raise ValueError(f"top_p_mask: p must be from 0 to 1, not {p}")
+    if k is None or isinstance(k, Tensor):
+        k, ks = 0, k
+    else:
+        k, ks = as_int("top_p_mask", "k", k), None
+        if is_known(k < 1):
+            raise ValueError(f"top_p_mask: k must be at least 1, or None for no limit, not {k}")
+    temperature, temperatures, _ = scaling_operands("top_p_mask", temperature, None)
+    operands = (logits, p, temperature, as_number("top_p_mask", "fill", fill), ps, ks, temperatures)
+    return call(TopPMask, operands, (k,))[0]
+
+
+@register
+class TopPMask(Cutting, Tunable):
+    """A `k` of 0 sets no limit."""
+
+    logits: TensorSpec = rows()
+    p: Any = runtime()
+    temperature: Any = runtime()
+    fill: Any = runtime()
+    k: int = 0
+    ps: TensorSpec | None = per_row(default=None, argument="p")
+    ks: TensorSpec | None = per_row(default=None, argument="k")
+    temperatures: TensorSpec | None = per_row(default=None, argument="temperature")
+
+    name, family = "top_p_mask", "thresholds"
+    schema = (
+        "(Tensor logits, Scalar p, Scalar temperature, Scalar fill, SymInt k=0, Tensor? ps=None, Tensor? ks=None,"
+        " Tensor? temperatures=None) -> (Tensor, Tensor)"
+    )
+    space, depends_on_data, results_like_first = NUCLEI, True, (0,)
+    words = (Word("k", "how many may be kept.", 0), PER_ROW)
+    dim, by, keep_ties = -1, "value", False
+
+    @property
+    def n(self) -> int:
+        return self.logits.shape[-1]
+
+    @property
+    def has_one_limit(self) -> bool:
+        return not self.ks and 0 < self.k < self.n
+
+    @property
+    def is_listed(self) -> bool:
+        return self.has_one_limit and self.k <= MOST_LISTED_K
+
+    def outputs(self) -> list[TensorSpec]:
+        check_has_rows(self.name, "logits", self.logits, _DTYPES)
+        for each in self.operand_parameters:
+            if each.role is Role.PER_ROW and (spec := getattr(self, each.name)):
+                check_dtype(self.name, each.argument, spec.dtype, INTEGER_DTYPES if each.name == "ks" else REAL_DTYPES)
+                check_for_each_row(self.name, each.argument, spec, "logits", self.logits.shape[:-1])
+        if is_known(self.n == 0):
+            raise IndexError(f"{self.name}: logits has no classes to choose from")
+        require(self.n <= MOST_CLASSES, lambda: f"{self.name}: logits has {self.n} classes, and the limit is 2**21")
+        require(self.k >= 0, lambda: f"{self.name}: k = {self.k} is negative")
+        return [contiguous(self.logits.shape, self.logits.dtype), contiguous((*self.logits.shape[:-1], 1), torch.int64)]
+
+    def settings(self, *operands: Any) -> tuple[Tensor, Tensor | None, Tensor]:
+        """`p`, `k` and `temperature`, as tensors that broadcast to a column."""
+        logits, p, temperature, _, ps, ks, temperatures = operands
+
+        def column(tensor: Tensor | None, number: float, dtype: torch.dtype = torch.float64) -> Tensor:
+            return logits.new_full([1], number, dtype=dtype) if tensor is None else tensor.detach()[..., None]
+
+        k = column(ks, self.k, torch.int64) if ks is not None or self.has_one_limit else None
+        return column(ps, p), k, column(temperatures, temperature)
+
+    def reference(self, *operands: Any) -> Sequence[Tensor]:
+        logits, fill = operands[0], operands[3]
+        fill_encoder(self.name, logits.dtype)(fill)  # for its checks
+        cuts = reference.cuts(logits.detach(), *self.settings(*operands))
+        return self.kept(logits, logits, cuts, fill), cuts
+
+    def problem(self, gpu: Gpu) -> Nucleus:
+        src = rows_of(self.logits)
+        searched = packed_rows(src.total, self.k) if self.is_listed else src
+        return Nucleus(self.logits.dtype, searched, gpu.multiprocessors, self.is_listed)
+
+    def plan(self, problem: Nucleus, config: Config | None) -> Plan:
+        config, scratch, dtype = config or choose_config(problem), Scratch(), problem.dtype
+        logits = buffer_of(dtype, 0, rows_of(self.logits))
+        result, cuts = ((Buffer(each.dtype, at), each) for at, each in enumerate(self.outputs(), 7))
+        steps, given = self._searched_rows(problem, logits, scratch)
+        given |= {"p": Number(1, _AS_FLOAT64), "temperature": Number(2, _AS_FLOAT64), "cuts_ptr": cuts[0]}
+        given["dst"] = rows_of(cuts[1], like=self.logits, wide=False)
+        for name in ("ps", "temperatures"):
+            spec = getattr(self, name)
+            given[f"{name}_ptr"] = spec and Buffer(spec.dtype, self.operand_names.index(name))
+            given[name] = spec and one_for_each_row(spec, self.logits)
+        steps += cut_steps(problem, config, given, scratch)
+        fill = Number(3, fill_encoder(self.name, dtype))
+        steps.append(self.keep_step((logits, self.logits), None, cuts, result, fill, problem.multiprocessors))
+        return Plan(config, tuple(overlapping(steps)), scratch.nbytes)
+
+    def _searched_rows(self, problem: Nucleus, logits: Buffer, scratch: Scratch) -> tuple[list[Step], dict[str, Any]]:
+        """The steps that apply `k` and make the rows contiguous, and the arguments that say where they then are."""
+        dtype, src, size = problem.dtype, rows_of(self.logits), problem.multiprocessors
+        dst = packed_rows(src.total, self.k if self.is_listed else 1)
+        values, columns = (scratch.take(each, dst.total * dst.length) for each in (dtype, torch.int32))
+        selection, buffers = Selection(dtype, src, dst, Order(), False, size), TopkBuffers(logits, values, columns)
+        if self.is_listed:
+            steps = topk_steps(selection, topk_heuristic.choose_config(selection), buffers, scratch)
+            return steps, {"logits_ptr": values, "src": dst, "columns_ptr": columns, "limits_ptr": None}
+        steps, is_limited = [], self.ks or self.has_one_limit
+        if not src.is_contiguous:
+            packing, src, logits = pack_step(selection, buffers, scratch)
+            steps.append(packing)
+        if is_limited:
+            ks, of_ks = self.ks and Buffer(self.ks.dtype, 5), self.ks and one_for_each_row(self.ks, self.logits)
+            ranks = Ranks(dtype, src, dst, Order(), size, None if ks else self.k, of_ks)
+            with scratch.borrowed():
+                found = RankBuffers(logits, ks, values, columns)
+                steps += rank_steps(ranks, rank_space.choose_config(ranks), found, scratch)
+        return steps, {
+            "logits_ptr": logits,
+            "src": src,
+            "columns_ptr": None,
+            "limits_ptr": (is_limited and columns) or None,
+        }
+
+    @classmethod
+    def from_words(cls, first: TensorSpec, **fields: Any) -> "TopPMask":
+        return cls(first, k=fields["k"], ks=contiguous(first.shape[:-1], torch.int64) if fields["ks"] else None)
+
+    def make_inputs(self, kind: str, device: torch.device) -> list[Any]:
+        """At three times the noise, a language model's nucleus has a like size. The other kinds are flat."""
+        logits = data.filled(self.logits, kind, -1, device)
+        if kind == data.USUAL_DATA:
+            data.without_repeats(logits).mul_(3)
+        ks = self.ks and data.varied_ks(self.ks.shape, self.k or 50, self.n, device)
+        return [logits, 0.95, 1.0, -math.inf, None, ks, None]
+
+    def ours(self, *inputs: Any) -> Sequence[Tensor]:
+        logits, p, temperature, fill, _, ks, _ = inputs
+        return (top_p_mask(logits, p, k=ks if self.ks else self.k or None, temperature=temperature, fill=fill),)
+
+    def baseline(self, *inputs: Any) -> Sequence[Tensor]:
+        logits, p, _, fill, _, ks, _ = inputs
+        if self.has_one_limit:
+            best_first, order = logits.topk(self.k)
+        else:
+            best_first, order = logits.sort(descending=True)
+        if ks is not None:
+            best_first = best_first.masked_fill(torch.arange(self.n, device=ks.device) >= ks[..., None], -math.inf)
+        probabilities = best_first.softmax(-1, dtype=torch.float32)
+        kept = best_first.masked_fill(probabilities.cumsum(-1) - probabilities >= p, fill)
+        return (torch.full_like(logits, fill).scatter_(-1, order, kept),)
+
+    def expected(self, *inputs: Any) -> Sequence[Tensor]:
+        """The float64 cuts, but the op's own in the rows where the `TOLERANCE` allows those."""
+        (logits, _, _, fill, *_), (p, k, temperature) = inputs, self.settings(*inputs)
+        own = call(TopPMask, [logits.detach(), *inputs[1:]], (self.k,))[1]
+
+        def of_part(logits: Tensor, own: Tensor, *ks: Tensor) -> Sequence[Tensor]:
+            k, plain = ks[0] if ks else None, logits.detach()
+            (fewest, order), (most, _) = (
+                reference.kept_counts(plain, p + each, k, temperature) for each in (-TOLERANCE, TOLERANCE)
+            )
+            count = (order == own).byte().argmax(-1, keepdim=True) + 1
+            is_allowed = (own >= 0) & (own < self.n) & (fewest <= count) & (count <= most)
+            cuts = own.where(is_allowed, reference.cuts(plain, p, k, temperature))
+            return self.kept(logits, logits, cuts, fill), cuts
+
+        return verify.in_parts(of_part, [logits, own, *([] if k is None else [k.expand(own.shape)])])

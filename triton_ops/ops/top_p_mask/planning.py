@@ -1,0 +1,45 @@
+"""The launches that find the cuts of a top-p."""
+
+from typing import Any
+
+import torch
+
+from triton_ops.core.device import MAX_WARPS, WARP
+from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
+from triton_ops.core.plan import Scratch, Step, launch
+from triton_ops.core.rows import VECTOR_BYTES
+from triton_ops.kernels.thresholds.listing import RECORD
+from triton_ops.kernels.thresholds.top_p import mass_band_kernel, mass_bounds_kernel, peaks_kernel, top_p_kernel
+from triton_ops.ops.thresholds.configs import band_capacity
+from triton_ops.ops.top_p_mask.space import Banded, Config, Nucleus
+from triton_ops.ops.topk.operands import COPY_WARPS
+
+_BYTES_PER_THREAD = 128
+_WIDENING = 1.5  # where the masses in a sample differ, its band is wider than that of a rank
+
+
+def cut_steps(problem: Nucleus, config: Config, given: dict[str, Any], scratch: Scratch) -> list[Step]:
+    """The rows must be contiguous. `given` has the kernels' arguments that come from the call."""
+    rows = problem.src.total
+    if not isinstance(config, Banded):
+        unbanded = {"records_ptr": None, "lists_ptr": None, "capacity": 0, "BLOCK": config.block}
+        return [launch(top_p_kernel, rows, config.warps, given | unbanded)]
+    extent = problem.n + (not given["src"].is_aligned) * VECTOR_BYTES
+    capacity = band_capacity(int(problem.n * _WIDENING), config.sample, config.run)
+    span = COPY_WARPS * WARP * _BYTES_PER_THREAD // problem.dtype.itemsize // (1 + problem.is_latency_bound)
+    spans, groups = ceil_div(extent, span), ceil_div(extent, config.group)
+    common = given | {
+        "peaks_ptr": scratch.take(torch.uint32, rows * spans, vectors=False),
+        "sums_ptr": scratch.take(torch.float32, rows * spans, vectors=False),
+        "records_ptr": scratch.take(torch.int64, rows * RECORD.value),
+        "lists_ptr": scratch.take(torch.uint64, rows * capacity),
+        "capacity": capacity,
+    }
+    sizes = {"GROUPS": max(ceil_pow2(spans), 128), "SAMPLE": config.sample, "RUN": config.run}
+    sorting_warps = clamp(config.sample // (WARP * (4 if problem.is_latency_bound else 16)), 1, MAX_WARPS)
+    return [
+        launch(peaks_kernel, rows * spans, COPY_WARPS, common, groups=spans, GROUP=span),
+        launch(mass_bounds_kernel, rows, sorting_warps, common | sizes, groups=spans),
+        launch(mass_band_kernel, rows * groups, config.warps, common, groups=groups, GROUP=config.group),
+        launch(top_p_kernel, rows, config.search_warps, common, BLOCK=config.block),
+    ]

@@ -1,0 +1,109 @@
+"""Top-p for the config store: its problem, its two algorithms, and the choice between them."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from triton_ops.core.device import MAX_WARPS, WARP
+from triton_ops.core.integers import ceil_pow2, clamp
+from triton_ops.core.rows import Rows
+from triton_ops.ops.thresholds.configs import Band
+from triton_ops.tuning.space import Key, Space, why_malformed
+
+MOST_LISTED_K = 4096  # up to this, the k best are listed by `topk`, and the cut is searched for among them alone
+MOST_PER_THREAD = 16
+_SAMPLES = (1024, 2048, 4096)
+
+
+@dataclass(frozen=True)
+class Nucleus:
+    """The rows that are searched for their cuts: the logits, or each row's k best."""
+
+    dtype: torch.dtype
+    src: Rows
+    multiprocessors: int
+    is_listed: bool = False
+
+    @property
+    def n(self) -> int:
+        return self.src.length
+
+    @property
+    def is_latency_bound(self) -> bool:
+        return self.src.total <= self.multiprocessors
+
+
+@dataclass(frozen=True)
+class Search:
+    """One program a row. It holds the first `block` of the row in registers, and reads any others in each round."""
+
+    block: int
+    warps: int
+
+
+@dataclass(frozen=True)
+class Banded(Band):
+    """The same search, in the list of a `Band`, by `search_warps`."""
+
+    block: int
+    search_warps: int
+
+
+Config = Search | Banded
+
+
+def _search(problem: Nucleus, length: int, per_thread: int) -> Search:
+    block = clamp(ceil_pow2(length), WARP, MOST_PER_THREAD * WARP * MAX_WARPS)
+    return Search(block, clamp(block // (per_thread * WARP), 1, MAX_WARPS))
+
+
+def _banded(problem: Nucleus, sample: int, run: int, warps: int = 4, per_thread: int = 32) -> Banded:
+    search = _search(problem, min(problem.n // 32, 4096), 8 if problem.is_latency_bound else MOST_PER_THREAD)
+    return Banded(sample, run, per_thread * WARP * warps, warps, search.block, search.warps)
+
+
+def choose_config(problem: Nucleus) -> Config:
+    if problem.n <= MOST_PER_THREAD * WARP * MAX_WARPS:
+        return _search(problem, problem.n, 4 if problem.is_latency_bound else MOST_PER_THREAD)
+    sample = clamp(ceil_pow2(problem.n) // 64, _SAMPLES[0], _SAMPLES[-1])
+    return _banded(problem, sample, 1 if problem.is_latency_bound else 4)
+
+
+def _key_of(problem: Nucleus) -> Key:
+    family = (problem.dtype.itemsize, problem.src.kind, problem.is_listed)
+    return Key(family, (problem.src.total, problem.n), problem.dtype)
+
+
+def _why_illegal(config: Config, problem: Nucleus) -> str | None:
+    if fault := why_malformed(config):
+        return fault
+    warps = config.search_warps if isinstance(config, Banded) else config.warps
+    if warps > MAX_WARPS or not WARP * warps <= config.block <= 2 * MOST_PER_THREAD * WARP * warps:
+        return f"block must give each thread of at most {MAX_WARPS} warps from 1 to {2 * MOST_PER_THREAD} elements"
+    if problem.is_listed and (isinstance(config, Banded) or config.block < problem.n):
+        return f"the {problem.n} best need a search whose block holds them"
+    if isinstance(config, Banded) and not (config.sample in _SAMPLES and config.has_sizes(problem.dtype, problem.n)):
+        return f"its sizes do not suit each other or rows of {problem.n}, or sample is not one of {_SAMPLES}"
+    return None
+
+
+def _may_borrow(config: Config, problem: Nucleus) -> bool:
+    default = choose_config(problem)
+    return type(config) is type(default) and (isinstance(config, Banded) or config.block == default.block)
+
+
+def _candidates(problem: Nucleus) -> Iterator[Config]:
+    if problem.n <= 32768:
+        yield from (_search(problem, problem.n, per_thread) for per_thread in (4, 8, 16, 32))
+    for sample, run in itertools.product(_SAMPLES, (1, 4)):
+        yield _banded(problem, sample, run)
+    if isinstance(default := choose_config(problem), Banded):
+        for warps, per_thread in ((4, 64), (8, 32), (2, 32), (2, 64), (1, 64)):
+            yield _banded(problem, default.sample, default.run, warps, per_thread)
+        for block, warps in ((2048, 4), (4096, 8), (4096, 16), (8192, 16)):
+            yield Banded(default.sample, default.run, default.group, default.warps, block, warps)
+
+
+NUCLEI = Space(1, (Search, Banded), (0.5, 1), _key_of, lambda *_: None, _why_illegal, _candidates, _may_borrow)
