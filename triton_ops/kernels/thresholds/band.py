@@ -2,18 +2,25 @@
 
 The list is a row again, of a few hundredths of the length, so the same steps narrow it until one program can hold it.
 The bounds are a guess, and the counts are not: they show whether the band has missed, and that row is then read again.
+
+A row has a record and a list for each of its `groups` of ranks, and one pass serves them all. Thinner bands need a
+larger sample than one program holds. Then several samples each propose bounds, and the median proposal is taken.
 """
+
+import math
 
 import triton
 import triton.language as tl
 
 from triton_ops.core.rows import Rows
+from triton_ops.kernels.across_warps import sums_and_maxima
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.portable import half_to_float32
 from triton_ops.kernels.rows import row_and_part, row_offset
-from triton_ops.kernels.thresholds.entries import best_entry, column_in, entry_of
+from triton_ops.kernels.thresholds.entries import best_entry, column_in, entry_of, key_in
 from triton_ops.kernels.thresholds.listing import (
     ABOVE,
+    HIGH,
     LISTED,
     LOW,
     MARGIN,
@@ -25,17 +32,24 @@ from triton_ops.kernels.thresholds.listing import (
     list_band,
     load_by_word,
     mark_band,
-    mark_entries,
     open_record,
     vector_of,
     words_in_row,
 )
 from triton_ops.kernels.thresholds.locate import locate_alone
-from triton_ops.kernels.thresholds.planes import among_all, by_word, first_slots, planes_of, select
+from triton_ops.kernels.thresholds.planes import Search, by_word, first_slots, narrow, planes_of
 from triton_ops.kernels.thresholds.ranks import ranks_of, store_found
 from triton_ops.kernels.topk.collect import Winners
 from triton_ops.kernels.topk.threshold import sampled_columns
 from triton_ops.kernels.topk.words import count_bits
+
+SLACK_OF_MEDIANS = tl.constexpr(2)
+
+
+@triton.constexpr_function
+def spread_of_median(samples: int) -> float:
+    """Its standard deviation, in those of one sample."""
+    return 1 if samples == 1 else 1.35 / math.sqrt(samples)
 
 
 @triton.jit
@@ -56,66 +70,95 @@ def _load_list(list_ptr: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr) -> t
 
 @triton.jit
 def _select_entries(list_ptr: tl.tensor, length: tl.tensor, ranks: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
-    """Those with one or two ranks in a list of at most `BLOCK`."""
-    planes = planes_of(_load_list(list_ptr, length, BLOCK), 64)
-    slots = select(planes, [among_all(planes, each) for each in ranks], 2)
-    return [tl.load(list_ptr + tl.sum(each)) for each in slots]
+    """Those with one or two ranks in a list of at most `BLOCK`. Of two equal ones in a sample, either will do."""
+    entries = _load_list(list_ptr, length, BLOCK)
+    apart = tl.where(entries != 0, entries ^ tl.load(list_ptr), 0)
+    differing = sums_and_maxima((tl.max(key_in(apart), 2), tl.max(apart.to(tl.uint32), 2)), 0)
+    column = tl.zeros((1, 1), tl.int32)
+    searches = [Search(as_words(entries != 0), column + each, column + length) for each in ranks]
+    searches = narrow(planes_of(key_in(entries), 32), searches, differing[0])
+    searches = narrow(planes_of(entries.to(tl.uint32), 32), searches, differing[1])
+    slots = sums_and_maxima([tl.where(x.alive != 0, first_slots(x.alive, 2), 0).to(tl.uint32) for x in searches], 0)
+    return [tl.load(list_ptr + each) for each in slots]
 
 
 @triton.jit
 def draw_kernel(
     source_ptr: tl.tensor,
     earlier_ptr: tl.tensor,
-    sample_ptr: tl.tensor,
+    samples_ptr: tl.tensor,
     src: Rows,
     ORDER: tl.constexpr,
     PAIR: tl.constexpr,
+    SAMPLES: tl.constexpr,
     SAMPLE: tl.constexpr,
     RUN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Samples the input, or the list of the step whose records are at `earlier_ptr`. One program would take long."""
     await_previous_launch()
-    row, part = row_and_part(SAMPLE // BLOCK)
+    row, part = row_and_part(SAMPLES * SAMPLE // BLOCK)
     source_ptr += row_offset(src, row)
+    runs = part % (SAMPLE // BLOCK) * (BLOCK // RUN) + tl.arange(0, BLOCK // RUN)
+    runs = runs * SAMPLES + part // (SAMPLE // BLOCK)  # so that each sample covers the whole row
     if earlier_ptr is None:
-        columns = sampled_columns(src.length, SAMPLE, RUN, BLOCK, part)
+        columns = sampled_columns(src.length, SAMPLES * SAMPLE, RUN, runs)
         entries = entry_of(tl.load(source_ptr + columns), columns, ORDER)
     else:
         _, length = _in_list(earlier_ptr + row.to(tl.int64) * RECORD, src, PAIR)
-        entries = tl.load(source_ptr + sampled_columns(length, SAMPLE, RUN, BLOCK, part))
-    tl.store(sample_ptr + tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), tl.ravel(entries))
+        entries = tl.load(source_ptr + sampled_columns(length, SAMPLES * SAMPLE, RUN, runs))
+    tl.store(samples_ptr + tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), tl.ravel(entries))
 
 
 @triton.jit
 def bounds_kernel(
-    sample_ptr: tl.tensor,
+    samples_ptr: tl.tensor,
     ks_ptr: tl.tensor,
     earlier_ptr: tl.tensor,
-    records_ptr: tl.tensor,
+    proposals_ptr: tl.tensor,
     k: tl.tensor,
     src: Rows,
     ks: Rows,
+    groups: tl.tensor,
     capacity: tl.tensor,
     PAIR: tl.constexpr,
+    SAMPLES: tl.constexpr,
     SAMPLE: tl.constexpr,
 ) -> None:
-    """Opens a step's record. The bounds are the sampled entries on both sides of the wanted rank, scaled down."""
+    """Proposes a record. Its bounds are the sampled entries on both sides of the wanted rank, scaled down."""
     await_previous_launch()
-    row = tl.program_id(0).to(tl.int64)
+    record, sample = row_and_part(SAMPLES)
+    row = (record // groups).to(tl.int64)
     if earlier_ptr is None:
-        rank, length = ranks_of(k, ks_ptr, ks, row, 0, src.length)[0], src.length
+        rank, length = ranks_of(k, ks_ptr, ks, row, record % groups, src.length)[0], src.length
     else:
         rank, length = _in_list(earlier_ptr + row * RECORD, src, PAIR)
     low, high = tl.zeros((), tl.uint64), best_entry()
     if length > capacity:
         share = rank.to(tl.float32) / length
-        margin = tl.sqrt(tl.abs(share * (1 - share)) * SAMPLE) * MARGIN + SLACK
+        margin = tl.sqrt(tl.abs(share * (1 - share)) * SAMPLE) * (MARGIN * spread_of_median(SAMPLES))
+        margin += SLACK if SAMPLES == 1 else SLACK_OF_MEDIANS
         first, last = (share * SAMPLE - margin).to(tl.int32), (share * SAMPLE + margin).to(tl.int32) + 1
         ranks = tl.maximum(first, 1), tl.minimum(last, SAMPLE)
-        bounds = _select_entries(sample_ptr + row * SAMPLE, SAMPLE, ranks, SAMPLE)
+        bounds = _select_entries(samples_ptr + (row * SAMPLES + sample) * SAMPLE, SAMPLE, ranks, SAMPLE)
         low, high = tl.where(last <= SAMPLE, bounds[1], low), tl.where(first >= 1, bounds[0], high)
-    open_record(records_ptr + row * RECORD, low, high, RANK, rank)
+    open_record(proposals_ptr + tl.program_id(0).to(tl.int64) * RECORD, low, high, RANK, rank)
+
+
+@triton.jit
+def _median(field_ptr: tl.tensor, SAMPLES: tl.constexpr) -> tl.tensor:
+    entries = tl.load(field_ptr + tl.arange(0, SAMPLES) * RECORD).to(tl.uint64)
+    reaching = tl.sum((entries[:, None] >= entries[None, :]).to(tl.int32), 0)
+    return tl.max(tl.where(reaching >= SAMPLES // 2, entries, 0))
+
+
+@triton.jit
+def agree_kernel(proposals_ptr: tl.tensor, records_ptr: tl.tensor, SAMPLES: tl.constexpr) -> None:
+    await_previous_launch()
+    record = tl.program_id(0).to(tl.int64)
+    proposals_ptr += record * SAMPLES * RECORD
+    low, high = _median(proposals_ptr + LOW, SAMPLES), _median(proposals_ptr + HIGH, SAMPLES)
+    open_record(records_ptr + record * RECORD, low, high, RANK, tl.load(proposals_ptr + RANK))
 
 
 @triton.jit
@@ -132,29 +175,34 @@ def band_kernel(
     records_ptr: tl.tensor,
     lists_ptr: tl.tensor,
     src: Rows,
-    capacity: tl.tensor,
     groups: tl.tensor,
+    capacity: tl.tensor,
+    blocks: tl.tensor,
     ORDER: tl.constexpr,
     PAIR: tl.constexpr,
     NAN_WINS: tl.constexpr,
-    GROUP: tl.constexpr,
+    SHARED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """The pass, a group to a program."""
+    """The pass, a block to a program. It is `SHARED` if a row has several groups."""
     await_previous_launch(LETS_NEXT_START=False)
-    row, group = row_and_part(groups)
-    row_start, record_ptr = source_ptr + row_offset(src, row), records_ptr + row.to(tl.int64) * RECORD
+    row, block = row_and_part(blocks)
+    row_start, record = source_ptr + row_offset(src, row), row.to(tl.int64) * groups
     if earlier_ptr is None:
-        x, origin, first = load_by_word(row_start, src, group, ORDER, GROUP)
-        above, in_band = mark_band(x, first, src.length, record_ptr, ORDER)
+        x, origin, first = load_by_word(row_start, src, block, ORDER, BLOCK)
+        length = src.length
     else:
-        _, length = _in_list(earlier_ptr + row.to(tl.int64) * RECORD, src, PAIR)
-        first = group * GROUP
-        origin = row_start + first
-        above, in_band = mark_entries(_load_list(origin, length - first, GROUP), record_ptr)
+        first, length = block * BLOCK, _in_list(earlier_ptr + record * RECORD, src, PAIR)[1]
+        x, origin = _load_list(row_start + first, length - first, BLOCK), row_start + first
     if NAN_WINS:
-        _note_first_nan(x, first, src.length, record_ptr + NAN)
-    tl.atomic_add(record_ptr + ABOVE, tl.sum(count_bits(above)).to(tl.int64), sem="relaxed")
-    list_band(in_band, origin, first, record_ptr, lists_ptr + row.to(tl.int64) * capacity, capacity, ORDER)
+        _note_first_nan(x, first, length, records_ptr + record * RECORD + NAN)
+    group = 0
+    while group < (groups if SHARED else 1):
+        record_ptr = records_ptr + (record + group) * RECORD
+        above, in_band = mark_band(x, first, length, record_ptr, ORDER)
+        tl.atomic_add(record_ptr + ABOVE, tl.sum(count_bits(above)).to(tl.int64), sem="relaxed")
+        list_band(in_band, origin, first, record_ptr, lists_ptr + (record + group) * capacity, capacity, ORDER)
+        group += 1
 
 
 @triton.jit
@@ -177,21 +225,22 @@ def pick_kernel(
 ) -> None:
     """Selects in the last list. If a band has missed, it selects in the row, which takes long and is as exact."""
     await_previous_launch()
-    row = tl.program_id(0).to(tl.int64)
+    record = tl.program_id(0).to(tl.int64)
+    row, group = row_and_part(dst.length // (1 + PAIR))
     row_start, winners = input_ptr + row_offset(src, row), Winners(values_ptr, indices_ptr, row)
-    nan = tl.load(first_records_ptr + row * RECORD + NAN)
-    rank, length = _in_list(records_ptr + row * RECORD, lists, PAIR)
+    nan, first_place = tl.load(first_records_ptr + (record - group) * RECORD + NAN), group * (1 + PAIR)
+    rank, length = _in_list(records_ptr + record * RECORD, lists, PAIR)
     if nan != 0:
-        for place in tl.static_range(1 + PAIR):
-            store_found(row_start, src, column_in(nan), winners, dst, place)
+        for each in tl.static_range(1 + PAIR):
+            store_found(row_start, src, column_in(nan), winners, dst, first_place + each)
     elif rank > 0:
         in_list = (rank, tl.minimum(rank + 1, length)) if PAIR else (rank,)
-        entries = _select_entries(lists_ptr + row_offset(lists, row), length, in_list, BLOCK)
-        for place in tl.static_range(1 + PAIR):
-            store_found(row_start, src, column_in(entries[place]), winners, dst, place)
+        entries = _select_entries(lists_ptr + row_offset(lists, record), length, in_list, BLOCK)
+        for each in tl.static_range(1 + PAIR):
+            store_found(row_start, src, column_in(entries[each]), winners, dst, first_place + each)
     else:
-        ranks, done = ranks_of(k, ks_ptr, ks, row, 0, src.length), 0
-        while done < dst.length:
+        ranks, done = ranks_of(k, ks_ptr, ks, row, group, src.length), 0
+        while done < 1 + PAIR:
             column = locate_alone(row_start, src, tl.where(done == 0, ranks[0], ranks[1]), ORDER)
-            store_found(row_start, src, column, winners, dst, done)
+            store_found(row_start, src, column, winners, dst, first_place + done)
             done += 1

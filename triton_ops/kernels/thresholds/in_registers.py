@@ -6,7 +6,15 @@ import triton.language as tl
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import row_length, start_of, widened
-from triton_ops.kernels.thresholds.planes import among_all, by_word, count_in_rows, planes_of, select, slots_of
+from triton_ops.kernels.thresholds.planes import (
+    among_all,
+    by_word,
+    count_in_rows,
+    narrow,
+    planes_of,
+    slots_by_order,
+    slots_of,
+)
 from triton_ops.kernels.thresholds.ranks import ranks_of, store_found
 from triton_ops.kernels.topk.collect import Winners
 from triton_ops.kernels.topk.loading import load_padded
@@ -58,10 +66,8 @@ def planes_kernel(
         rank, following = ranks_of(k, ks_ptr, ks, row, place // (1 + PAIR), n)
         if NAN_WINS:
             rank, following = tl.where(numbers < n, numbers + 1, rank), tl.where(numbers < n, numbers + 1, following)
-        if PAIR:
-            columns = select(planes, (among_all(planes, rank), among_all(planes, following)), src.align)
-        else:
-            columns = select(planes, (among_all(planes, rank),), src.align)
+        searches = (among_all(planes, rank), among_all(planes, following)) if PAIR else (among_all(planes, rank),)
+        columns = slots_by_order(narrow(planes, searches), src.align)
         for each in tl.static_range(len(columns)):
             store_found(row_start, src, columns[each], winners, dst, place + each)
         place += tl.num_programs(1) * (1 + PAIR)

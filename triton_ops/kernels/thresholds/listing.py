@@ -2,11 +2,11 @@
 
 The launches speak through a *record* for each row, of 64-bit integers:
 
-    | low | high | above | listed | rank | nan | total | peak |
+    | low | high | above | listed | rank | nan | total | scale |
 
 `listed` counts the entries from `low` to `high`, and `above` is the number or the mass of those above them. For a rank,
 `rank` is the wanted one in what the pass reads, or 0 once a band has missed, and `nan` is the entry of the row's first
-NaN, or 0. For a top-p, `total` is the row's mass and `peak` its best key.
+NaN, or 0. For a top-p, `total` is the row's mass and `scale` that of `mass.py`.
 """
 
 import triton
@@ -21,7 +21,7 @@ from triton_ops.kernels.topk.threshold import load_group
 from triton_ops.kernels.topk.words import count_bits, low_bits
 
 RECORD = tl.constexpr(8)
-LOW, HIGH, ABOVE, LISTED, RANK, NAN, TOTAL, PEAK = map(tl.constexpr, range(RECORD.value))
+LOW, HIGH, ABOVE, LISTED, RANK, NAN, TOTAL, SCALE = map(tl.constexpr, range(RECORD.value))
 
 # Standard deviations on each side. On independent data, a band misses in about one row of 50,000.
 MARGIN = tl.constexpr(4.5)
@@ -43,12 +43,12 @@ def open_record(record_ptr: tl.tensor, low: tl.tensor, high: tl.tensor, FIELD: t
 
 @triton.jit
 def load_by_word(
-    row_start: tl.tensor, src: Rows, group: tl.tensor, ORDER: tl.constexpr, GROUP: tl.constexpr
+    row_start: tl.tensor, src: Rows, block: tl.tensor, ORDER: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tuple:
-    """A group of a contiguous row, counted from its `aligned_start`. Then the address and column of its first slot."""
+    """A block of a contiguous row, counted from its `aligned_start`. Then the address and column of its first slot."""
     origin, skew = aligned_start(row_start, src)
-    x = load_group(origin, src, group * GROUP, skew, row_length(src) + skew, False, ORDER, GROUP)
-    return by_word(x, 1, vector_of(x.dtype), False), origin + group * GROUP, group * GROUP - skew
+    x = load_group(origin, src, block * BLOCK, skew, row_length(src) + skew, False, ORDER, BLOCK)
+    return by_word(x, 1, vector_of(x.dtype), False), origin + block * BLOCK, block * BLOCK - skew
 
 
 @triton.jit
@@ -59,20 +59,6 @@ def as_words(mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def as_mask(words: tl.tensor) -> tl.tensor:
     return (words[:, :, None] >> tl.arange(0, 32)[None, None, :].to(tl.uint32)) & 1 != 0
-
-
-@triton.jit
-def _open_bounds(record_ptr: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The band has what is above the first and not above the second. That leaves out padding."""
-    return tl.maximum(tl.load(record_ptr + LOW).to(tl.uint64), 1) - 1, tl.load(record_ptr + HIGH).to(tl.uint64)
-
-
-@triton.jit
-def mark_entries(entries: tl.tensor, record_ptr: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The words of those above the band, and of those in it."""
-    low, high = _open_bounds(record_ptr)
-    above = as_words(entries > high)
-    return above, as_words(entries > low) ^ above
 
 
 @triton.jit
@@ -97,7 +83,7 @@ def _words_exceeding(x: tl.tensor, key: tl.tensor, or_ties: tl.tensor, ORDER: tl
 
 @triton.jit
 def words_above(x: tl.tensor, first: tl.tensor, entry: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
-    """Its ties are above it if they come earlier. In all groups but its own, they are all on one side."""
+    """Its ties are above it if they come earlier. In all blocks but its own, they are all on one side."""
     key, slot = key_in(entry), column_in(entry).to(tl.uint32).to(tl.int64) - first
     words = _words_exceeding(x, key, slot >= x.numel, ORDER)
     if (slot > 0) & (slot < x.numel):
@@ -109,10 +95,14 @@ def words_above(x: tl.tensor, first: tl.tensor, entry: tl.tensor, ORDER: tl.cons
 def mark_band(
     x: tl.tensor, first: tl.tensor, length: tl.tensor, record_ptr: tl.tensor, ORDER: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """As `mark_entries`, for a group of a row. Its floats need no keys."""
-    low, high = _open_bounds(record_ptr)
-    above, exists = words_above(x, first, high, ORDER), words_in_row(x, first, length)
-    return above & exists, (words_above(x, first, low, ORDER) ^ above) & exists
+    """The words of what is above the band, and of what is in it. `x` is a block of a row, or of a list."""
+    below, high = tl.maximum(tl.load(record_ptr + LOW).to(tl.uint64), 1) - 1, tl.load(record_ptr + HIGH).to(tl.uint64)
+    if x.dtype == tl.uint64:
+        above, reaching = as_words(x > high), as_words(x > below)
+    else:
+        exists = words_in_row(x, first, length)
+        above, reaching = words_above(x, first, high, ORDER) & exists, words_above(x, first, below, ORDER) & exists
+    return above, reaching & (above ^ 0xFFFFFFFF)
 
 
 @triton.jit
@@ -125,7 +115,7 @@ def list_band(
     capacity: tl.tensor,
     ORDER: tl.constexpr,
 ) -> None:
-    """Appends the marked elements of a group, if they fit. They are read again while the cache still has them.
+    """Appends the marked elements of a block, if they fit. They are read again while the cache still has them.
 
     The order of a list depends on the timing of the programs, and no result depends on that order.
     """

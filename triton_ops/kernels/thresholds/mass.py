@@ -11,10 +11,10 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels import portable
-from triton_ops.kernels.elementwise.conversion import convert, float_from_bits
+from triton_ops.kernels.elementwise.conversion import convert, float32_from_bits, float_from_bits
 from triton_ops.kernels.rows import start_of
-from triton_ops.kernels.thresholds.entries import entry_of, key_in
-from triton_ops.kernels.topk.order import float_of_key, largest
+from triton_ops.kernels.thresholds.entries import entry_of
+from triton_ops.kernels.topk.order import as_key, float_of_key, largest
 
 UNIT = tl.constexpr(2.0**41)  # the mass of the best
 MOST_CLASSES = 2**21  # their masses add up in 63 bits, and their roundings to less than 5e-7
@@ -47,6 +47,16 @@ def scale_of(best_key: tl.tensor, temperature: tl.tensor, DTYPE: tl.constexpr) -
 
 
 @triton.jit
+def packed(scale: Scale) -> tl.tensor:
+    return (as_key(scale.peak).to(tl.uint64) << 32) | as_key(scale.bits_per_logit)
+
+
+@triton.jit
+def unpacked(bits: tl.tensor) -> Scale:
+    return Scale(float32_from_bits(bits >> 32), float32_from_bits(bits))
+
+
+@triton.jit
 def odds_of(x: tl.tensor, scale: Scale) -> tl.tensor:
     """Against the best. Infinite ones share all the probability, because the minimum drops the NaN of inf - inf."""
     exponent = (convert(x, tl.float32) - scale.peak) * scale.bits_per_logit
@@ -60,15 +70,9 @@ def mass_of(x: tl.tensor, scale: Scale) -> tl.tensor:
 
 
 @triton.jit
-def logit_in(entry: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Padding gives -inf."""
-    return float_of_key(key_in(entry), DTYPE)
-
-
-@triton.jit
 def wanted_mass(p: tl.tensor, total: tl.tensor) -> tl.tensor:
     """What the kept logits must reach, for a `p` below 1."""
-    share = tl.where(p > 0, p, 0) * total.to(tl.float64)
+    share = tl.minimum(p, 1) * total.to(tl.float64)
     return tl.maximum(tl.minimum(tl.ceil(share).to(tl.int64), total), 1)
 
 

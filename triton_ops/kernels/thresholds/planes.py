@@ -15,6 +15,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from triton_ops.kernels.across_warps import sums_and_maxima
 from triton_ops.kernels.portable import interleaved
 from triton_ops.kernels.topk.bitonic import log2
 from triton_ops.kernels.topk.words import count_bits
@@ -85,8 +86,16 @@ def planes_of(keys: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _sum_of_rows(x: tl.tensor) -> tl.tensor:
+    if x.shape[0] == 1:
+        return sums_and_maxima((x.to(tl.uint32),), 1)[0].to(tl.int32)
+    else:
+        return tl.sum(x, 1, keep_dims=True)
+
+
+@triton.jit
 def count_in_rows(words: tl.tensor) -> tl.tensor:
-    return tl.sum(count_bits(words), 1, keep_dims=True)
+    return _sum_of_rows(count_bits(words))
 
 
 @triton.jit
@@ -110,7 +119,7 @@ def _narrowed(searches: tl.tuple, plane: tl.tensor) -> tl.tuple:
         narrowed = (_decided(searches[0], plane, count_in_rows(searches[0].alive & plane)),)
     else:
         both = count_bits(searches[0].alive & plane) + (count_bits(searches[1].alive & plane) << 16)
-        ones = tl.sum(both, 1, keep_dims=True)
+        ones = _sum_of_rows(both)
         narrowed = _decided(searches[0], plane, ones & 0xFFFF), _decided(searches[1], plane, (ones >> 16) & 0xFFFF)
     return narrowed
 
@@ -141,18 +150,27 @@ def _slot_among_ties(search: Search, VECTOR: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _slot_of_last(alive: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """As a column, where one key a row is left."""
-    return tl.sum(tl.where(alive != 0, first_slots(alive, VECTOR), 0), 1, keep_dims=True)
+    return _sum_of_rows(tl.where(alive != 0, first_slots(alive, VECTOR), 0)) + tl.zeros((alive.shape[0], 1), tl.int32)
 
 
 @triton.jit
-def select(planes: tl.tuple, searches: tl.tuple, VECTOR: tl.constexpr) -> tl.tuple:
-    """The slots that one or two searches end at. Ties go to the lowest slot."""
-    IS_ONE_ROW: tl.constexpr = planes[0].shape[0] == 1  # of several, one nearly always has rivals left
+def narrow(planes: tl.tuple, searches: tl.tuple, differing: tl.tensor = None) -> tl.tuple:
+    """One or two searches, until only ties are alive. The keys agree above the highest bit of `differing`."""
     for first in tl.static_range(0, len(planes), _BITS_BETWEEN_CHECKS):
-        if first < 8 or not IS_ONE_ROW or _has_rivals(searches):
+        if differing is not None:
+            is_needed = _has_rivals(searches) & (differing >> (len(planes) - first - _BITS_BETWEEN_CHECKS) != 0)
+        else:  # of several rows, one nearly always has rivals left
+            is_needed = True if first < 8 or planes[0].shape[0] > 1 else _has_rivals(searches)
+        if is_needed:
             for bit in tl.static_range(first, first + _BITS_BETWEEN_CHECKS):
                 searches = _narrowed(searches, planes[bit])
-    if not IS_ONE_ROW or _has_rivals(searches):
+    return searches
+
+
+@triton.jit
+def slots_by_order(searches: tl.tuple, VECTOR: tl.constexpr) -> tl.tuple:
+    """Where they end, if ties go to the lowest slot."""
+    if searches[0].alive.shape[0] > 1 or _has_rivals(searches):
         for bit in tl.static_range(4, log2(VECTOR) - 1, -1):
             searches = _narrowed(searches, tl.full((), _places_before(1 << bit), tl.uint32))
         slots = [_slot_among_ties(each, VECTOR) for each in searches]

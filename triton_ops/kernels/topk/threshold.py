@@ -21,16 +21,13 @@ MARGIN = tl.constexpr(4)
 
 
 @triton.jit
-def sampled_columns(
-    length: tl.tensor, SAMPLE: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr = None, block: tl.tensor = 0
-) -> tl.tensor:
+def sampled_columns(length: tl.tensor, SAMPLE: tl.constexpr, RUN: tl.constexpr, runs: tl.tensor = None) -> tl.tensor:
     """A run of neighbours from each equal part of the row. A hash places it, so that no period in the data can hide.
 
     They have two axes because Triton gives all loads of one shape one layout, which would not suit the network's.
-    With a `BLOCK`, they are only that `block` of the sample.
+    Given the numbers of some `runs`, they are only those.
     """
-    RUNS: tl.constexpr = (SAMPLE if BLOCK is None else BLOCK) // RUN
-    part, lane = block * RUNS + tl.arange(0, RUNS)[:, None], tl.arange(0, RUN)[None, :]
+    part, lane = (tl.arange(0, SAMPLE // RUN) if runs is None else runs)[:, None], tl.arange(0, RUN)[None, :]
     scrambled = part.to(tl.uint32) * 0x9E3779B1
     fraction = ((scrambled ^ (scrambled >> 15)) * 0x85EBCA6B) >> 16
     run = ((part.to(tl.int64) << 16) + fraction) * (length // RUN) // (SAMPLE // RUN << 16)

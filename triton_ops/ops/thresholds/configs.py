@@ -8,12 +8,12 @@ import torch
 from triton_ops.core.device import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, round_up
 from triton_ops.core.rows import Rows
+from triton_ops.kernels.thresholds.band import SLACK_OF_MEDIANS, spread_of_median
 from triton_ops.kernels.thresholds.listing import MARGIN, SLACK
 from triton_ops.kernels.thresholds.planes import MOST_KEYS
 from triton_ops.kernels.topk.order import Order
 from triton_ops.ops.topk.configs import SCRATCH_LIMIT, Radix
 
-ENTRY_BYTES = 8
 MOST_ENTRIES = 16384  # in one program's registers
 LONG_ROW = 2**15  # above this length, scratch memory is promised to stay under `SCRATCH_LIMIT` of the input
 
@@ -74,29 +74,36 @@ class Planes:
 
 @dataclass(frozen=True)
 class Band:
-    """Bounds from a `sample` of each row, in runs of `run` neighbours, then a pass of `group` elements a program."""
+    """Bounds from `samples` of `sample` elements each, in runs of `run` neighbours. Then a pass, `block` a program."""
 
+    samples: int
     sample: int
     run: int
-    group: int
+    block: int
     warps: int
 
-    def has_sizes(self, dtype: torch.dtype, n: int) -> bool:
-        """Whether its sizes suit each other, and entries can hold the elements."""
-        is_whole = 32 * WARP * self.warps <= self.group <= 64 * WARP * self.warps
-        return is_whole and self.run <= 32 and self.sample <= n <= 2**31 - 2**17 and dtype.itemsize <= 4
+    def capacity(self, length: int, share: float = 0.5) -> int:
+        return band_capacity(length, self.sample, self.run, share, self.samples)
 
     def fits(self, problem: Ranks) -> bool:
-        has_sizes = self.has_sizes(problem.dtype, problem.n) and 1024 <= self.sample <= MOST_ENTRIES
-        return has_sizes and problem.groups == 1 and problem.src.is_contiguous
+        has_samples = 1024 <= self.sample <= MOST_ENTRIES and (self.samples == 1 or 16 <= self.samples <= 128)
+        is_sampled = has_samples and self.run <= 32 and self.samples * self.sample <= problem.n <= 2**31 - 2**17
+        has_entries = problem.dtype.itemsize <= 4 and problem.src.is_contiguous
+        return is_sampled and has_entries and suits_listing(self.block, self.warps)
 
 
 Config = Planes | Band | Radix
 
 
-def band_capacity(length: int, sample: int, run: int, share: float = 0.5) -> int:
+def suits_listing(block: int, warps: int) -> bool:
+    """Whether each thread gets from one to four words."""
+    return 32 * WARP * warps <= block <= 128 * WARP * warps
+
+
+def band_capacity(length: int, sample: int, run: int, share: float = 0.5, samples: int = 1) -> int:
     """Room for the band of all but a few rows. In a sorted row, a whole run falls on one side of a bound."""
-    gaps = 2 * (MARGIN.value * math.sqrt(share * (1 - share) * sample) + SLACK.value + run)
+    deviation = math.sqrt(share * (1 - share) * sample) * spread_of_median(samples)
+    gaps = 2 * (MARGIN.value * deviation + (SLACK if samples == 1 else SLACK_OF_MEDIANS).value + run)
     return round_up(math.ceil((gaps + MARGIN.value * math.sqrt(gaps)) * length / sample), 16)
 
 

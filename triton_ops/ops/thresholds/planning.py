@@ -4,22 +4,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triton_ops.core.device import WARP
+from triton_ops.core.device import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.core.plan import Buffer, Scratch, Step, launch
 from triton_ops.core.rows import VECTOR_BYTES, packed_rows
-from triton_ops.kernels.thresholds.band import band_kernel, bounds_kernel, draw_kernel, pick_kernel
+from triton_ops.kernels.thresholds.band import agree_kernel, band_kernel, bounds_kernel, draw_kernel, pick_kernel
 from triton_ops.kernels.thresholds.in_registers import planes_kernel
 from triton_ops.kernels.thresholds.listing import RECORD
 from triton_ops.kernels.thresholds.locate import locate_kernel
 from triton_ops.kernels.thresholds.ranks import every_rank_kernel
-from triton_ops.ops.thresholds.configs import MOST_ENTRIES, Band, Config, Planes, Ranks, band_capacity, warps_for
+from triton_ops.ops.thresholds.configs import MOST_ENTRIES, Band, Config, Planes, Ranks, warps_for
 from triton_ops.ops.topk.configs import Radix, Selection
 from triton_ops.ops.topk.large_k import tallying_steps
 from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS, TopkBuffers
 
 _LEAST_PICKED = 4096  # which gives four warps to the rare row that is read again
-_LIST_GROUP = 32 * WARP * COPY_WARPS
 
 
 class RankBuffers(NamedTuple):
@@ -56,35 +55,38 @@ def _planes(problem: Ranks, config: Planes, common: dict[str, Any]) -> Step:
 
 def _band(problem: Ranks, config: Band, common: dict[str, Any], scratch: Scratch) -> list[Step]:
     """Each step after the first narrows the list of the one before."""
-    rows, share, extent = problem.rows, problem.share, problem.n + (problem.src.kind == "unaligned") * VECTOR_BYTES
+    rows, groups, share = problem.rows, problem.groups, problem.share
+    extent = problem.n + (problem.src.kind == "unaligned") * VECTOR_BYTES
     reading = common | {"source_ptr": common["input_ptr"], "earlier_ptr": None}
     steps: list[Step] = []
     while True:
-        capacity = band_capacity(extent, config.sample, config.run, share)
-        records = scratch.take(torch.int64, rows * RECORD.value)
-        lists = scratch.take(torch.uint64, rows * max(capacity, config.sample))  # the sample is there until the pass
-        groups = ceil_div(extent, config.group)
-        reading |= {"sample_ptr": lists, "records_ptr": records, "lists_ptr": lists, "capacity": capacity}
-        reading |= {"SAMPLE": config.sample, "RUN": config.run, "groups": groups, "GROUP": config.group}
+        capacity, sampled, bands = config.capacity(extent, share), rows * config.samples * config.sample, rows * groups
+        records = scratch.take(torch.int64, bands * RECORD.value)
+        proposals = records if config.samples == 1 else scratch.take(torch.int64, records.numel * config.samples)
+        lists = scratch.take(torch.uint64, max(bands * capacity, sampled))  # the samples are there until the pass
+        reading |= {"samples_ptr": lists, "proposals_ptr": proposals, "records_ptr": records, "lists_ptr": lists}
+        reading |= {"groups": groups, "capacity": capacity, "blocks": ceil_div(extent, config.block)}
+        reading |= {"SAMPLES": config.samples, "SAMPLE": config.sample, "RUN": config.run, "SHARED": groups > 1}
         steps += [
-            launch(draw_kernel, rows * config.sample // COPY_BLOCK, COPY_WARPS, reading, BLOCK=COPY_BLOCK),
-            launch(bounds_kernel, rows, warps_for(config.sample), reading),
-            launch(band_kernel, rows * groups, config.warps, reading),
+            launch(draw_kernel, sampled // COPY_BLOCK, COPY_WARPS, reading, BLOCK=COPY_BLOCK),
+            launch(bounds_kernel, bands * config.samples, warps_for(config.sample), reading),
+            *[launch(agree_kernel, bands, COPY_WARPS, reading)] * (config.samples > 1),
+            launch(band_kernel, rows * reading["blocks"], config.warps, reading, BLOCK=config.block),
         ]
         common = {"first_records_ptr": records} | common
-        listed = packed_rows(rows, capacity, vector=2)
+        listed = packed_rows(bands, capacity, vector=2)
         if capacity <= MOST_ENTRIES:
             block = max(ceil_pow2(capacity), _LEAST_PICKED)
             last = {"records_ptr": records, "lists_ptr": lists, "lists": listed, "BLOCK": block}
-            return [*steps, launch(pick_kernel, rows, warps_for(block), common | last)]
+            return [*steps, launch(pick_kernel, bands, warps_for(block), common | last)]
         reading |= {"source_ptr": lists, "earlier_ptr": records, "src": listed, "NAN_WINS": False}
-        config, share, extent = _for_a_list(capacity), 0.5, capacity
+        config, rows, groups, share, extent = _for_a_list(capacity), bands, 1, 0.5, capacity
 
 
-def _for_a_list(capacity: int) -> Band:
+def _for_a_list(length: int) -> Band:
     """The smallest sample that leaves what one program holds, or else the largest."""
-    sample = next((each for each in (4096, 8192) if band_capacity(capacity, each, 1) <= MOST_ENTRIES), MOST_ENTRIES)
-    return Band(sample, 1, _LIST_GROUP, COPY_WARPS)
+    bands = [Band(1, sample, 1, 32 * WARP * COPY_WARPS, COPY_WARPS) for sample in (4096, 8192, MOST_ENTRIES)]
+    return next((each for each in bands if each.capacity(length) <= MOST_ENTRIES), bands[-1])
 
 
 def _radix(problem: Ranks, config: Radix, common: dict[str, Any], scratch: Scratch) -> list[Step]:
@@ -100,5 +102,5 @@ def _radix(problem: Ranks, config: Radix, common: dict[str, Any], scratch: Scrat
     return [
         launch(every_rank_kernel, ceil_div(results, COPY_BLOCK), COPY_WARPS, common, ranks_ptr=ranks, BLOCK=COPY_BLOCK),
         *steps,
-        launch(locate_kernel, results, 2 * COPY_WARPS, tallies | common),
+        launch(locate_kernel, results, MAX_WARPS if selection.is_latency_bound else config.warps, tallies | common),
     ]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from triton_ops.core.device import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.core.tensors import dtype_name
-from triton_ops.ops.thresholds.configs import MOST_ENTRIES, Band, Config, Planes, Ranks, band_capacity
+from triton_ops.ops.thresholds.configs import MOST_ENTRIES, Band, Config, Planes, Ranks
 from triton_ops.ops.thresholds.planning import scratch_bytes
 from triton_ops.ops.topk.configs import SCRATCH_LIMIT, Radix
 from triton_ops.ops.topk.space import MAX_SEGMENTS
@@ -28,12 +28,14 @@ def _planes(problem: Ranks, warps: int, words_a_thread: int = 1) -> Planes:
     return Planes(max(words_a_thread * WARP * warps // Planes.words(problem), 1), warps)
 
 
-def _bands(problem: Ranks, warps: int = 4, per_thread: int = 32) -> Iterator[Band]:
-    """First those whose list one program can hold, from the smallest sample on. Then from the largest sample on."""
-    run = 1 if problem.rows < problem.multiprocessors else 8  # a miss costs far more where rows are few
-    takes_one_step = [x for x in _SAMPLES if band_capacity(problem.n, x, run, problem.share) <= MOST_ENTRIES]
-    for sample in dict.fromkeys([*takes_one_step, *reversed(_SAMPLES)]):
-        yield Band(sample, run, per_thread * WARP * warps, warps)
+def _bands(problem: Ranks, warps: int = 4, per_thread: int = 64) -> Iterator[Band]:
+    """First those whose list one program can hold, from the smallest sample on. Then any that may fit in scratch."""
+    has_few_rows = problem.rows < problem.multiprocessors  # a miss then costs far more, and runs make it likelier
+    sizes = [(1, sample) for sample in _SAMPLES]
+    several = [(16, 4096), (64, 4096), (128, 8192)] if has_few_rows else []
+    bands = {x: Band(*x, 1 if has_few_rows else 8, per_thread * WARP * warps, warps) for x in (*sizes, *several)}
+    takes_one_step = [each for each in sizes if bands[each].capacity(problem.n, problem.share) <= MOST_ENTRIES]
+    return map(bands.__getitem__, dict.fromkeys([*takes_one_step, sizes[-1], *several, *reversed(sizes)]))
 
 
 def _radix(problem: Ranks, waves: int, warps: int = 8) -> Radix:
@@ -70,7 +72,7 @@ def _may_borrow(config: Config, problem: Ranks) -> bool:
     """The heuristic knows which algorithm fits, and a Radix's segments suit only its own number of rows."""
     default = choose_config(problem)
     if isinstance(config, Band) and isinstance(default, Band):
-        return (config.sample, config.run) == (default.sample, default.run)
+        return (config.samples, config.sample, config.run) == (default.samples, default.sample, default.run)
     if isinstance(config, Radix) and isinstance(default, Radix):
         return abs(math.log2(config.segments / default.segments)) <= 2
     return type(config) is type(default)

@@ -1,5 +1,6 @@
 """The launches that find the cuts of a top-p."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.core.plan import Scratch, Step, launch
 from triton_ops.core.rows import VECTOR_BYTES
 from triton_ops.kernels.thresholds.listing import RECORD
-from triton_ops.kernels.thresholds.top_p import mass_band_kernel, mass_bounds_kernel, peaks_kernel, top_p_kernel
+from triton_ops.kernels.thresholds.mass_band import mass_band_kernel, mass_bounds_kernel, peaks_kernel
+from triton_ops.kernels.thresholds.top_p import top_p_kernel
 from triton_ops.ops.thresholds.configs import band_capacity
 from triton_ops.ops.top_p_mask.space import Banded, Config, Nucleus
 from triton_ops.ops.topk.operands import COPY_WARPS
@@ -21,25 +23,26 @@ _WIDENING = 1.5  # where the masses in a sample differ, its band is wider than t
 def cut_steps(problem: Nucleus, config: Config, given: dict[str, Any], scratch: Scratch) -> list[Step]:
     """The rows must be contiguous. `given` has the kernels' arguments that come from the call."""
     rows = problem.src.total
+    narrow = {"logits_ptr": replace(given["logits_ptr"], alignment=0)}  # see `by_thread`
     if not isinstance(config, Banded):
-        unbanded = {"records_ptr": None, "lists_ptr": None, "capacity": 0, "BLOCK": config.block}
-        return [launch(top_p_kernel, rows, config.warps, given | unbanded)]
+        unbanded = {"records_ptr": None, "lists_ptr": None, "capacity": 0, "BLOCK": config.held}
+        return [launch(top_p_kernel, rows, config.warps, given | unbanded | narrow)]
     extent = problem.n + (not given["src"].is_aligned) * VECTOR_BYTES
     capacity = band_capacity(int(problem.n * _WIDENING), config.sample, config.run)
     span = COPY_WARPS * WARP * _BYTES_PER_THREAD // problem.dtype.itemsize // (1 + problem.is_latency_bound)
-    spans, groups = ceil_div(extent, span), ceil_div(extent, config.group)
+    spans, blocks = ceil_div(extent, span), ceil_div(extent, config.block)
     common = given | {
         "peaks_ptr": scratch.take(torch.uint32, rows * spans, vectors=False),
         "sums_ptr": scratch.take(torch.float32, rows * spans, vectors=False),
         "records_ptr": scratch.take(torch.int64, rows * RECORD.value),
-        "lists_ptr": scratch.take(torch.uint64, rows * capacity),
+        "lists_ptr": scratch.take(torch.uint64, rows * capacity, vectors=False),
         "capacity": capacity,
     }
-    sizes = {"GROUPS": max(ceil_pow2(spans), 128), "SAMPLE": config.sample, "RUN": config.run}
+    sizes = {"BLOCKS": max(ceil_pow2(spans), 128), "SAMPLE": config.sample, "RUN": config.run}
     sorting_warps = clamp(config.sample // (WARP * (4 if problem.is_latency_bound else 16)), 1, MAX_WARPS)
     return [
-        launch(peaks_kernel, rows * spans, COPY_WARPS, common, groups=spans, GROUP=span),
-        launch(mass_bounds_kernel, rows, sorting_warps, common | sizes, groups=spans),
-        launch(mass_band_kernel, rows * groups, config.warps, common, groups=groups, GROUP=config.group),
-        launch(top_p_kernel, rows, config.search_warps, common, BLOCK=config.block),
+        launch(peaks_kernel, rows * spans, COPY_WARPS, common, blocks=spans, BLOCK=span),
+        launch(mass_bounds_kernel, rows, sorting_warps, common | sizes, blocks=spans),
+        launch(mass_band_kernel, rows * blocks, config.warps, common, blocks=blocks, BLOCK=config.block),
+        launch(top_p_kernel, rows, config.search_warps, common | narrow, BLOCK=config.held),
     ]

@@ -9,7 +9,7 @@ import torch
 from triton_ops.core.device import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_pow2, clamp
 from triton_ops.core.rows import Rows
-from triton_ops.ops.thresholds.configs import Band
+from triton_ops.ops.thresholds.configs import suits_listing
 from triton_ops.tuning.space import Key, Space, why_malformed
 
 MOST_LISTED_K = 4096  # up to this, the k best are listed by `topk`, and the cut is searched for among them alone
@@ -37,17 +37,21 @@ class Nucleus:
 
 @dataclass(frozen=True)
 class Search:
-    """One program a row. It holds the first `block` of the row in registers, and reads any others in each round."""
+    """One program a row. It holds the first `held` of the row in registers, and reads the rest in each round."""
 
-    block: int
+    held: int
     warps: int
 
 
 @dataclass(frozen=True)
-class Banded(Band):
-    """The same search, in the list of a `Band`, by `search_warps`."""
+class Banded:
+    """A band from a `sample` in runs of `run`, a pass of `block` a program, and a `Search` of the list."""
 
+    sample: int
+    run: int
     block: int
+    warps: int
+    held: int
     search_warps: int
 
 
@@ -60,8 +64,8 @@ def _search(problem: Nucleus, length: int, per_thread: int) -> Search:
 
 
 def _banded(problem: Nucleus, sample: int, run: int, warps: int = 4, per_thread: int = 32) -> Banded:
-    search = _search(problem, min(problem.n // 32, 4096), 8 if problem.is_latency_bound else MOST_PER_THREAD)
-    return Banded(sample, run, per_thread * WARP * warps, warps, search.block, search.warps)
+    search = _search(problem, problem.n // 20, 8 if problem.is_latency_bound else MOST_PER_THREAD)
+    return Banded(sample, run, per_thread * WARP * warps, warps, search.held, search.warps)
 
 
 def choose_config(problem: Nucleus) -> Config:
@@ -80,18 +84,20 @@ def _why_illegal(config: Config, problem: Nucleus) -> str | None:
     if fault := why_malformed(config):
         return fault
     warps = config.search_warps if isinstance(config, Banded) else config.warps
-    if warps > MAX_WARPS or not WARP * warps <= config.block <= 2 * MOST_PER_THREAD * WARP * warps:
-        return f"block must give each thread of at most {MAX_WARPS} warps from 1 to {2 * MOST_PER_THREAD} elements"
-    if problem.is_listed and (isinstance(config, Banded) or config.block < problem.n):
-        return f"the {problem.n} best need a search whose block holds them"
-    if isinstance(config, Banded) and not (config.sample in _SAMPLES and config.has_sizes(problem.dtype, problem.n)):
-        return f"its sizes do not suit each other or rows of {problem.n}, or sample is not one of {_SAMPLES}"
+    if warps > MAX_WARPS or not WARP * warps <= config.held <= 2 * MOST_PER_THREAD * WARP * warps:
+        return f"held must give each thread of at most {MAX_WARPS} warps from 1 to {2 * MOST_PER_THREAD} elements"
+    if problem.is_listed and (isinstance(config, Banded) or config.held < problem.n):
+        return f"the {problem.n} best need a search that holds them"
+    if isinstance(config, Banded) and not (config.sample in _SAMPLES and config.run <= 32 <= problem.n):
+        return f"sample must be one of {_SAMPLES}, in runs of at most 32 from rows of at least 32"
+    if isinstance(config, Banded) and not suits_listing(config.block, config.warps):
+        return "block must give each thread from 32 to 128 elements"
     return None
 
 
 def _may_borrow(config: Config, problem: Nucleus) -> bool:
     default = choose_config(problem)
-    return type(config) is type(default) and (isinstance(config, Banded) or config.block == default.block)
+    return type(config) is type(default) and (isinstance(config, Banded) or config.held == default.held)
 
 
 def _candidates(problem: Nucleus) -> Iterator[Config]:
@@ -103,7 +109,7 @@ def _candidates(problem: Nucleus) -> Iterator[Config]:
         for warps, per_thread in ((4, 64), (8, 32), (2, 32), (2, 64), (1, 64)):
             yield _banded(problem, default.sample, default.run, warps, per_thread)
         for block, warps in ((2048, 4), (4096, 8), (4096, 16), (8192, 16)):
-            yield Banded(default.sample, default.run, default.group, default.warps, block, warps)
+            yield Banded(default.sample, default.run, default.block, default.warps, block, warps)
 
 
 NUCLEI = Space(1, (Search, Banded), (0.5, 1), _key_of, lambda *_: None, _why_illegal, _candidates, _may_borrow)

@@ -1,0 +1,144 @@
+"""A band around the cut of a top-p, in a long row. See `listing.py`.
+
+It is a guess from a sample. The masses are not, and they show whether the cut lies in it.
+"""
+
+import triton
+import triton.language as tl
+
+from triton_ops.core.rows import Rows
+from triton_ops.kernels.layout import spread
+from triton_ops.kernels.overlap import await_previous_launch
+from triton_ops.kernels.rows import aligned_start, row_and_part, row_length, row_offset
+from triton_ops.kernels.thresholds.entries import best_entry, entry_of
+from triton_ops.kernels.thresholds.listing import (
+    ABOVE,
+    MARGIN,
+    RECORD,
+    SCALE,
+    SLACK,
+    TOTAL,
+    as_mask,
+    list_band,
+    load_by_word,
+    mark_band,
+    open_record,
+    words_above,
+)
+from triton_ops.kernels.thresholds.mass import (
+    last_allowed,
+    mass_of,
+    odds_of,
+    packed,
+    scale_of,
+    setting_of,
+    unpacked,
+)
+from triton_ops.kernels.topk.bitonic import best_first
+from triton_ops.kernels.topk.order import best_key, float_of_key, largest, to_key, worst_value
+from triton_ops.kernels.topk.threshold import load_group, sampled_columns
+
+STRIDE = tl.constexpr(8)  # one of so many in a sorted sample stands for them all
+
+
+@triton.jit
+def peaks_kernel(
+    logits_ptr: tl.tensor,
+    temperatures_ptr: tl.tensor,
+    limits_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    temperature: tl.tensor,
+    src: Rows,
+    temperatures: Rows,
+    blocks: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each block's best key, and the sum of its odds against that. The sum serves only to place the band."""
+    await_previous_launch(LETS_NEXT_START=False)
+    row, block = row_and_part(blocks)
+    row_start = logits_ptr + row_offset(src, row)
+    origin, skew = aligned_start(row_start, src)
+    x = load_group(origin, src, block * BLOCK, skew, row_length(src) + skew, False, largest(), BLOCK)
+    if limits_ptr is not None:
+        entries = entry_of(x, block * BLOCK - skew + tl.arange(0, BLOCK), largest())
+        x = tl.where(entries >= last_allowed(row_start, limits_ptr, row), x, worst_value(x.dtype, largest()))
+    peak = best_key(x, 0, largest())
+    scale = scale_of(peak, setting_of(temperature, temperatures_ptr, temperatures, row), x.dtype)
+    tl.store(peaks_ptr + tl.program_id(0), peak)
+    tl.store(sums_ptr + tl.program_id(0), tl.sum(odds_of(x, scale)))
+
+
+@triton.jit
+def mass_bounds_kernel(
+    logits_ptr: tl.tensor,
+    ps_ptr: tl.tensor,
+    temperatures_ptr: tl.tensor,
+    limits_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    records_ptr: tl.tensor,
+    p: tl.tensor,
+    temperature: tl.tensor,
+    src: Rows,
+    ps: Rows,
+    temperatures: Rows,
+    blocks: tl.tensor,
+    BLOCKS: tl.constexpr,
+    SAMPLE: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    """Opens the record. A sample may lack the few logits that hold most of the mass, but it tells that of a tail well.
+
+    So the bounds are the sampled entries whose tails are surely lighter and surely heavier than what is to be dropped.
+    """
+    DTYPE: tl.constexpr = logits_ptr.dtype.element_ty
+    await_previous_launch()
+    row = tl.program_id(0).to(tl.int64)
+    row_start, block = logits_ptr + row_offset(src, row), tl.arange(0, BLOCKS)
+    peaks = tl.load(peaks_ptr + row * blocks + block, block < blocks, other=0)
+    sums, peak = tl.load(sums_ptr + row * blocks + block, block < blocks, other=0), tl.max(peaks)
+    scale = scale_of(peak, setting_of(temperature, temperatures_ptr, temperatures, row), DTYPE)
+    total = tl.sum(sums * odds_of(float_of_key(peaks, DTYPE), scale))
+    dropped = (1 - setting_of(p, ps_ptr, ps, row)).to(tl.float32) * total * SAMPLE / src.length
+
+    columns = spread(sampled_columns(src.length, SAMPLE, RUN))  # so that no vectors are loaded, which slow the network
+    keys = to_key(tl.load(row_start + columns), largest())
+    order = best_first(keys, tl.arange(0, SAMPLE), DTYPE.primitive_bitwidth)
+    places = tl.gather(order, tl.arange(0, SAMPLE // STRIDE) * STRIDE + STRIDE // 2, 0)
+    columns = tl.gather(columns, places, 0)
+    x, least = tl.load(row_start + columns), last_allowed(row_start, limits_ptr, row)
+    entries = entry_of(x, columns, largest())
+    odds = tl.where(entries >= least, odds_of(x, scale), 0)
+    tail = (tl.cumsum(odds, reverse=True) - odds / 2) * STRIDE
+    squares = (tl.cumsum(odds * odds, reverse=True) - odds * odds / 2) * STRIDE
+    margin = tl.sqrt(tl.abs(squares - tail * tail / SAMPLE)) * MARGIN + odds * SLACK
+    high = tl.min(tl.where(tail - margin > dropped, entries, best_entry()))
+    low = tl.max(tl.where((tail + margin < dropped) & (entries < high), entries, least))
+    open_record(records_ptr + row * RECORD, tl.maximum(low, least), high, SCALE, packed(scale))
+
+
+@triton.jit
+def mass_band_kernel(
+    logits_ptr: tl.tensor,
+    limits_ptr: tl.tensor,
+    records_ptr: tl.tensor,
+    lists_ptr: tl.tensor,
+    src: Rows,
+    capacity: tl.tensor,
+    blocks: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Lists the band, and adds up the mass above it and that of the whole row."""
+    await_previous_launch(LETS_NEXT_START=False)
+    row, block = row_and_part(blocks)
+    row_start, record_ptr = logits_ptr + row_offset(src, row), records_ptr + row.to(tl.int64) * RECORD
+    x, origin, first = load_by_word(row_start, src, block, largest(), BLOCK)
+    above, in_band = mark_band(x, first, src.length, record_ptr, largest())
+    masses = mass_of(x, unpacked(tl.load(record_ptr + SCALE)))
+    if limits_ptr is not None:
+        allowed = words_above(x, first, last_allowed(row_start, limits_ptr, row) - 1, largest())
+        masses = tl.where(as_mask(allowed), masses, 0)
+    tl.atomic_add(record_ptr + ABOVE, tl.sum(tl.sum(tl.where(as_mask(above), masses, 0), 2)), sem="relaxed")
+    tl.atomic_add(record_ptr + TOTAL, tl.sum(tl.sum(masses, 2)), sem="relaxed")
+    list_band(in_band, origin, first, record_ptr, lists_ptr + row.to(tl.int64) * capacity, capacity, largest())
