@@ -62,7 +62,7 @@ def check_forced(config, input, k, dim=-1, largest=True, sorted=True, **changes)
     values, indices, scratch = (piece[_GUARD:-_GUARD] for piece in memory)
     result = values.view(input.dtype).view(shape), indices.view(torch.int64).view(shape)
 
-    bind(dataclasses.replace(plan, scratch_bytes=0), input.device)(input, None, *result, scratch)
+    bind(dataclasses.replace(plan, scratch_bytes=0), input.device)(input, None, None, *result, scratch)
 
     assert_matches_oracle(result, input, k, dim, largest, sorted)
     for piece in memory:
@@ -77,7 +77,7 @@ def plan_for(shape, k, dtype=torch.float32, dim=-1, largest=True, sorted=True, c
 
 
 def _described(input, k, dim, largest, sorted, by="value", lengths=None):
-    return described(Topk, (input, lengths), k, dim, largest, sorted, by)
+    return described(Topk, (input, lengths, None), k, dim, largest, sorted, by, torch.int64)
 
 
 def selection_of(input, *arguments):
@@ -86,5 +86,5 @@ def selection_of(input, *arguments):
 
 def is_exact(result, input, *arguments):
     """By the reference on the input's own device, which is quicker than the oracle at full size."""
-    expected = _described(input, *arguments).expected(input.detach(), arguments[5] if arguments[5:] else None)
+    expected = _described(input, *arguments).expected(input.detach(), arguments[5] if arguments[5:] else None, None)
     return all(map(has_same_bits, result, expected))

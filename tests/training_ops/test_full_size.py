@@ -38,7 +38,7 @@ def test_log_softmax(shape, k):
     for x in every_kind(shape):
         *teacher, teacher_gradient = with_gradient(lambda x: topk_log_softmax(x, k), x, [grad])
         student, student_gradient = with_gradient(lambda x: gather_log_softmax(x, repeating), x, [grad])
-        assert_same_bits(teacher[1], by_reference(Topk, (x, None), k, -1, True, True, "value")[1])
+        assert_same_bits(teacher[1], by_reference(Topk, (x, None, None), k, -1, True, True, "value", None)[1])
         for log_probs, indices, gradient in ((*teacher, teacher_gradient), (student, repeating, student_gradient)):
             expected = with_gradient(lambda x, at=indices: x.log_softmax(-1).gather(-1, at), x.double(), [grad])
             assert_close(log_probs, expected[0])

@@ -37,7 +37,7 @@ def _topk_peer(package: str, takes: Callable[[Topk], bool], topk: Callable[[Any,
     return _Peer(
         package,
         lambda call, backward: not backward and _is_plain_topk(call) and takes(call),
-        lambda module, call: lambda input, lengths=None: topk(module, call, input.view(-1, input.shape[-1])),
+        lambda module, call: lambda input, *_: topk(module, call, input.view(-1, input.shape[-1])),
     )
 
 
@@ -46,7 +46,7 @@ def _is_plain_topk(call: object) -> bool:
         return False
     input, floats = call.input, (torch.float16, torch.bfloat16, torch.float32)
     has_rows = input == contiguous(input.shape, input.dtype) and call.dim in (-1, len(input.shape) - 1)
-    return has_rows and call.by == "value" and not call.lengths and input.dtype in floats
+    return has_rows and call.by == "value" and not call.has_windows and input.dtype in floats
 
 
 def _is_plain_block(call: object, backward: bool) -> bool:

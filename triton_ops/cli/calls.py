@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +12,7 @@ import typer
 
 from triton_ops.bench.suites import suite
 from triton_ops.tuning.calls import calls_of, parse_line, space_of, tunable_ops
-from triton_ops.tuning.notation import Flags
+from triton_ops.tuning.notation import Flags, Word
 from triton_ops.tuning.shape_list import read_calls
 from triton_ops.tuning.tunable import Tunable
 
@@ -24,20 +25,22 @@ def _option(flag: str, help: str, is_switch: bool = False) -> Any:
     return Annotated[list[str] | None, typer.Option(f"--{flag}", metavar=flag.upper(), help=help)]
 
 
+def _help(word: Word) -> str:
+    users = [op.name if len(op.functions()) == 1 else f"{op.family} ops" for op in tunable_ops() if word in op.words]
+    default = word.default[0] if isinstance(word.default, tuple) else word.default
+    shown = "" if default is None or isinstance(default, bool | type) else f" [default: {default}]"
+    return f"For {', '.join(sorted(users))}: {word.help}{shown}"
+
+
 def _call_options() -> dict[str, Any]:
     """By the name of the parameter. The ops' own come from their descriptions."""
     options = {
         "shape": _option("shape", "Such as 4096x32768: the input, or an elementwise op's result."),
         "dtype": _option("dtype", "Such as bf16 or int64. [default: float32]"),
     }
-    for word in sorted({word for op in tunable_ops() for word in op.words}, key=lambda word: word.flag):
-        users = [
-            op.name if len(op.functions()) == 1 else f"{op.family} ops" for op in tunable_ops() if word in op.words
-        ]
-        default = word.default[0] if isinstance(word.default, tuple) else word.default
-        shown = "" if default is None or isinstance(default, bool) else f" [default: {default}]"
-        help = f"For {', '.join(sorted(users))}: {word.help}{shown}"
-        options[word.flag.replace("-", "_")] = _option(word.flag, help, isinstance(default, bool))
+    words = sorted(dict.fromkeys(word for op in tunable_ops() for word in op.words), key=lambda word: word.flag)
+    for flag, (*alike,) in itertools.groupby(words, lambda word: word.flag):
+        options[flag.replace("-", "_")] = _option(flag, " ".join(map(_help, alike)), isinstance(alike[0].default, bool))
     return options
 
 

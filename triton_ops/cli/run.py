@@ -28,7 +28,7 @@ def run(
         Path | None, typer.Option(dir_okay=False, metavar="FILE", help="List the calls there, for `tune --from`.")
     ] = None,
 ) -> None:
-    """Run an unchanged script with torch.topk sent through our kernels."""
+    """Run an unchanged script with torch's topk, kthvalue and median sent through our kernels."""
     if record and record.suffix.lower() == ".py":
         raise typer.BadParameter(f"{record} is a Python file; name a list such as shapes.txt", param_hint="--record")
     if not Path(script).is_file():

@@ -22,7 +22,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from triton_ops.core import compat
 from triton_ops.core.compilation import Variant, check_size, variant_of
 from triton_ops.core.device import INTERPRETED
-from triton_ops.core.plan import Buffer, Group, Number, Plan, Step, TorchCall, View
+from triton_ops.core.plan import Buffer, Number, Plan, Step, TorchCall, View
 from triton_ops.core.tensors import TensorSpec, contiguous
 
 _interpreting = threading.Lock()  # the interpreter keeps the running program in globals
@@ -81,7 +81,7 @@ def _written_out(
             return f"{text_of(_descriptors(value))}({text_of(value.buffer)})"
         if isinstance(value, Number):
             return f"{text_of(value.encode)}(operands[{value.operand}])"
-        if isinstance(value, Group):
+        if _has_operands(value):
             return f"({', '.join(map(text_of, value))},)"
         names[name := f"v{len(names)}"] = value
         return name
@@ -144,10 +144,15 @@ def _perform(step: Step, device: torch.device, operands: Sequence[Any]) -> None:
         _load(variant_of(step), device)[step.grid](*arguments)
 
 
+def _has_operands(value: Any) -> bool:
+    """Whether it is a tuple that changes from call to call."""
+    return isinstance(value, tuple) and any(isinstance(each, Buffer | Number) for each in value)
+
+
 def _in_python(value: Any, operands: Sequence[Any]) -> Any:
     """Tensors in place of addresses."""
-    if isinstance(value, Group):
-        return tuple(_in_python(each, operands) for each in value)
+    if _has_operands(value):
+        return getattr(value, "_make", tuple)(_in_python(each, operands) for each in value)
     if isinstance(value, Number):
         return value.encode(operands[value.operand])
     if isinstance(value, View):

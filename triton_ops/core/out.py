@@ -53,7 +53,7 @@ def check_out_pair(function: str, out: Any, input: torch.Tensor, index_dtype: to
     refuse_autograd(function, (input, *out))
 
 
-def write_out(function: str, results: Sequence[torch.Tensor], out: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+def write_out(function: str, results: Sequence[torch.Tensor], out: Sequence[torch.Tensor]) -> Any:
     """Copying the few results lets `out` have any strides, and even overlap the input."""
     for target, source in zip(out, results, strict=True):
         resize_out(function, target, source.shape, source.stride())

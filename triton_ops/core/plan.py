@@ -53,10 +53,6 @@ class Number:
     encode: Callable[[Any], int]
 
 
-class Group(tuple[Buffer | Number, ...]):
-    """Any number of operands, which a kernel takes as one tuple."""
-
-
 class Scratch:
     """Shares one allocation out among the steps of a plan."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
@@ -25,6 +25,7 @@ class Rows(NamedTuple):
     step: int  # elements between neighbours in a row
     contiguous: tl.constexpr  # step == 1
     align: tl.constexpr  # every row starts and ends on a multiple of this many elements
+    starts: Any = None  # a `Buffer` of int64s: for each row, the elements at its start that do not belong to it
 
     @property
     def is_contiguous(self) -> bool:

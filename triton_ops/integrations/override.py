@@ -1,20 +1,28 @@
-"""Replaces the kernel behind `torch.topk`. Autograd, compilers and checkpoint policies still see `aten.topk`."""
+"""Replaces the kernels behind `torch.topk`, `torch.kthvalue` and `torch.median`.
+
+Autograd, compilers and checkpoint policies still see aten's ops. `torch.quantile` has no kernel to replace: it is
+made of a sort and a dozen other ops, above autograd.
+"""
 
 import functools
+import itertools
 import threading
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from triton_ops.core.checks import REAL_DTYPES
 from triton_ops.core.compat import unregister, untraced
 from triton_ops.core.device import INTERPRETED
 from triton_ops.core.entry import prepare, run_dispatched
 from triton_ops.core.memory import check_memory, keys_of
+from triton_ops.core.op import Op, Operands, Options
 from triton_ops.core.out import write_out
+from triton_ops.ops.thresholds.kthvalue import Kthvalue, Median
 from triton_ops.ops.topk.op import Topk
 
 _switching = threading.Lock()
@@ -22,7 +30,7 @@ _library: torch.library.Library | None = None
 
 
 def enable() -> AbstractContextManager[Any]:
-    """Sends `torch.topk` and `Tensor.topk` on CUDA through our kernels, in all threads, from now on.
+    """Sends torch's `topk`, `kthvalue` and `median` on CUDA through our kernels, in all threads, from now on.
 
     In a `with` statement it does so until the block ends.
     """
@@ -30,7 +38,7 @@ def enable() -> AbstractContextManager[Any]:
 
 
 def disable() -> AbstractContextManager[Any]:
-    """Gives `torch.topk` its own kernel back: from now on, or in a `with` statement until the block ends."""
+    """Gives torch its own kernels back: from now on, or in a `with` statement until the block ends."""
     return _switch(False)
 
 
@@ -49,58 +57,96 @@ def _switch(on: bool) -> ExitStack:
 
 
 def _override() -> torch.library.Library:
-    return _replace_kernels(["CUDA"] * torch.backends.cuda.is_built() + ["CPU"] * INTERPRETED, _topk)
+    return _replace_kernels(["CUDA"] * torch.backends.cuda.is_built() + ["CPU"] * INTERPRETED, only_listens=False)
 
 
 @functools.cache
 def listen_on_cpu() -> torch.library.Library:
-    """Lets `record_shapes` hear of `torch.topk` on CPU tensors, for good. torch's own kernel still computes it."""
-    return _replace_kernels(["CPU"] * (not INTERPRETED), functools.partial(_topk, only_listens=True))
+    """Lets `record_shapes` hear of those calls on CPU tensors, for good. torch's own kernels still compute them."""
+    return _replace_kernels(["CPU"] * (not INTERPRETED), only_listens=True)
 
 
-def _replace_kernels(keys: list[str], replacement: Callable[..., Any]) -> torch.library.Library:
+def _replace_kernels(keys: list[str], only_listens: bool) -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
-    for key in keys:
-        for name in ("topk", "topk.values"):
-            kernel = functools.partial(replacement, torch.library.get_kernel(f"aten::{name}", key).call_boxed)
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+    for key, (name, translate) in itertools.product(keys, _TRANSLATIONS.items()):
+        original = torch.library.get_kernel(f"aten::{name}", key).call_boxed
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            kernel = functools.partial(_kernel, original, translate, only_listens)
+            library.impl(name, kernel, key, with_keyset=True, allow_override=True)
     return library
 
 
+class _Call(NamedTuple):
+    op: type[Op]
+    operands: Operands
+    options: Options
+    reshape: Callable[[Any], Any] = lambda results: results  # to torch's
+
+
 @untraced
-def _topk(
+def _kernel(
     original: Callable[..., Any],
+    translate: Callable[..., _Call | None],
+    only_listens: bool,
     keyset: Any,
-    input: torch.Tensor,
-    k: int,
-    dim: int = -1,
-    largest: bool = True,
-    sorted: bool = True,
-    only_listens: bool = False,
-    **out: torch.Tensor,
+    input: Tensor,
+    *arguments: Any,
+    **out: Tensor,
 ) -> Any:
     """A bad call goes to the `original` too, so that it raises torch's own error."""
-    if not _is_ours(input.shape, input.dtype, k, dim, sorted) or (out and not _suits(input, **out)):
-        return original(keyset, input, k, dim, largest, sorted, **out)
-    options = (k, dim, largest, sorted, "value")
-    if only_listens:
-        if keys := keys_of((input, None), may_record=False):
-            prepare(Topk, keys, options)
-        return original(keyset, input, k, dim, largest, sorted, **out)
-    check_memory("topk", out, out.values())
-    result = run_dispatched(Topk, (input, None), options)
-    return write_out("topk", result, (out["values"], out["indices"])) if out else result
+    is_ours = input.dtype in REAL_DTYPES and (not out or _suits(input, **out))
+    call = translate(input, *arguments) if is_ours else None
+    if call and only_listens and (keys := keys_of(call.operands, may_record=False)):
+        prepare(call.op, keys, call.options)
+    if call is None or only_listens:
+        return original(keyset, input, *arguments, **out)
+    check_memory(call.op.name, out, out.values())
+    results = call.reshape(run_dispatched(*call[:3]))
+    return write_out(call.op.name, results, (out["values"], out["indices"])) if out else results
 
 
-def _is_ours(shape: torch.Size, dtype: torch.dtype, k: int, dim: int, sorted: bool) -> bool:
-    if dtype not in REAL_DTYPES or not -len(shape) <= dim < len(shape) or not 0 < k <= shape[dim]:
-        return False
-    # The one family in which we measured no gain on an H100: both sides spend their time sorting a few short rows.
-    return not (dtype == torch.float64 and sorted and k > 256 and shape[dim] <= 4096 and shape.numel() <= 2**19)
-
-
-def _suits(input: torch.Tensor, values: torch.Tensor, indices: torch.Tensor) -> bool:
+def _suits(input: Tensor, values: Tensor, indices: Tensor) -> bool:
     has_dtypes = values.dtype == input.dtype and indices.dtype == torch.int64
     return has_dtypes and input.device == values.device == indices.device
+
+
+def _has_rank(input: Tensor, k: int, dim: int) -> bool:
+    return -input.ndim <= dim < input.ndim and 0 < k <= input.shape[dim]
+
+
+def _topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> _Call | None:
+    if not _has_rank(input, k, dim):
+        return None
+    # The one family in which we measured no gain on an H100: both sides spend their time sorting a few short rows.
+    if input.dtype == torch.float64 and sorted and k > 256 and input.shape[dim] <= 4096 and input.numel() <= 2**19:
+        return None
+    return _Call(Topk, (input, None, None), (k, dim, largest, sorted, "value", torch.int64))
+
+
+def _dropping(dim: int, keepdim: bool) -> Callable[[Any], Any]:
+    """In place, because autograd must not take the results for views."""
+    return lambda results: results if keepdim else tuple([each.squeeze_(dim) for each in results])
+
+
+def _kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> _Call | None:
+    return _Call(Kthvalue, (input, None), (k, dim), _dropping(dim, keepdim)) if _has_rank(input, k, dim) else None
+
+
+def _median(input: Tensor, dim: int, keepdim: bool = False) -> _Call | None:
+    return _Call(Median, (input,), (dim, False), _dropping(dim, keepdim)) if _has_rank(input, 1, dim) else None
+
+
+def _median_of_all(input: Tensor) -> _Call | None:
+    return _Call(Median, (input.reshape(-1),), (0, True), lambda x: x[0].squeeze_(0)) if input.numel() else None
+
+
+_TRANSLATIONS: dict[str, Callable[..., _Call | None]] = {
+    "topk": _topk,
+    "topk.values": _topk,
+    "kthvalue": _kthvalue,
+    "kthvalue.values": _kthvalue,
+    "median.dim": _median,
+    "median.dim_values": _median,
+    "median": _median_of_all,
+}

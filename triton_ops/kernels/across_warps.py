@@ -32,10 +32,14 @@ def by_thread(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sums_and_maxima(tensors: tl.tuple, SUMS: tl.constexpr) -> tl.tuple:
-    """Of up to eight tensors of uint32s: the sums of the first so many, and the maxima of the others."""
+def sums_and_maxima(tensors: tl.tuple, SUMS: tl.constexpr, AMONG_OTHERS: tl.constexpr = False) -> tl.tuple:
+    """Of up to eight tensors of uint32s: the sums of the first so many, and the maxima of the others.
+
+    Each call in the compiled code has memory of its own. `AMONG_OTHERS` promises that another call comes before this
+    one runs again, whose barrier then protects that memory.
+    """
     WARPS: tl.constexpr = threads() // 32
-    results = ()
+    results: tl.tuple = ()
     if is_hopper_or_later() and WARPS > 1 and tensors[0].numel >= threads():
         table = tl.inline_asm_elementwise(_TABLE, "=r", [], tl.int32, is_pure=False, pack=1)
         for at in tl.static_range(len(tensors)):
@@ -50,7 +54,8 @@ def sums_and_maxima(tensors: tl.tuple, SUMS: tl.constexpr) -> tl.tuple:
                     _reading("add" if at < SUMS else "max"), "=r,r,r", where, tl.uint32, False, 1
                 ),
             )
-        tl.debug_barrier()
+        if not AMONG_OTHERS:
+            tl.debug_barrier()
     else:
         for at in tl.static_range(len(tensors)):
             results += (_reduced(tl.ravel(tensors[at]), 0, at < SUMS),)

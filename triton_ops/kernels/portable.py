@@ -193,3 +193,12 @@ def interleaved(first: tl.tensor, second: tl.tensor, WIDTH: tl.constexpr) -> tup
 @triton.jit
 def _on_words(INSTRUCTION: tl.constexpr, a: tl.tensor, b: tl.tensor, C: tl.constexpr) -> tl.tensor:
     return tl.inline_asm_elementwise(INSTRUCTION, "=r,r,r,r", [a, b, tl.full((), C, tl.uint32)], tl.uint32, True, 1)
+
+
+@triton.jit
+def prefetch(start_ptr: tl.tensor, nbytes: tl.tensor) -> None:
+    """Into the L2 cache, where a GPU can. Both are multiples of 16 bytes."""
+    if is_hopper_or_later():
+        ONE_THREAD: tl.constexpr = "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; @first "
+        INSTRUCTION: tl.constexpr = ONE_THREAD + "cp.async.bulk.prefetch.L2.global [$1], $2; }"
+        tl.inline_asm_elementwise(INSTRUCTION, "=&r,l,r", [start_ptr.to(tl.int64), nbytes], tl.int32, False, 1)

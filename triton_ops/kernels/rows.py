@@ -10,6 +10,8 @@ from triton_ops.core.rows import Rows
 def row_offset(rows: Rows, row: tl.tensor) -> tl.tensor:
     """Elements from the start of the tensor to the start of `row`."""
     offset = tl.zeros(row.shape, tl.int64)
+    if rows.starts is not None:  # such rows have no alignment
+        offset += tl.load(rows.starts + tl.minimum(row, rows.total - 1)) * rows.step
     for axis in tl.static_range(len(rows.sizes) - 1):
         offset += (row % rows.sizes[axis]).to(tl.int64) * rows.strides[axis]
         row = row // rows.sizes[axis]

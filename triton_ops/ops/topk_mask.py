@@ -103,7 +103,7 @@ class TopkMask(_Keeping, Tunable):
     def reference(self, *operands: Any) -> Sequence[Tensor]:
         input, fill = operands
         fill_encoder(self.name, input.dtype)(fill)  # for its checks
-        values, kept = self._selection.reference(input, None)
+        values, kept = self._selection.reference(input)
         if self._by_value:
             kept, _ = reference.topk(values, 1, self.dim, largest=False, sorted=True, by=self.by)
         return _kept(input, kept, input if self._by_value else None, self.dim, self.by, fill), kept
@@ -140,7 +140,7 @@ class TopkMask(_Keeping, Tunable):
 
     def baseline(self, *inputs: Any) -> Sequence[Tensor]:
         input, fill = inputs
-        values, indices = self._selection.baseline(input, None)
+        values, indices = self._selection.baseline(input)
         if self.keep_ties:
             ranked, winners = (each.abs() if self.by == "abs" else each for each in (input, values))
             return (input.masked_fill(ranked < winners.amin(self.dim, keepdim=True), fill),)

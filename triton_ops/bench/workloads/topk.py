@@ -49,7 +49,7 @@ class Workload:
         arguments = dict(zip(("k", "dim", "largest", "sorted"), self.arguments, strict=True))
         parameters = {"shape": list(self.shape), "dtype": dtype, **arguments, "data": kind}
         return Case(
-            self.call, self.name, parameters, summary, data if isinstance(data, str) else lambda _: (data, None)
+            self.call, self.name, parameters, summary, data if isinstance(data, str) else lambda _: (data, None, None)
         )
 
 

@@ -15,7 +15,7 @@ from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Options, Role
 from triton_ops.core.registration import REGISTRY
 from triton_ops.core.tensors import TensorSpec, without
-from triton_ops.integrations.dtensor import elementwise, log_softmax, selection, tables
+from triton_ops.integrations.dtensor import elementwise, log_softmax, selection, tables, thresholds
 from triton_ops.integrations.dtensor.placement import as_dtensor, assemble, local_part, mesh_of
 from triton_ops.integrations.dtensor.rows import ShardedRows
 from triton_ops.ops.elementwise.chain import Chain
@@ -25,6 +25,11 @@ from triton_ops.ops.products import Product
 _ON_CUT_ROWS: dict[str, Callable[..., Sequence[Any]]] = {
     "topk": selection.topk,
     "in_top_k": selection.in_top_k,
+    "kthvalue": thresholds.kthvalue,
+    "median": thresholds.median,
+    "quantile": thresholds.quantile,
+    "topk_mask_per_row": thresholds.topk_mask_per_row,
+    "top_p_mask": thresholds.top_p_mask,
     "topk_log_softmax": log_softmax.topk_log_softmax,
     "gather_log_softmax": log_softmax.gather_log_softmax,
     "gather_log_softmax_stats": log_softmax.gather_log_softmax,
@@ -71,9 +76,8 @@ def _by_roles(described: Any, operands: Operands, options: Options) -> Sequence[
     def whole(at: int, part: Any) -> Any:
         if part is None or not isinstance(outputs[at], TensorSpec) or at in described.inner_results:
             return None
-        result = assemble(
-            part, mesh, summed if at in described.summed_results() else rows.placements, outputs[at].shape
-        )
+        own = rows.local_placements if at in described.results_like_first else rows.placements
+        result = assemble(part, mesh, summed if at in described.summed_results() else own, outputs[at].shape)
         given = [Replicate() if each.is_partial() else each for each in as_dtensor(first, mesh).placements]
         return result.redistribute(mesh, given) if at in described.results_like_first else result
 

@@ -50,6 +50,11 @@ class Parts:
             stacked = self._all_gather(stacked, cut).flatten(0, 1)
         return stacked
 
+    def of_earlier_parts(self, counts: Tensor) -> Tensor:
+        """Their sum over the ranks that hold what comes before this part."""
+        counts, starts = self.from_all_parts(torch.stack([counts, torch.full_like(counts, self.start)], -1)).unbind(-1)
+        return (counts * (starts < self.start)).sum(0)
+
     def merge(
         self,
         values: Tensor,
@@ -62,8 +67,7 @@ class Parts:
     ) -> tuple[Tensor, Tensor]:
         """The whole rows' winners, from this part's along the last axis. Among those, ties must be in index order.
 
-        The candidates are lined up by rank, so that ties stay in that order. A part leaves places unfilled only
-        if a row's length ends in it or before it. No later part then has any candidate, so the real ones come first.
+        The candidates are lined up by rank, so that ties stay in that order. Any unfilled places go last.
         """
         indices = torch.where(indices < 0, indices, indices + self.start)
         for cut in reversed(self.cuts):
@@ -71,10 +75,14 @@ class Parts:
             message = torch.stack([as_bits(values).long(), indices])
             padded = torch.nn.functional.pad(message, (0, counts[0] - message.shape[-1]))
             bits, indices = self._all_gather(padded, cut).movedim(0, -2).flatten(-2)[..., : sum(counts)]
+            if has_unfilled:
+                order = (indices < 0).sort(stable=True).indices
+                bits, indices = bits.gather(-1, order), indices.gather(-1, order)
             candidates = bits.to(as_bits(values).dtype).view(values.dtype)
             lengths = (indices >= 0).sum(-1) if has_unfilled else None
             is_sorted = sorted and cut.mesh_dim == self.cuts[0].mesh_dim
-            values, places = topk(candidates, min(k, sum(counts)), -1, largest, is_sorted, by=by, lengths=lengths)
+            taken = k if has_unfilled and cut.mesh_dim == self.cuts[0].mesh_dim else min(k, sum(counts))
+            values, places = topk(candidates, taken, -1, largest, is_sorted, by=by, lengths=lengths)
             indices = indices.gather(-1, places.clamp(min=0)).masked_fill(places < 0, -1)
         return values, indices
 
@@ -93,9 +101,8 @@ class ShardedRows(Parts):
         super().__init__(mesh, cutting, tensor.shape[self.dim] if cutting else 0)
         # Of whatever has one entry for each row, or k.
         self.placements = [Replicate() if sharded_axis(each) in (None, self.dim) else each for each in given]
-        self.local = local_part(
-            tensor, mesh, [given[at] if at in cutting else each for at, each in enumerate(self.placements)]
-        )
+        self.local_placements = [given[at] if at in cutting else each for at, each in enumerate(self.placements)]
+        self.local = local_part(tensor, mesh, self.local_placements)
 
     def part_of(self, companion: Tensor) -> Tensor:
         """This rank's rows of a tensor with the same axes."""

@@ -13,9 +13,17 @@ from triton_ops.ops.in_top_k import InTopK
 from triton_ops.ops.topk.op import Topk
 
 
-def topk(call: Topk, rows: ShardedRows, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
-    winners = _winners(rows, call.k, call.largest, call.sorted, call.by, lengths)
-    values, indices = (each.movedim(-1, rows.dim).contiguous() for each in winners)
+def topk(call: Topk, rows: ShardedRows, lengths: Tensor | None, starts: Tensor | None) -> tuple[Tensor, Tensor]:
+    if starts is None and lengths is not None:
+        starts = torch.zeros_like(lengths)
+    winners = _winners(rows, call.k, call.largest, call.sorted, call.by, lengths, starts)
+    values, indices = with_gradient(rows, *winners)
+    return values, indices.to(call.index_dtype or torch.int64)
+
+
+def with_gradient(rows: ShardedRows, values: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Elements of the whole rows, from the last axis to the rows' own."""
+    values, indices = (each.movedim(-1, rows.dim).contiguous() for each in (values, indices))
     return _Winners.apply(rows.local, values, indices - rows.start, rows.holds(indices), rows.dim), indices
 
 
@@ -26,12 +34,15 @@ def _winners(
     sorted: bool = True,
     by: str = "value",
     lengths: Tensor | None = None,
+    starts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Along the last axis."""
     part = rows.local.detach().movedim(rows.dim, -1)
-    own_lengths = None if lengths is None else lengths.long().clamp(min=0) - rows.start
-    values, indices = triton_ops.topk(part, min(k, rows.length), -1, largest, sorted=False, by=by, lengths=own_lengths)
-    return rows.merge(values, indices, k, largest, sorted, by, has_unfilled=lengths is not None)
+    window: dict[str, Any] = (
+        {} if starts is None else {"lengths": lengths, "starts": starts.long().clamp(min=-(2**62)) - rows.start}
+    )
+    values, indices = triton_ops.topk(part, min(k, rows.length), -1, largest, sorted=False, by=by, **window)
+    return rows.merge(values, indices, k, largest, sorted, by, has_unfilled=bool(window))
 
 
 class _Winners(torch.autograd.Function):

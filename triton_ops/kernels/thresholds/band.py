@@ -30,6 +30,7 @@ from triton_ops.kernels.thresholds.listing import (
     SLACK,
     as_words,
     list_band,
+    load_bounds,
     load_by_word,
     mark_band,
     open_record,
@@ -184,22 +185,29 @@ def band_kernel(
     SHARED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The pass, a block to a program. It is `SHARED` if a row has several groups."""
-    await_previous_launch(LETS_NEXT_START=False)
+    """The pass, a block to a program. It is `SHARED` if a row has several groups.
+
+    The input is read while the bounds are still being chosen. So no launch that these overlap may write it.
+    """
     row, block = row_and_part(blocks)
     row_start, record = source_ptr + row_offset(src, row), row.to(tl.int64) * groups
     if earlier_ptr is None:
         x, origin, first = load_by_word(row_start, src, block, ORDER, BLOCK)
         length = src.length
+        await_previous_launch(LETS_NEXT_START=False)
     else:
+        await_previous_launch(LETS_NEXT_START=False)
         first, length = block * BLOCK, _in_list(earlier_ptr + record * RECORD, src, PAIR)[1]
         x, origin = _load_list(row_start + first, length - first, BLOCK), row_start + first
+    bounds = load_bounds(records_ptr + record * RECORD)
     if NAN_WINS:
         _note_first_nan(x, first, length, records_ptr + record * RECORD + NAN)
     group = 0
     while group < (groups if SHARED else 1):
         record_ptr = records_ptr + (record + group) * RECORD
-        above, in_band = mark_band(x, first, length, record_ptr, ORDER)
+        above, in_band = mark_band(x, first, length, bounds, ORDER)
+        if SHARED:
+            bounds = load_bounds(record_ptr + (group + 1 < groups) * RECORD)
         tl.atomic_add(record_ptr + ABOVE, tl.sum(count_bits(above)).to(tl.int64), sem="relaxed")
         list_band(in_band, origin, first, record_ptr, lists_ptr + (record + group) * capacity, capacity, ORDER)
         group += 1
@@ -230,17 +238,14 @@ def pick_kernel(
     row_start, winners = input_ptr + row_offset(src, row), Winners(values_ptr, indices_ptr, row)
     nan, first_place = tl.load(first_records_ptr + (record - group) * RECORD + NAN), group * (1 + PAIR)
     rank, length = _in_list(records_ptr + record * RECORD, lists, PAIR)
-    if nan != 0:
-        for each in tl.static_range(1 + PAIR):
-            store_found(row_start, src, column_in(nan), winners, dst, first_place + each)
-    elif rank > 0:
+    first, second = column_in(nan), column_in(nan)
+    if (nan == 0) & (rank > 0):
         in_list = (rank, tl.minimum(rank + 1, length)) if PAIR else (rank,)
         entries = _select_entries(lists_ptr + row_offset(lists, record), length, in_list, BLOCK)
-        for each in tl.static_range(1 + PAIR):
-            store_found(row_start, src, column_in(entries[each]), winners, dst, first_place + each)
-    else:
-        ranks, done = ranks_of(k, ks_ptr, ks, row, group, src.length), 0
-        while done < 1 + PAIR:
-            column = locate_alone(row_start, src, tl.where(done == 0, ranks[0], ranks[1]), ORDER)
-            store_found(row_start, src, column, winners, dst, first_place + done)
-            done += 1
+        first, second = column_in(entries[0]), column_in(entries[len(entries) - 1])
+    elif nan == 0:
+        ranks = ranks_of(k, ks_ptr, ks, row, group, src.length)
+        first = locate_alone(row_start, src, ranks[0], ORDER)
+        if PAIR:
+            second = locate_alone(row_start, src, ranks[1], ORDER)
+    store_found(row_start, src, (first, second) if PAIR else (first,), winners, dst, first_place, PAIR)

@@ -92,11 +92,17 @@ def words_above(x: tl.tensor, first: tl.tensor, entry: tl.tensor, ORDER: tl.cons
 
 
 @triton.jit
+def load_bounds(record_ptr: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The band has what is above the first and not above the second. That leaves out padding."""
+    return tl.maximum(tl.load(record_ptr + LOW).to(tl.uint64), 1) - 1, tl.load(record_ptr + HIGH).to(tl.uint64)
+
+
+@triton.jit
 def mark_band(
-    x: tl.tensor, first: tl.tensor, length: tl.tensor, record_ptr: tl.tensor, ORDER: tl.constexpr
+    x: tl.tensor, first: tl.tensor, length: tl.tensor, bounds: tl.tuple, ORDER: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The words of what is above the band, and of what is in it. `x` is a block of a row, or of a list."""
-    below, high = tl.maximum(tl.load(record_ptr + LOW).to(tl.uint64), 1) - 1, tl.load(record_ptr + HIGH).to(tl.uint64)
+    below, high = bounds
     if x.dtype == tl.uint64:
         above, reaching = as_words(x > high), as_words(x > below)
     else:

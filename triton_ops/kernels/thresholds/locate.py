@@ -84,4 +84,4 @@ def locate_kernel(
     if nans_ptr is not None:
         from_nan_on = tl.load(nans_ptr + result)
         column = tl.where(from_nan_on > 0, src.length - from_nan_on, column)
-    store_found(row_start, src, column, Winners(values_ptr, indices_ptr, row), dst, place)
+    store_found(row_start, src, (column,), Winners(values_ptr, indices_ptr, row), dst, place, False)

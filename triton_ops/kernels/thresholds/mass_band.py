@@ -10,7 +10,7 @@ from triton_ops.core.rows import Rows
 from triton_ops.kernels.layout import spread
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, row_and_part, row_length, row_offset
-from triton_ops.kernels.thresholds.entries import best_entry, entry_of
+from triton_ops.kernels.thresholds.entries import best_entry, entry_of, key_in
 from triton_ops.kernels.thresholds.listing import (
     ABOVE,
     MARGIN,
@@ -20,25 +20,33 @@ from triton_ops.kernels.thresholds.listing import (
     TOTAL,
     as_mask,
     list_band,
+    load_bounds,
     load_by_word,
     mark_band,
     open_record,
     words_above,
 )
-from triton_ops.kernels.thresholds.mass import (
-    last_allowed,
-    mass_of,
-    odds_of,
-    packed,
-    scale_of,
-    setting_of,
-    unpacked,
-)
+from triton_ops.kernels.thresholds.mass import last_allowed, mass_of, odds_of, packed, scale_of, setting_of, unpacked
 from triton_ops.kernels.topk.bitonic import best_first
 from triton_ops.kernels.topk.order import best_key, float_of_key, largest, to_key, worst_value
 from triton_ops.kernels.topk.threshold import load_group, sampled_columns
 
 STRIDE = tl.constexpr(8)  # one of so many in a sorted sample stands for them all
+
+
+@triton.jit
+def sorted_sample_kernel(
+    logits_ptr: tl.tensor, samples_ptr: tl.tensor, src: Rows, SAMPLE: tl.constexpr, RUN: tl.constexpr
+) -> None:
+    """Stores one entry for each `STRIDE` of a row's sample, best first."""
+    await_previous_launch()
+    row, kept = tl.program_id(0).to(tl.int64), tl.arange(0, SAMPLE // STRIDE)
+    row_start = logits_ptr + row_offset(src, row)
+    columns = spread(sampled_columns(src.length, SAMPLE, RUN))  # so that no vectors are loaded, which slow the network
+    x = tl.load(row_start + columns)
+    order = best_first(to_key(x, largest()), tl.arange(0, SAMPLE), x.dtype.primitive_bitwidth)
+    columns = tl.gather(columns, tl.gather(order, kept * STRIDE + STRIDE // 2, 0), 0)
+    tl.store(samples_ptr + row * kept.numel + kept, entry_of(tl.load(row_start + columns), columns, largest()))
 
 
 @triton.jit
@@ -54,8 +62,10 @@ def peaks_kernel(
     blocks: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each block's best key, and the sum of its odds against that. The sum serves only to place the band."""
-    await_previous_launch(LETS_NEXT_START=False)
+    """Each block's best key, and the sum of its odds against that. The sum serves only to place the band.
+
+    It runs beside `sorted_sample_kernel`, which must not overlap, and waits so that the next may count on both.
+    """
     row, block = row_and_part(blocks)
     row_start = logits_ptr + row_offset(src, row)
     origin, skew = aligned_start(row_start, src)
@@ -67,6 +77,7 @@ def peaks_kernel(
     scale = scale_of(peak, setting_of(temperature, temperatures_ptr, temperatures, row), x.dtype)
     tl.store(peaks_ptr + tl.program_id(0), peak)
     tl.store(sums_ptr + tl.program_id(0), tl.sum(odds_of(x, scale)))
+    await_previous_launch(LETS_NEXT_START=False)
 
 
 @triton.jit
@@ -75,6 +86,7 @@ def mass_bounds_kernel(
     ps_ptr: tl.tensor,
     temperatures_ptr: tl.tensor,
     limits_ptr: tl.tensor,
+    samples_ptr: tl.tensor,
     peaks_ptr: tl.tensor,
     sums_ptr: tl.tensor,
     records_ptr: tl.tensor,
@@ -86,7 +98,6 @@ def mass_bounds_kernel(
     blocks: tl.tensor,
     BLOCKS: tl.constexpr,
     SAMPLE: tl.constexpr,
-    RUN: tl.constexpr,
 ) -> None:
     """Opens the record. A sample may lack the few logits that hold most of the mass, but it tells that of a tail well.
 
@@ -94,24 +105,17 @@ def mass_bounds_kernel(
     """
     DTYPE: tl.constexpr = logits_ptr.dtype.element_ty
     await_previous_launch()
-    row = tl.program_id(0).to(tl.int64)
-    row_start, block = logits_ptr + row_offset(src, row), tl.arange(0, BLOCKS)
+    row, block = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)
+    entries = tl.load(samples_ptr + (row + 1) * (SAMPLE // STRIDE) - 1 - tl.arange(0, SAMPLE // STRIDE))  # worst first
     peaks = tl.load(peaks_ptr + row * blocks + block, block < blocks, other=0)
-    sums, peak = tl.load(sums_ptr + row * blocks + block, block < blocks, other=0), tl.max(peaks)
-    scale = scale_of(peak, setting_of(temperature, temperatures_ptr, temperatures, row), DTYPE)
+    sums = tl.load(sums_ptr + row * blocks + block, block < blocks, other=0)
+    least = last_allowed(logits_ptr + row_offset(src, row), limits_ptr, row)
+    scale = scale_of(tl.max(peaks), setting_of(temperature, temperatures_ptr, temperatures, row), DTYPE)
     total = tl.sum(sums * odds_of(float_of_key(peaks, DTYPE), scale))
     dropped = (1 - setting_of(p, ps_ptr, ps, row)).to(tl.float32) * total * SAMPLE / src.length
 
-    columns = spread(sampled_columns(src.length, SAMPLE, RUN))  # so that no vectors are loaded, which slow the network
-    keys = to_key(tl.load(row_start + columns), largest())
-    order = best_first(keys, tl.arange(0, SAMPLE), DTYPE.primitive_bitwidth)
-    places = tl.gather(order, tl.arange(0, SAMPLE // STRIDE) * STRIDE + STRIDE // 2, 0)
-    columns = tl.gather(columns, places, 0)
-    x, least = tl.load(row_start + columns), last_allowed(row_start, limits_ptr, row)
-    entries = entry_of(x, columns, largest())
-    odds = tl.where(entries >= least, odds_of(x, scale), 0)
-    tail = (tl.cumsum(odds, reverse=True) - odds / 2) * STRIDE
-    squares = (tl.cumsum(odds * odds, reverse=True) - odds * odds / 2) * STRIDE
+    odds = tl.where(entries >= least, odds_of(float_of_key(key_in(entries), DTYPE), scale), 0)
+    tail, squares = (tl.cumsum(odds) - odds / 2) * STRIDE, (tl.cumsum(odds * odds) - odds * odds / 2) * STRIDE
     margin = tl.sqrt(tl.abs(squares - tail * tail / SAMPLE)) * MARGIN + odds * SLACK
     high = tl.min(tl.where(tail - margin > dropped, entries, best_entry()))
     low = tl.max(tl.where((tail + margin < dropped) & (entries < high), entries, least))
@@ -133,9 +137,10 @@ def mass_band_kernel(
     await_previous_launch(LETS_NEXT_START=False)
     row, block = row_and_part(blocks)
     row_start, record_ptr = logits_ptr + row_offset(src, row), records_ptr + row.to(tl.int64) * RECORD
+    bounds, scale = load_bounds(record_ptr), unpacked(tl.load(record_ptr + SCALE))
     x, origin, first = load_by_word(row_start, src, block, largest(), BLOCK)
-    above, in_band = mark_band(x, first, src.length, record_ptr, largest())
-    masses = mass_of(x, unpacked(tl.load(record_ptr + SCALE)))
+    above, in_band = mark_band(x, first, src.length, bounds, largest())
+    masses = mass_of(x, scale)
     if limits_ptr is not None:
         allowed = words_above(x, first, last_allowed(row_start, limits_ptr, row) - 1, largest())
         masses = tl.where(as_mask(allowed), masses, 0)

@@ -88,7 +88,7 @@ def planes_of(keys: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _sum_of_rows(x: tl.tensor) -> tl.tensor:
     if x.shape[0] == 1:
-        return sums_and_maxima((x.to(tl.uint32),), 1)[0].to(tl.int32)
+        return sums_and_maxima((x.to(tl.uint32),), 1, AMONG_OTHERS=True)[0].to(tl.int32)
     else:
         return tl.sum(x, 1, keep_dims=True)
 
@@ -116,12 +116,11 @@ def _decided(search: Search, plane: tl.tensor, ones: tl.tensor) -> Search:
 @triton.jit
 def _narrowed(searches: tl.tuple, plane: tl.tensor) -> tl.tuple:
     if len(searches) == 1:
-        narrowed = (_decided(searches[0], plane, count_in_rows(searches[0].alive & plane)),)
+        return (_decided(searches[0], plane, count_in_rows(searches[0].alive & plane)),)
     else:
         both = count_bits(searches[0].alive & plane) + (count_bits(searches[1].alive & plane) << 16)
         ones = _sum_of_rows(both)
-        narrowed = _decided(searches[0], plane, ones & 0xFFFF), _decided(searches[1], plane, (ones >> 16) & 0xFFFF)
-    return narrowed
+        return _decided(searches[0], plane, ones & 0xFFFF), _decided(searches[1], plane, (ones >> 16) & 0xFFFF)
 
 
 @triton.jit
@@ -136,7 +135,7 @@ def _places_before(distance: int) -> int:
 
 
 @triton.jit
-def _slot_among_ties(search: Search, VECTOR: tl.constexpr) -> tl.tensor:
+def _among_ties(search: Search, VECTOR: tl.constexpr) -> Search:
     """Once the ties that are alive lie in one vector of each word, they are in the order of the words."""
     counts = count_bits(search.alive)
     rank = search.rank - (tl.cumsum(counts, 1) - counts)
@@ -144,13 +143,7 @@ def _slot_among_ties(search: Search, VECTOR: tl.constexpr) -> tl.tensor:
     for bit in tl.static_range(log2(VECTOR) - 1, -1, -1):
         earlier = tl.full((), _places_before(1 << bit), tl.uint32)
         own = _decided(own, earlier, count_bits(own.alive & earlier))
-    return _slot_of_last(own.alive, VECTOR)
-
-
-@triton.jit
-def _slot_of_last(alive: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
-    """As a column, where one key a row is left."""
-    return _sum_of_rows(tl.where(alive != 0, first_slots(alive, VECTOR), 0)) + tl.zeros((alive.shape[0], 1), tl.int32)
+    return Search(own.alive, search.rank, search.size)
 
 
 @triton.jit
@@ -169,11 +162,11 @@ def narrow(planes: tl.tuple, searches: tl.tuple, differing: tl.tensor = None) ->
 
 @triton.jit
 def slots_by_order(searches: tl.tuple, VECTOR: tl.constexpr) -> tl.tuple:
-    """Where they end, if ties go to the lowest slot."""
+    """Where the first and the last of them end, as columns, if ties go to the lowest slot."""
     if searches[0].alive.shape[0] > 1 or _has_rivals(searches):
         for bit in tl.static_range(4, log2(VECTOR) - 1, -1):
             searches = _narrowed(searches, tl.full((), _places_before(1 << bit), tl.uint32))
-        slots = [_slot_among_ties(each, VECTOR) for each in searches]
-    else:
-        slots = [_slot_of_last(each.alive, VECTOR) for each in searches]
-    return slots
+        searches = [_among_ties(each, VECTOR) for each in searches]
+    own = [tl.where(each.alive != 0, first_slots(each.alive, VECTOR), 0) for each in searches]
+    slots = _sum_of_rows(own[0] + (own[len(own) - 1] << 16)) + tl.zeros_like(searches[0].rank)
+    return slots & 0xFFFF, slots >> 16

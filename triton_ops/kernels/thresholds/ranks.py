@@ -26,10 +26,18 @@ def ranks_of(
 
 @triton.jit
 def store_found(
-    row_start: tl.tensor, src: Rows, column: tl.tensor, winners: Winners, dst: Rows, place: tl.tensor
+    row_start: tl.tensor,
+    src: Rows,
+    columns: tl.tuple,
+    winners: Winners,
+    dst: Rows,
+    place: tl.tensor,
+    PAIR: tl.constexpr,
 ) -> None:
-    """The value is read again, because its key has lost the sign of a zero and the bits of a NaN."""
-    store_winners(winners, dst, place, tl.load(at(row_start, src, column)), column, winners.row < dst.total)
+    """The values are read again, because a key has lost the sign of a zero and the bits of a NaN."""
+    values = [tl.load(at(row_start, src, each)) for each in columns]
+    for each in tl.static_range(1 + PAIR):
+        store_winners(winners, dst, place + each, values[each], columns[each], winners.row < dst.total)
 
 
 @triton.jit

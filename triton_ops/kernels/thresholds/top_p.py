@@ -157,7 +157,7 @@ def top_p_kernel(
     await_previous_launch()
     row = tl.program_id(0).to(tl.int64)
     row_start = logits_ptr + row_offset(src, row)
-    whole, column = Source(row_start, src.length, last_allowed(row_start, limits_ptr, row)), -1
+    whole, column = Source(row_start, src.length, last_allowed(row_start, limits_ptr, row)), tl.full((), -1, tl.int32)
     p = setting_of(p, ps_ptr, ps, row)
     p = tl.where(p > 0, p, 0)
     if records_ptr is not None:

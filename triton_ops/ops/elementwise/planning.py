@@ -5,7 +5,7 @@ from typing import Any
 
 from triton_ops.core.device import WARP
 from triton_ops.core.integers import ceil_div
-from triton_ops.core.plan import Buffer, Group, Launch, Plan, launch
+from triton_ops.core.plan import Buffer, Launch, Plan, launch
 from triton_ops.core.rows import VECTOR_BYTES
 from triton_ops.kernels.elementwise import access, division
 from triton_ops.kernels.elementwise.flat import Axes, flat_kernel
@@ -89,4 +89,4 @@ def _tiled(problem: Traversal, config: Tiled) -> Launch:
 
 def _common_arguments(problem: Traversal, margin: int) -> dict[str, Any]:
     constants = {"EXPRESSION": problem.expression, "INDEX": problem.index_dtype(margin), "VECTOR": problem.vector}
-    return {"arguments": Group(problem.arguments), **constants}
+    return {"arguments": tuple(problem.arguments), **constants}

@@ -136,7 +136,7 @@ class TopkLogSoftmax(_OfLogits):
         return self.k == 0 or super().is_vacuous()
 
     def reference(self, *operands: Any) -> Sequence[Tensor]:
-        _, indices = Topk(self.logits, self.k).reference(operands[0], None)
+        _, indices = Topk(self.logits, self.k).reference(operands[0])
         log_probs, normalisers, *_ = gathered(operands[0], indices, Scale.of(*operands[1:]))
         return log_probs, indices, normalisers
 

@@ -103,7 +103,8 @@ def suits_listing(block: int, warps: int) -> bool:
 def band_capacity(length: int, sample: int, run: int, share: float = 0.5, samples: int = 1) -> int:
     """Room for the band of all but a few rows. In a sorted row, a whole run falls on one side of a bound."""
     deviation = math.sqrt(share * (1 - share) * sample) * spread_of_median(samples)
-    gaps = 2 * (MARGIN.value * deviation + (SLACK if samples == 1 else SLACK_OF_MEDIANS).value + run)
+    margin = MARGIN.value * deviation + (SLACK if samples == 1 else SLACK_OF_MEDIANS).value + run
+    gaps = margin + min(margin, min(share, 1 - share) * sample + run)  # near an end of the row, the band stops there
     return round_up(math.ceil((gaps + MARGIN.value * math.sqrt(gaps)) * length / sample), 16)
 
 

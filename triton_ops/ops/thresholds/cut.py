@@ -1,6 +1,7 @@
 """Keeping each row up to its *cut*, which is the column of its last kept element in top-k's order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ class Cutting(Op):
         """For a GPU of this `size`. With no `source`, what is kept comes from `ranked`."""
         spec = result[1]
         whole = Pass(spec.dtype, rows_of(spec, self.dim), size)
-        config = whole.choose_config()
+        config = replace(whole.choose_config(), blocks=1)
         programs, _, common = whole.segments(config)
         read = {"ranked": ranked, "source": source or ranked}
         for name, (buffer, layout) in read.items():

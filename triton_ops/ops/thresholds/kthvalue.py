@@ -44,7 +44,7 @@ def kthvalue(
     if out is not None:
         check_out_pair("kthvalue", out, input)
     ks, k = (k, 1) if isinstance(k, Tensor) else (None, k)
-    results = reduced(call(Kthvalue, (lined_up, ks), (k, dim)), input, dim, keepdim)
+    results = _reduced(call(Kthvalue, (lined_up, ks), (k, dim)), input, dim, keepdim)
     return torch.return_types.kthvalue(results if out is None else write_out("kthvalue", results, out))
 
 
@@ -72,7 +72,7 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out:
         return _median_of_all(lined_up).reshape([1] * (input.ndim * keepdim))
     if out is not None:
         check_out_pair("median", out, input)
-    results = reduced(call(Median, (lined_up,), (along, False)), input, along, keepdim)
+    results = _reduced(call(Median, (lined_up,), (along, False)), input, along, keepdim)
     return torch.return_types.median(results if out is None else write_out("median", results, out))
 
 
@@ -83,8 +83,9 @@ def _median_of_all(flat: Tensor) -> Tensor:
     return call(Median, (flat,), (0, True))[0]
 
 
-def reduced(results: Sequence[Tensor], input: Tensor, dim: int, keepdim: bool) -> Sequence[Tensor]:
-    return results if keepdim and input.ndim else (results[0].squeeze(dim), results[1].squeeze(dim))
+def _reduced(results: Sequence[Tensor], input: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    values, indices = results
+    return (values, indices) if keepdim and input.ndim else (values.squeeze(dim), indices.squeeze(dim))
 
 
 class _OneRank(Ranked):

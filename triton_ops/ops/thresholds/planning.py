@@ -12,13 +12,12 @@ from triton_ops.kernels.thresholds.band import agree_kernel, band_kernel, bounds
 from triton_ops.kernels.thresholds.in_registers import planes_kernel
 from triton_ops.kernels.thresholds.listing import RECORD
 from triton_ops.kernels.thresholds.locate import locate_kernel
+from triton_ops.kernels.thresholds.planes import MOST_KEYS
 from triton_ops.kernels.thresholds.ranks import every_rank_kernel
 from triton_ops.ops.thresholds.configs import MOST_ENTRIES, Band, Config, Planes, Ranks, warps_for
 from triton_ops.ops.topk.configs import Radix, Selection
 from triton_ops.ops.topk.large_k import tallying_steps
 from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS, TopkBuffers
-
-_LEAST_PICKED = 4096  # which gives four warps to the rare row that is read again
 
 
 class RankBuffers(NamedTuple):
@@ -50,7 +49,8 @@ def _planes(problem: Ranks, config: Planes, common: dict[str, Any]) -> Step:
     bands = ceil_div(problem.rows, config.rows)
     grid = bands, clamp(16 * problem.multiprocessors // (bands * config.warps), 1, problem.groups)
     sizes = {"ROWS": config.rows, "WORDS": config.words(problem), "ACROSS": problem.src.lie_across}
-    return launch(planes_kernel, grid, config.warps, common | sizes)
+    is_alone = config.rows == 1 and config.words(problem) == MOST_KEYS // 32 and problem.src.is_aligned
+    return launch(planes_kernel, grid, config.warps, common | sizes, AHEAD=is_alone * problem.multiprocessors)
 
 
 def _band(problem: Ranks, config: Band, common: dict[str, Any], scratch: Scratch) -> list[Step]:
@@ -65,18 +65,26 @@ def _band(problem: Ranks, config: Band, common: dict[str, Any], scratch: Scratch
         proposals = records if config.samples == 1 else scratch.take(torch.int64, records.numel * config.samples)
         lists = scratch.take(torch.uint64, max(bands * capacity, sampled))  # the samples are there until the pass
         reading |= {"samples_ptr": lists, "proposals_ptr": proposals, "records_ptr": records, "lists_ptr": lists}
-        reading |= {"groups": groups, "capacity": capacity, "blocks": ceil_div(extent, config.block)}
+        reading |= {"groups": groups, "capacity": capacity, "blocks": (blocks := ceil_div(extent, config.block))}
         reading |= {"SAMPLES": config.samples, "SAMPLE": config.sample, "RUN": config.run, "SHARED": groups > 1}
         steps += [
             launch(draw_kernel, sampled // COPY_BLOCK, COPY_WARPS, reading, BLOCK=COPY_BLOCK),
             launch(bounds_kernel, bands * config.samples, warps_for(config.sample), reading),
             *[launch(agree_kernel, bands, COPY_WARPS, reading)] * (config.samples > 1),
-            launch(band_kernel, rows * reading["blocks"], config.warps, reading, BLOCK=config.block),
+            launch(
+                band_kernel,
+                rows * blocks,
+                config.warps,
+                reading,
+                BLOCK=config.block,
+            ),
         ]
         common = {"first_records_ptr": records} | common
         listed = packed_rows(bands, capacity, vector=2)
         if capacity <= MOST_ENTRIES:
-            block = max(ceil_pow2(capacity), _LEAST_PICKED)
+            block = max(
+                ceil_pow2(capacity), 1024 if problem.n < 2**18 else 4096
+            )  # a long row that is read again needs warps
             last = {"records_ptr": records, "lists_ptr": lists, "lists": listed, "BLOCK": block}
             return [*steps, launch(pick_kernel, bands, warps_for(block), common | last)]
         reading |= {"source_ptr": lists, "earlier_ptr": records, "src": listed, "NAN_WINS": False}

@@ -249,7 +249,7 @@ class Quantile(Ranked):
 
     def baseline(self, *inputs: Any) -> Sequence[Tensor]:
         """torch takes no 16-bit floats."""
-        wide = [x if x is None else x.to(reference.wide_dtype(self.input.dtype)) for x in inputs]
+        wide: list[Any] = [x if x is None else x.to(reference.wide_dtype(self.input.dtype)) for x in inputs]
         return [self._along_dim(torch.quantile, *wide).to(self.input.dtype)]
 
     def _along_dim(self, function: Any, input: Tensor, qs: Tensor | None) -> Tensor:

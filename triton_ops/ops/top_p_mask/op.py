@@ -164,10 +164,10 @@ class TopPMask(Cutting, Tunable):
             spec = getattr(self, name)
             given[f"{name}_ptr"] = spec and Buffer(spec.dtype, self.operand_names.index(name))
             given[name] = spec and one_for_each_row(spec, self.logits)
-        steps += cut_steps(problem, config, given, scratch)
         fill = Number(3, fill_encoder(self.name, dtype))
-        steps.append(self.keep_step((logits, self.logits), None, cuts, result, fill, problem.multiprocessors))
-        return Plan(config, tuple(overlapping(steps)), scratch.nbytes)
+        keeping = self.keep_step((logits, self.logits), None, cuts, result, fill, problem.multiprocessors)
+        steps += overlapping([*cut_steps(problem, config, given, scratch), keeping])
+        return Plan(config, tuple(steps), scratch.nbytes)
 
     def _searched_rows(self, problem: Nucleus, logits: Buffer, scratch: Scratch) -> tuple[list[Step], dict[str, Any]]:
         """The steps that apply `k` and make the rows contiguous, and the arguments that say where they then are."""
@@ -187,7 +187,7 @@ class TopPMask(Cutting, Tunable):
             ranks = Ranks(dtype, src, dst, Order(), size, None if ks else self.k, of_ks)
             with scratch.borrowed():
                 found = RankBuffers(logits, ks, values, columns)
-                steps += rank_steps(ranks, rank_space.choose_config(ranks), found, scratch)
+                steps += overlapping(rank_steps(ranks, rank_space.choose_config(ranks), found, scratch))
         return steps, {
             "logits_ptr": logits,
             "src": src,

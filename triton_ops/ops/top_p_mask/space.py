@@ -63,7 +63,7 @@ def _search(problem: Nucleus, length: int, per_thread: int) -> Search:
     return Search(block, clamp(block // (per_thread * WARP), 1, MAX_WARPS))
 
 
-def _banded(problem: Nucleus, sample: int, run: int, warps: int = 4, per_thread: int = 32) -> Banded:
+def _banded(problem: Nucleus, sample: int, run: int, warps: int = 1, per_thread: int = 32) -> Banded:
     search = _search(problem, problem.n // 20, 8 if problem.is_latency_bound else MOST_PER_THREAD)
     return Banded(sample, run, per_thread * WARP * warps, warps, search.held, search.warps)
 

@@ -17,7 +17,7 @@ MAX_TILE_K = 32
 SCRATCH_LIMIT = 0.15
 
 
-class Lengths(NamedTuple):
+class PerRow(NamedTuple):
     dtype: torch.dtype
     rows: Rows
 
@@ -32,7 +32,10 @@ class Selection:
     order: Order
     sorted: bool
     multiprocessors: int
-    lengths: Lengths | None = None
+    lengths: PerRow | None = None
+    starts: PerRow | None = None
+    index_dtype: torch.dtype = torch.int64
+    spare_places: int = 0  # that follow the k of `dst`, where more are asked for than a row has elements
 
     @property
     def rows(self) -> int:

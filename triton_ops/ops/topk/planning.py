@@ -13,9 +13,9 @@ from triton_ops.core.tensors import as_bits, buffer_of, signed_like
 from triton_ops.kernels.topk.listing import threshold_kernel
 from triton_ops.kernels.topk.nested import gather_kernel, renumber_kernel
 from triton_ops.kernels.topk.pack import pack_kernel
-from triton_ops.kernels.topk.padding import padding_kernel
+from triton_ops.kernels.topk.padding import padding_kernel, windows_kernel
 from triton_ops.kernels.topk.reorder import permute_kernel, sort_keys_kernel
-from triton_ops.ops.topk.configs import Block, Config, Nested, Prune, Radix, Sample, Selection, Tile, can_sort
+from triton_ops.ops.topk.configs import Block, Config, Nested, PerRow, Prune, Radix, Sample, Selection, Tile, can_sort
 from triton_ops.ops.topk.heuristic import choose_config
 from triton_ops.ops.topk.in_registers import block_steps, maxima_step, prune_steps, take_maxima, tile_steps
 from triton_ops.ops.topk.large_k import radix_steps, sample_steps
@@ -26,11 +26,30 @@ _WIDE_BLOCK = 4 * COPY_BLOCK
 
 
 def plan_topk(problem: Selection, config: Config | None = None) -> Plan:
-    """The plan for the operands (input, lengths, values, indices), by `config` or else by the heuristic."""
+    """The plan for the operands (input, lengths, starts, values, indices), by `config` or else by the heuristic."""
     config, scratch = config or choose_config(problem), Scratch()
     input, lengths = buffer_of(problem.dtype, 0, problem.src), problem.lengths and Buffer(problem.lengths.dtype, 1)
-    buffers = TopkBuffers(input, Buffer(problem.dtype, 2), Buffer(torch.int64, 3), lengths)
-    return Plan(config, tuple(topk_steps(problem, config, buffers, scratch)), scratch.nbytes)
+    buffers = TopkBuffers(input, Buffer(problem.dtype, 3), Buffer(problem.index_dtype, 4), lengths)
+    steps = []
+    if problem.starts:
+        clamping, problem, buffers = _clamp_windows(problem, problem.starts, buffers, scratch)
+        steps.append(clamping)
+    return Plan(config, tuple(overlapping([*steps, *topk_steps(problem, config, buffers, scratch)])), scratch.nbytes)
+
+
+def _clamp_windows(
+    problem: Selection, given: PerRow, buffers: TopkBuffers, scratch: Scratch
+) -> tuple[Step, Selection, TopkBuffers]:
+    """From then on, the rows of `src` begin at their starts."""
+    starts, lengths = (scratch.take(torch.int64, problem.rows, vectors=False) for _ in range(2))
+    pointers = {"starts_ptr": Buffer(given.dtype, 2), "clamped_starts_ptr": starts, "clamped_lengths_ptr": lengths}
+    common = common_arguments(problem, buffers, **pointers, starts=given.rows, n=problem.n, BLOCK=COPY_BLOCK)
+    clamped = PerRow(torch.int64, packed_rows(problem.rows, 1))
+    return (
+        launch(windows_kernel, ceil_div(problem.rows, COPY_BLOCK), COPY_WARPS, common),
+        replace(problem, src=problem.src._replace(starts=starts), lengths=clamped, starts=None),
+        buffers._replace(lengths_ptr=lengths),
+    )
 
 
 def topk_steps(problem: Selection, config: Config, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:
@@ -60,8 +79,10 @@ def takes_partials(problem: Selection, config: Config) -> bool:
 def _padding(problem: Selection, buffers: TopkBuffers) -> Step:
     worst = unfilled_value(problem.dtype, problem.order.largest, "abs" if problem.order.by_abs else "value")
     bits = as_bits(torch.tensor(worst, dtype=problem.dtype, device="cpu")).item() % 256**problem.dtype.itemsize
-    programs, sizes = places_grid(problem.dst, places=2048)  # most programs have nothing to write
-    return launch(padding_kernel, programs, COPY_WARPS, common_arguments(problem, buffers, **sizes), VALUE_BITS=bits)
+    dst = problem.dst._replace(length=problem.k + problem.spare_places)
+    programs, sizes = places_grid(dst, places=2048)  # most programs have nothing to write
+    common = common_arguments(problem, buffers, **sizes)
+    return launch(padding_kernel, programs, COPY_WARPS, common, dst=dst, VALUE_BITS=bits)
 
 
 def _steps(problem: Selection, config: Config, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:

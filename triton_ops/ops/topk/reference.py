@@ -13,24 +13,43 @@ def topk(
     sorted: bool,
     by: str = "value",
     lengths: torch.Tensor | None = None,
+    starts: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The same result on every device, for arguments that have been checked."""
     if input.ndim == 0:
-        values, indices = topk(input[None], 1, 0, largest, sorted, by, lengths)
+        values, indices = topk(input[None], 1, 0, largest, sorted, by, lengths, starts)
         return values[0].clone(), indices[0].clone()
-    order = ranking(input, by).sort(dim=dim, descending=largest, stable=True).indices
-    if lengths is not None:
-        lengths = lengths.expand(input.movedim(dim, 0).shape[1:]).unsqueeze(dim)
-        order = order.gather(dim, (order >= lengths).sort(dim=dim, stable=True).indices)
+    order, n = ranking(input, by).sort(dim=dim, descending=largest, stable=True).indices, input.shape[dim]
+    has_windows = lengths is not None or starts is not None
+    if has_windows:
+        is_outside = outside(order, dim, lengths, starts)
+        order = order.masked_fill(is_outside, n).gather(dim, is_outside.sort(dim=dim, stable=True).indices)
+        order, input = (
+            _extended(order, dim, max(k - n, 0), n),
+            _extended(input, dim, 1, unfilled_value(input.dtype, largest, by)),
+        )
     indices = order.narrow(dim, 0, k)
     if not sorted:
         indices = indices.sort(dim=dim).values
     indices = indices.clone(memory_format=torch.contiguous_format)
     values = as_bits(input).gather(dim, indices).view(input.dtype)
-    if lengths is not None:
-        values.masked_fill_(indices >= lengths, unfilled_value(input.dtype, largest, by))
-        indices.masked_fill_(indices >= lengths, -1)
-    return values, indices
+    return values, indices.masked_fill_(indices == n, -1) if has_windows else indices
+
+
+def outside(columns: torch.Tensor, dim: int, lengths: torch.Tensor | None, starts: torch.Tensor | None) -> torch.Tensor:
+    """Whether they lie outside their rows' windows, of which there must be `lengths`, `starts` or both."""
+    leading = columns.movedim(dim, 0).shape[1:]
+    lengths, starts = (x if x is None else x.expand(leading).unsqueeze(dim) for x in (lengths, starts))
+    if lengths is None:
+        return columns < (0 if starts is None else starts)
+    return (
+        columns >= lengths if starts is None else (columns < starts) | (columns - lengths.long().clamp(min=0) >= starts)
+    )
+
+
+def _extended(tensor: torch.Tensor, dim: int, count: int, value: float) -> torch.Tensor:
+    shape = [count if axis == dim % tensor.ndim else size for axis, size in enumerate(tensor.shape)]
+    return torch.cat([as_bits(tensor), as_bits(tensor.new_full(shape, value))], dim).view(tensor.dtype)
 
 
 def ranking(input: torch.Tensor, by: str) -> torch.Tensor:

@@ -32,13 +32,13 @@ def _key_of(problem: Selection) -> Key:
     # Putting so few winners in order costs next to nothing.
     like_sorted = problem.sorted or problem.k <= MAX_TILE_K
     family = (problem.dtype.itemsize, problem.dtype.is_floating_point, problem.src.kind, like_sorted)
-    detail = (problem.dtype, problem.order, problem.sorted, bool(problem.lengths))
+    detail = (problem.dtype, problem.order, problem.sorted, bool(problem.lengths), bool(problem.starts))
     return Key(family, (problem.rows, problem.n, problem.k), detail)
 
 
 def _outline(shape: tuple[int, ...], k: int, words: str) -> Key | None:
     dim = int(match[1]) if "--dim" in words and (match := re.search("--dim ([0-9]) ", words + " ")) else -1
-    if dim >= len(shape) or (dim < 0 and "--dim" in words):
+    if dim >= len(shape) or (dim < 0 and "--dim" in words) or k > shape[dim]:
         return None
     return Key((words, k <= MAX_TILE_K), (math.prod(shape) // shape[dim], shape[dim], k))
 
