@@ -22,6 +22,12 @@ topk --shape 2x4000000 --shape 512x70001 --shape 1x40000000 --k 2048 --k 20000 -
 topk --shape 20000x64 --shape 4000000x2 --shape 60x3 --k 40 --dim 0 --lengths
 topk --shape 64x4096/8192x2 --shape 64x40000/80000x2 --shape 3x5x4096/4096x12288x1 --k 8 --k 2048
 topk --shape 1x4294967296 --k 8 --dtype int8
+topk --shape 4096x64 --shape 64x9001 --k 8 --k 10000 --starts --lengths --int32
+median --shape 4096x100 --shape 64x70001 --shape 70001x64/1x70001 --dtype fp64 --dtype bf16 --dtype int8
+kthvalue --shape 100x4096 --k 3 --dim 0 --per-row
+quantile --shape 64x100 --quantiles 3 --interpolation midpoint --interpolation higher --interpolation nearest
+top_p_mask --shape 64x1000 --shape 64x50257 --per-row
+topk_mask_per_row --shape 64x5001 --by abs --keep-ties
 topk_log_softmax --shape 4096x64 --shape 4096x1001 --shape 64x50257 --shape 64x50000/1x64 --k 4 --k 40
 gather_log_softmax --shape 64x50257 --k 4 --k 600 --dtype fp16
 topk_mask --shape 64x5001 --k 4 --keep-ties --by abs --by value --dtype fp32 --dtype int32
@@ -57,7 +63,11 @@ class Workload(NamedTuple):
 
 
 def workloads() -> Iterator[Workload]:
-    calls = [call for name in ("workloads", "products", "head", "experts", "common", "grid") for call in suite(name)]
+    calls = [
+        call
+        for name in ("workloads", "thresholds", "products", "head", "experts", "common", "grid")
+        for call in suite(name)
+    ]
     # The forward calls lead to these.
     calls = [call for call in calls if not call.name.endswith(("_backward", "grouped_gradient"))]
     for call in (*calls, *(call for line in _LINES.strip().splitlines() for call in parse_line(line))):

@@ -39,6 +39,7 @@ TARGETS = {
 }
 SHARED_MEMORY = {80: 166_912, 90: 232_448, 100: 232_448, "gfx942": 65_536}
 STREAMING_KERNELS = {"tile_kernel", "block_kernel", "prune_kernel", "maxima_along_kernel", "radix_count_kernel"}
+STREAMING_KERNELS |= {"planes_kernel", "band_kernel", "peaks_kernel", "mass_band_kernel", "keep_to_cut_kernel"}
 STREAMING_KERNELS |= {"mark_kernel", "sample_kernel", "dispatch_kernel"}
 STREAMING_KERNELS |= {"sparse_matmul_kernel", "gather_linear_kernel", "pieces_kernel", "table_gradient_kernel"}
 STREAMING_KERNELS |= {
@@ -113,6 +114,22 @@ def fused_plans():
     yield plan_topk(Topk(long_rows, 2, by="abs", lengths=contiguous((4096,), torch.int32)).problem(UNNAMED_GPU))
 
 
+def threshold_plans():
+    """Each algorithm, with the optional parts. A list's steps are the same kernels, and are left out."""
+    lines = [
+        "quantile --shape 4096x1024 --q 0.5 --dtype bf16",
+        "quantile --shape 1x4194304 --quantiles 2 --interpolation nearest",
+        "median --shape 2x65536 --dtype int8",
+        "topk_mask_per_row --shape 64x32 --by abs --dtype int8",
+        "top_p_mask --shape 256x16384 --dtype bf16",
+        "topk --shape 4096x64 --k 4 --starts --int32",
+    ]
+    for call in (call for line in lines for call in parse_line(line)):
+        plan = call.plan(call.problem(UNNAMED_GPU), None)
+        kept = {each.kernel: each for each in reversed(plan.launches) if each.kernel.__name__ != "tile_kernel"}
+        yield replace(plan, steps=list(kept.values()))
+
+
 def product_calls():
     """The optional parts are switched on here too."""
     lines = [
@@ -181,6 +198,7 @@ def main(target):
         plan_for((2**17, 32), 2048, dim=0, sorted=False),
         *elementwise_plans(),
         *fused_plans(),
+        *threshold_plans(),
         *product_plans(),
         *experts_plans(target),
         every_binary_op(),

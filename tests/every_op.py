@@ -99,6 +99,12 @@ def by_description(op):
 # A new op is here as soon as it is registered. The rest are options that take other paths.
 OPS = {op.name: by_description(op) for op in tunable_ops() if op.name in triton_ops.__all__} | {
     "topk-lengths": lambda x, k: topk(x, k, by="abs", lengths=classes(x) * 2).values,
+    "topk-starts": lambda x, k: topk(x, k, by="abs", starts=classes(x) - 1, index_dtype=torch.int32).values,
+    "kthvalue": lambda x, k: torch.mul(*triton_ops.kthvalue(x, classes(x) + k, keepdim=True)),
+    "median": lambda x, k: torch.mul(*triton_ops.median(x, -1, keepdim=True)),
+    "quantile": lambda x, k: triton_ops.quantile(x, 0.3, -1, keepdim=True),
+    "top_p_mask": lambda x, k: triton_ops.top_p_mask(x, 0.7, k=k, temperature=classes(x) + 1, fill=0.5),
+    "topk_mask-per-row": lambda x, k: topk_mask(x, classes(x) * k),
     "moe_route-everything": routed,
     "moe_route-replay": lambda x, k: torch.mul(*moe_route(x, k, score="sigmoid", experts=classes(x, k) - 1)[:2]),
     "moe_dispatch": dispatched,

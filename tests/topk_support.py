@@ -4,11 +4,14 @@ import dataclasses
 from typing import NamedTuple
 
 import torch
-from support import assert_same_bits, described
+import triton
+import triton.language as tl
+from support import DEVICE, assert_same_bits, described
 
 from triton_ops.core.device import gpu_of
 from triton_ops.core.execution import bind
 from triton_ops.core.tensors import as_bits
+from triton_ops.kernels.topk.threshold import sampled_columns
 from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Tile
 from triton_ops.ops.topk.op import Topk
 from triton_ops.ops.topk.planning import plan_topk
@@ -88,3 +91,14 @@ def is_exact(result, input, *arguments):
     """By the reference on the input's own device, which is quicker than the oracle at full size."""
     expected = _described(input, *arguments).expected(input.detach(), arguments[5] if arguments[5:] else None, None)
     return all(map(has_same_bits, result, expected))
+
+
+@triton.jit
+def _store_sampled_columns(columns_ptr, length, SAMPLE: tl.constexpr, RUN: tl.constexpr):
+    tl.store(columns_ptr + tl.arange(0, SAMPLE), tl.ravel(sampled_columns(length, SAMPLE, RUN)))
+
+
+def sampled(n, size, run):
+    columns = torch.empty(size, dtype=torch.int64, device=DEVICE)
+    _store_sampled_columns[(1,)](columns, n, size, run)
+    return columns

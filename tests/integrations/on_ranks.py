@@ -23,14 +23,18 @@ from triton_ops import (
     gather_linear,
     gather_log_softmax,
     in_top_k,
+    kthvalue,
     linear_gather_log_softmax,
     linear_topk,
     linear_topk_log_softmax,
+    median,
     moe_combine,
     moe_dispatch,
     moe_experts,
     moe_route,
+    quantile,
     sparse_matmul,
+    top_p_mask,
     topk,
     topk_log_softmax,
     topk_mask,
@@ -111,6 +115,41 @@ def check_topk_along_a_sharded_dim(line, square):
         compare(lambda x: topk(x, 4, 0), line, (tied(9, 2, 3, dtype=dtype), [Shard(0)]))
 
 
+def check_topk_windows_along_a_sharded_dim(line, square):
+    for mesh, placements, n in cut_rows(line, square):
+        x, starts = with_specials(tied(7, n)), torch.tensor([0, 2, n - 1, -1, n, 1, 4], device=DEVICE)
+        compare(lambda x: topk(x, n + 2, starts=starts, index_dtype=torch.int32), mesh, (x, placements))
+        compare(lambda x: topk(x, 2, sorted=False, starts=starts, lengths=starts.flip(0)), mesh, (x, placements))
+
+
+def check_thresholds_along_a_sharded_dim(line, square):
+    for mesh, placements, n in list(cut_rows(line, square))[::2]:
+        x, ks = with_specials(tied(7, n)), torch.tensor([1, n, 0, 2, 2, 99, 3], device=DEVICE)
+
+        def ranks_and_masks(x):
+            masks = topk_mask(x, ks), topk_mask(x, ks, by="abs", keep_ties=True, fill=7)
+            nuclei = top_p_mask(x, 0.71, fill=7), top_p_mask(x, (ks - 0.1) / 3, k=ks.flip(0), temperature=2, fill=7)
+            return kthvalue(x, 2), kthvalue(x, ks, keepdim=True), median(x, 1), masks, nuclei
+
+        compare(ranks_and_masks, mesh, (x, placements), exact=False)
+        compare(lambda x: quantile(x, 0.3, 1), mesh, (x, placements), exact=False)
+    q = torch.tensor([0.1, 0.55, 1], device=DEVICE)
+    compare(lambda x, q: (quantile(x, q), median(x)), line, (tied(8, 3), [Shard(0)]), (q, [Replicate()]), exact=False)
+    for dtype in (torch.bfloat16, torch.uint8, torch.int64):
+        compare(lambda x: kthvalue(x, 4, 0), line, (tied(9, 2, 3, dtype=dtype), [Shard(0)]))
+
+
+def check_that_thresholds_send_only_counts(line, square):
+    logits, ks = (torch.randn(2, 20001, device=DEVICE), [Shard(1)]), torch.tensor([9, 9999], device=DEVICE)
+    for function in (
+        lambda x: median(x, 1),
+        lambda x: quantile(x, 0.9, 1, interpolation="lower"),
+        lambda x: topk_mask(x, ks),
+        lambda x: top_p_mask(x, 0.3),
+    ):
+        compare(function, line, logits, most_sent=2 * (4 * 256 + 8))
+
+
 def check_in_top_k_along_a_sharded_dim(line, square):
     for mesh, placements, n in cut_rows(line, square):
         x, targets = with_specials(tied(30, n)), torch.randint(-1, n + 1, (30,), device=DEVICE)
@@ -167,6 +206,7 @@ def check_that_rows_sharded_on_another_dim_send_nothing(line, square):
             lambda x, at: topk_log_softmax(x, 3),
             lambda x, at: gather_log_softmax(x, at),
             lambda x, at: topk_mask(x, 3, keep_ties=True),
+            lambda x, at: (kthvalue(x, at[..., 0]), median(x, -1), quantile(x, 0.3, 2), top_p_mask(x, 0.6)),
             lambda x, at: products(x, table, bias, at),
             lambda x, at: heads(x, table, bias, at),
             lambda x, at: moe_route(x, 2, bias=bias, return_scores=True, return_counts=True),
@@ -318,7 +358,8 @@ def check_compiled(line, square):
     def loss(teacher, student):
         target, indices = topk_log_softmax(teacher, 3)
         terms = triton_ops.mul(target, gather_log_softmax(student, indices))
-        return doubled(terms), topk(student, 2), in_top_k(student, indices[:, 0], 2), moe_route(student, 2)
+        cuts = kthvalue(student, 3), top_p_mask(teacher, 0.6)
+        return doubled(terms), topk(student, 2), in_top_k(student, indices[:, 0], 2), moe_route(student, 2), cuts
 
     doubled = fuse(lambda x: x + x)
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")

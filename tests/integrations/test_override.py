@@ -18,7 +18,7 @@ from triton_ops.integrations import override
 
 @pytest.fixture(autouse=True)
 def taken(monkeypatch):
-    """The k of each call that reached our kernels."""
+    """The first option of each call that reached our kernels."""
     calls, ours = [], override.run_dispatched
     monkeypatch.setattr(override, "run_dispatched", lambda *call: (calls.append(call[2][0]), ours(*call))[1])
     yield calls
@@ -43,6 +43,23 @@ def test_functions_methods_and_out_get_our_order(taken):
     assert taken == [7, 2, 3, 4]
 
 
+def test_kthvalue_and_median_get_our_order_and_torchs_own_gradients(taken):
+    x, out = (
+        tied(3, 9).requires_grad_(),
+        (torch.empty(0, device=DEVICE), torch.empty(0, dtype=torch.int64, device=DEVICE)),
+    )
+
+    def results(module):
+        found = [*module.kthvalue(x, 2), *module.median(x, 0, True), module.median(x.T)]
+        found += torch.autograd.grad(found[0].sum() + found[2].sum() * 2 + found[4] * 3, x)
+        return [*found, *map(torch.clone, module.median(x.detach(), 1, out=out))]
+
+    with triton_ops.enable():
+        torch.testing.assert_close(results(torch), results(triton_ops))
+        assert x.kthvalue(3).values.mul_(2).grad_fn.next_functions[0][0].name() == "KthvalueBackward0"
+    assert taken == [2, 0, 0, 1, 3]
+
+
 def test_blocks_nest_and_restore_even_after_an_error(taken):
     x = tied(20)
     with contextlib.suppress(KeyError), triton_ops.enable():
@@ -65,6 +82,9 @@ def test_what_we_do_not_take_behaves_as_in_torch(taken):
             lambda: x.topk(7),
             lambda: x.topk(1, 3),
             lambda: x.cfloat().topk(1),
+            lambda: x.kthvalue(7),
+            lambda: x[:0].median(0),
+            lambda: [x[:0].median().isnan()],
         ]
         for call in [*calls, lambda: torch.topk(x, 2, out=(x.double(), x.long()))]:
             try:

@@ -15,6 +15,11 @@ BARE = {
     "fuse": triton_ops.fuse(lambda x: x * x.tanh()),
     "topk_mask": lambda x: triton_ops.topk_mask(x, 3),
     "topk_mask-ties": lambda x: triton_ops.topk_mask(x, 3, keep_ties=True),
+    "topk_mask-per-row": lambda x: triton_ops.topk_mask(x, thirds(x)[:, 2]),
+    "kthvalue": lambda x: triton_ops.kthvalue(x, 3, keepdim=True).values,
+    "median": lambda x: triton_ops.median(x, keepdim=True),
+    "quantile": lambda x: triton_ops.quantile(x, thirds(x)[0, :2] / 3, 1),
+    "top_p_mask": lambda x: triton_ops.top_p_mask(x, 0.5, fill=0),
     "moe_route": lambda x: triton_ops.moe_route(x, 3).weights,
     "moe_route-scores": lambda x: triton_ops.moe_route(x, 3, return_scores=True).scores,
     "moe_dispatch": lambda x: triton_ops.moe_dispatch(x, thirds(x)[:, :1], 2).tokens,
@@ -116,6 +121,10 @@ def test_and_one_among_the_other_arguments():
     x, indices = leaf().detach(), torch.ones(2, 3, dtype=torch.int64, device=DEVICE)
     calls = {
         "lengths": lambda: triton_ops.topk(x, 2, lengths=freed(indices[:, 0])),
+        "starts": lambda: triton_ops.topk(x, 2, starts=freed(indices[:, 0])),
+        "k": lambda: triton_ops.kthvalue(x, freed(indices[:, 0])),
+        "p": lambda: triton_ops.top_p_mask(x, freed(x[:, 0])),
+        "q": lambda: triton_ops.quantile(x, freed(x[:, 0])),
         "targets": lambda: triton_ops.in_top_k(x, freed(indices[:, 0]), 2),
         "indices": lambda: triton_ops.gather_log_softmax(x, freed(indices)),
         "temperature": lambda: triton_ops.gather_log_softmax(x, indices, temperature=freed(x[:, 0])),

@@ -2,12 +2,9 @@
 
 import pytest
 import torch
-import triton
-import triton.language as tl
 from support import DEVICE
-from topk_support import check_forced, plan_for
+from topk_support import check_forced, plan_for, sampled
 
-from triton_ops.kernels.topk.threshold import sampled_columns
 from triton_ops.ops.topk.configs import Sample
 
 CASES = {
@@ -17,15 +14,8 @@ CASES = {
 }
 
 
-@triton.jit
-def _store_sampled_columns(columns_ptr, length, SAMPLE: tl.constexpr, RUN: tl.constexpr):
-    tl.store(columns_ptr + tl.arange(0, SAMPLE), tl.ravel(sampled_columns(length, SAMPLE, RUN)))
-
-
 def columns_of(config, n):
-    columns = torch.empty(config.size, dtype=torch.int64, device=DEVICE)
-    _store_sampled_columns[(1,)](columns, n, config.size, config.run)
-    return columns
+    return sampled(n, config.size, config.run)
 
 
 @pytest.mark.parametrize("n", [16, 257, 65536, 2**30])

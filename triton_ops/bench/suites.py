@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from triton_ops.bench.workloads import elementwise, experts, grid, head, products, topk, training
+from triton_ops.bench.workloads import elementwise, experts, grid, head, products, thresholds, topk, training
 from triton_ops.core.tensors import contiguous
 from triton_ops.ops.topk.op import Topk
 from triton_ops.tuning.calls import parse_line
@@ -22,6 +22,7 @@ def suite(name: str) -> list[Tunable]:
         return [each.call for each in grid.workloads()]
     groups = {
         "workloads": _workloads(),
+        "thresholds": {each.name: [each.call] for each in thresholds.WORKLOADS},
         "products": {each.name: [each.call] for each in products.WORKLOADS},
         "head": {each.name: head.calls(each) for each in head.WORKLOADS},
         "experts": {each.name: experts.calls(each) for each in experts.WORKLOADS},

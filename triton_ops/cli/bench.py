@@ -43,19 +43,20 @@ def bench(
     quick: Annotated[bool, typer.Option("--quick", help="Run a few workloads. With no GPU, only check.")] = False,
     suite: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="workloads, hard-data, grid (of top-k sizes), or all. [default: workloads]"),
+        typer.Option(metavar="NAME", help="workloads, hard-data, grid (of many sizes), or all. [default: workloads]"),
     ] = None,
     families: Annotated[
         list[str] | None,
         typer.Option(
             "--op",
             metavar="NAME",
-            help="Run only topk, fused (the training ops), products, head, experts, elementwise or fuse.",
+            help="Run only topk, thresholds, fused (the training ops), products, head, experts, elementwise or fuse.",
         ),
     ] = None,
     workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,
     data: Annotated[
-        list[str] | None, typer.Option(metavar="KIND", help=f"For topk: {', '.join(DATA_KINDS)}, or all. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="KIND", help=f"For topk and thresholds: {', '.join(DATA_KINDS)}, or all. Repeatable."),
     ] = None,
     backward: Annotated[
         bool, typer.Option("--backward", help="Time every workload, or the --input, with its backward pass too.")

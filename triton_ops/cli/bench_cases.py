@@ -8,7 +8,7 @@ import torch
 
 from triton_ops.bench.case import BASELINES, Case, cases_of
 from triton_ops.bench.peers import PEERS, is_installed
-from triton_ops.bench.workloads import chains, elementwise, experts, grid, head, products, topk, training
+from triton_ops.bench.workloads import chains, elementwise, experts, grid, head, products, thresholds, topk, training
 from triton_ops.cli.calls import check_interpretable, chosen_calls
 from triton_ops.cli.saved_tensor import load_tensor
 from triton_ops.core.checks import check_tensor
@@ -20,6 +20,7 @@ from triton_ops.tuning.notation import DIM, Flags, K, check_flags, quoted
 
 FAMILIES = {
     "topk": topk,
+    "thresholds": thresholds,
     "fused": training,
     "products": products,
     "head": head,
@@ -43,6 +44,7 @@ def built_in_cases(
     by_suite = {
         "workloads": [
             *_passes(topk.cases(few, timed, kinds), backward),
+            *_passes(thresholds.cases(few, timed, kinds), backward),
             *training.cases(few, timed, backward),
             *products.cases(few, timed, backward),
             *head.cases(few, timed, backward),
@@ -50,14 +52,14 @@ def built_in_cases(
             *_passes(elementwise.cases(few, timed), backward),
             *chains.cases(few, timed, backward),
         ],
-        "hard-data": topk.cases(few, timed, HARD_DATA),
-        "grid": grid.cases(quick, timed, kinds),
+        "hard-data": [*topk.cases(few, timed, HARD_DATA), *thresholds.cases(few, timed, HARD_DATA)],
+        "grid": [*grid.cases(quick, timed, kinds), *thresholds.grid_cases(quick, timed, kinds)],
     }
     wanted_suites = _chosen("--suite", suites or ["workloads"], list(by_suite))
     listed = [case for name in wanted_suites for case in by_suite[name] if case.op in wanted_ops]
     cases = list({(case.name, case.summary): case for case in listed}.values())  # --data can repeat the hard data
     if not cases:
-        raise ValueError("--op leaves no case: these suites have only topk")
+        raise ValueError("--op leaves no case: these suites have only topk and thresholds")
     wanted = _chosen("--workload", names or ["all"], list(dict.fromkeys(case.name for case in cases)))
     return [case for case in cases if case.name in wanted]
 

@@ -41,7 +41,8 @@ def tune(
     suite: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="workloads, products, head, experts, common, or one workload of the benchmark."
+            metavar="NAME",
+            help="workloads, thresholds, products, head, experts, common, or one workload of the benchmark.",
         ),
     ] = None,
     lists: Lists = None,

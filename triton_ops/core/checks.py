@@ -52,9 +52,11 @@ def as_bool(function: str, name: str, value: object) -> bool:
     return value
 
 
-def as_choice(function: str, name: str, value: object, choices: Sequence[str]) -> str:
+def as_choice(
+    function: str, name: str, value: object, choices: Sequence[str], error: type[Exception] = ValueError
+) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{function}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+        raise error(f"{function}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return choices[choices.index(value)]  # and not a subclass of it
 
 

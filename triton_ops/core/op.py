@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from triton_ops.core import execution
-from triton_ops.core.checks import check_beside, check_device, check_tensor
+from triton_ops.core.checks import as_choice, check_beside, check_device, check_tensor
 from triton_ops.core.device import Gpu, gpu_of, runs_kernels
 from triton_ops.core.plan import Plan
 from triton_ops.core.tensors import TensorSpec
@@ -65,9 +65,9 @@ def optional_runtime() -> Any:
     return field(default=None, metadata={"role": Role.RUNTIME, "is_optional": True})
 
 
-def one_of(*choices: str) -> Any:
+def one_of(*choices: str, error: type[Exception] = ValueError) -> Any:
     """A string option, whose default is the first."""
-    return field(default=choices[0], metadata={"choices": choices})
+    return field(default=choices[0], metadata={"check": functools.partial(as_choice, choices=choices, error=error)})
 
 
 def float32_bits(value: float) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from typing_extensions import dataclass_transform
 
 from triton_ops.core import autograd, batching
-from triton_ops.core.checks import as_bool, as_choice, as_int
+from triton_ops.core.checks import as_bool, as_int
 from triton_ops.core.compat import schema_of
 from triton_ops.core.entry import run_dispatched
 from triton_ops.core.op import Op, Operands, Options, Parameter, per_row, rows, runtime, table
@@ -42,11 +42,10 @@ def register(op: _Described) -> _Described:
 
 def _parameter_of(field: dataclasses.Field[Any]) -> Parameter:
     checks: dict[Any, Callable[..., Any]] = {int: as_int, bool: as_bool}
-    choices = field.metadata.get("choices")
-    check = (lambda function, name, value: as_choice(function, name, value, choices)) if choices else None
+    check = field.metadata.get("check") or checks.get(field.type)
     is_optional = field.type == TensorSpec | None or "is_optional" in field.metadata
     argument = field.metadata.get("argument") or field.name
-    return Parameter(field.name, argument, field.metadata.get("role"), is_optional, check or checks.get(field.type))
+    return Parameter(field.name, argument, field.metadata.get("role"), is_optional, check)
 
 
 class _Kernels:

@@ -21,7 +21,7 @@ from triton_ops.kernels.topk.bitonic import log2
 from triton_ops.kernels.topk.words import count_bits
 
 MOST_KEYS = 2**15  # in a row, because two searches share the 32 bits of one sum
-_BITS_BETWEEN_CHECKS = tl.constexpr(4)
+_BITS_BETWEEN_CHECKS = tl.constexpr(2)
 
 
 class Search(NamedTuple):
@@ -108,9 +108,9 @@ def among_all(planes: tl.tuple, rank: tl.tensor) -> Search:
 @triton.jit
 def _decided(search: Search, plane: tl.tensor, ones: tl.tensor) -> Search:
     """The `ones` alive keys that have this bit are better than the others."""
-    is_set = search.rank <= ones
-    alive = search.alive & (plane ^ tl.where(is_set, 0, -1).to(tl.uint32))
-    return Search(alive, tl.where(is_set, search.rank, search.rank - ones), tl.where(is_set, ones, search.size - ones))
+    is_clear = (ones - search.rank) >> 31  # -1 or 0, which takes half the instructions that selections would
+    alive = search.alive & (plane ^ is_clear.to(tl.uint32))
+    return Search(alive, search.rank - (ones & is_clear), (ones ^ is_clear) + ((search.size + 1) & is_clear))
 
 
 @triton.jit
@@ -153,7 +153,7 @@ def narrow(planes: tl.tuple, searches: tl.tuple, differing: tl.tensor = None) ->
         if differing is not None:
             is_needed = _has_rivals(searches) & (differing >> (len(planes) - first - _BITS_BETWEEN_CHECKS) != 0)
         else:  # of several rows, one nearly always has rivals left
-            is_needed = True if first < 8 or planes[0].shape[0] > 1 else _has_rivals(searches)
+            is_needed = True if first < 8 + len(planes) // 4 or planes[0].shape[0] > 1 else _has_rivals(searches)
         if is_needed:
             for bit in tl.static_range(first, first + _BITS_BETWEEN_CHECKS):
                 searches = _narrowed(searches, planes[bit])

@@ -14,7 +14,7 @@ from triton_ops.kernels.across_warps import by_thread, sums_and_maxima
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import row_offset
 from triton_ops.kernels.thresholds.entries import best_entry, column_in, entry_of, key_in
-from triton_ops.kernels.thresholds.listing import ABOVE, LISTED, RECORD, SCALE, TOTAL
+from triton_ops.kernels.thresholds.listing import ABOVE, HIGH, LISTED, RECORD, SCALE, TOTAL
 from triton_ops.kernels.thresholds.mass import Scale, last_allowed, mass_of, scale_of, setting_of, unpacked, wanted_mass
 from triton_ops.kernels.topk.order import float_of_key, largest
 
@@ -60,7 +60,7 @@ def _in_threads(digits: tl.tensor, masses: tl.tensor, probe: tl.tensor) -> tl.tu
 def _around(
     probe: tl.tensor, held: tl.tuple, source: Source, scale: Scale, tie: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tuple:
-    """The mass that reaches a probe, the lowest digit that does, and the highest that does not or else of all."""
+    """The mass that reaches a probe, the lowest digit that does, and the highest that does not."""
     mass, up, down = _in_threads(held[0], held[1], probe)
     done = held[0].numel
     while done < source.length:
@@ -78,28 +78,25 @@ def _around(
 
 
 @triton.jit
-def _highest(digits: tl.tensor, source: Source, scale: Scale, tie: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    high, done = tl.max(digits, 0), digits.numel
-    while done < source.length:
-        high = tl.maximum(high, tl.max(_weighed(source, done, scale, tie, DTYPE, digits.numel)[0], 0))
-        done += digits.numel
-    return sums_and_maxima((high,), 0)[0]
-
-
-@triton.jit
 def _search(
-    source: Source, goal: tl.tensor, scale: Scale, tie: tl.tensor, DTYPE: tl.constexpr, BLOCK: tl.constexpr
+    source: Source,
+    high: tl.tensor,
+    goal: tl.tensor,
+    scale: Scale,
+    tie: tl.tensor,
+    DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The digit at which the running mass reaches a `goal`, and what is left of that for the digit's own elements.
 
-    A float goal is a share of the source's mass. The digit is 0 if the source has too little. Each round moves one end
-    to the nearest digit that is there, so gaps and ties cost no rounds. In a band, the mass is nearly linear in the
-    digits, and interpolating takes half the rounds. Bisecting bounds the worst case.
+    No digit is above `high`. A float goal is a share of the source's mass. The digit is 0 if the source has too little.
+    Each round moves one end to the nearest digit that is there, so gaps and ties cost no rounds. In a band, the mass is
+    nearly linear in the digits, and interpolating takes half the rounds. Bisecting bounds the worst case.
     """
     held = _weighed(source, 0, scale, tie, DTYPE, BLOCK)
     reaching, low, _ = _around(tl.full((), 1, tl.uint32), held, source, scale, tie, DTYPE)
     wanted = wanted_mass(goal, reaching) if goal.dtype.is_floating() else goal
-    high = tl.where(reaching >= wanted, _highest(held[0], source, scale, tie, DTYPE), 0)
+    high = tl.where(reaching >= wanted, high, 0)
     before, rounds = tl.zeros_like(reaching), _INTERPOLATED_ROUNDS if goal.dtype.is_floating() else 0
     while low < high:
         share = tl.where(rounds < _INTERPOLATED_ROUNDS, (wanted - before).to(tl.float32) / (reaching - before), 0.5)
@@ -112,13 +109,15 @@ def _search(
 
 
 @triton.jit
-def _column_at(source: Source, goal: tl.tensor, scale: Scale, DTYPE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def _column_at(
+    source: Source, high: tl.tensor, goal: tl.tensor, scale: Scale, DTYPE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     """-1 if the source has too little mass."""
-    key, rest = _search(source, goal, scale, None, DTYPE, BLOCK)
+    key, rest = _search(source, high, goal, scale, None, DTYPE, BLOCK)
     column = -1
     if key != 0:
         ties = tl.cdiv(rest, mass_of(float_of_key(key, DTYPE), scale))
-        column = column_in(_search(source, ties, scale, key, DTYPE, BLOCK)[0])
+        column = column_in(_search(source, tl.full((), 0xFFFFFFFF, tl.uint32), ties, scale, key, DTYPE, BLOCK)[0])
     return column
 
 
@@ -126,9 +125,11 @@ def _column_at(source: Source, goal: tl.tensor, scale: Scale, DTYPE: tl.constexp
 def _cut_of_row(row: Source, p: tl.tensor, temperature: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """A row of nothing but -inf has no mass, and is cut at its first element."""
     DTYPE: tl.constexpr = row.start.dtype.element_ty
-    unknown = Scale(tl.zeros((), tl.float32), tl.zeros((), tl.float32))
-    peak = _highest(key_in(_entries(row, 0, BLOCK)), row, unknown, None, DTYPE)
-    return tl.maximum(_column_at(row, p, scale_of(peak, temperature, DTYPE), DTYPE, BLOCK), 0)
+    peaks, done = tl.max(key_in(_entries(row, 0, BLOCK)), 0), BLOCK
+    while done < row.length:
+        peaks, done = tl.maximum(peaks, tl.max(key_in(_entries(row, done, BLOCK)), 0)), done + BLOCK
+    peak = sums_and_maxima((peaks,), 0)[0]
+    return tl.maximum(_column_at(row, peak, p, scale_of(peak, temperature, DTYPE), DTYPE, BLOCK), 0)
 
 
 @triton.jit
@@ -164,9 +165,10 @@ def top_p_kernel(
         record_ptr = records_ptr + row * RECORD
         wanted = wanted_mass(p, tl.load(record_ptr + TOTAL)) - tl.load(record_ptr + ABOVE)
         listed, scale = tl.load(record_ptr + LISTED), unpacked(tl.load(record_ptr + SCALE))
+        high = key_in(tl.load(record_ptr + HIGH))
         if (p < 1) & (wanted > 0) & (listed <= capacity):
             band = Source(lists_ptr + row * capacity, listed.to(tl.int32), whole.least)
-            column = _column_at(band, wanted, scale, logits_ptr.dtype.element_ty, BLOCK)
+            column = _column_at(band, high, wanted, scale, logits_ptr.dtype.element_ty, BLOCK)
     if (p < 1) & (column < 0):
         column = _cut_of_row(whole, p, setting_of(temperature, temperatures_ptr, temperatures, row), BLOCK)
     if columns_ptr is not None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from triton_ops.core.checks import FLOAT_DTYPES, as_number, check_dtype, check_tensor
 from triton_ops.core.compat import carrying_tangents, is_watched
@@ -92,7 +93,7 @@ class Quantile(Ranked):
     input: TensorSpec = rows()
     q: float
     dim: int = -1
-    interpolation: str = one_of(*INTERPOLATIONS)
+    interpolation: str = one_of(*INTERPOLATIONS, error=RuntimeError)
     qs: TensorSpec | None = table(default=None, argument="q")
 
     name = "quantile"
@@ -211,6 +212,7 @@ class Quantile(Ranked):
             of_values = torch.zeros_like(values) if of_input is None else of_input.gather(self.dim, indices)
             if not self.pair:
                 return of_values.clone(), of_values
+            qs = qs if qs is None else unpack_dual(qs).primal
             weights, (low, high) = self._weights(qs, values), reference.neighbours(of_values, self.dim)
             tangent = (1 - weights) * low + weights * high
             if of_qs is not None and self.interpolation == "linear":

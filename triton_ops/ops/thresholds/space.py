@@ -18,17 +18,23 @@ _TALLY_BYTES = 1100  # of scratch memory, for each segment and for each byte of 
 
 
 def choose_config(problem: Ranks) -> Config:
-    planes = _planes(problem, clamp(Planes.words(problem) // WARP, 4 if problem.src.lie_across else 1, MAX_WARPS))
+    has_many_rows = problem.rows * problem.n >= 2**15 * problem.multiprocessors
+    words_a_thread = 2 if has_many_rows and problem.dtype.itemsize <= 2 else 1
+    fewest = 4 if problem.src.lie_across else 1
+    planes = _planes(
+        problem, clamp(Planes.words(problem) // (WARP * words_a_thread), fewest, MAX_WARPS), words_a_thread
+    )
     if planes.fits(problem):
         return planes
-    return next((each for each in _bands(problem) if not _why_illegal(each, problem)), _radix(problem, waves=4))
+    bands = _bands(problem, 4, 64) if problem.rows < problem.multiprocessors else _bands(problem, 1, 32)
+    return next((each for each in bands if not _why_illegal(each, problem)), _radix(problem, waves=4))
 
 
 def _planes(problem: Ranks, warps: int, words_a_thread: int = 1) -> Planes:
     return Planes(max(words_a_thread * WARP * warps // Planes.words(problem), 1), warps)
 
 
-def _bands(problem: Ranks, warps: int = 4, per_thread: int = 64) -> Iterator[Band]:
+def _bands(problem: Ranks, warps: int, per_thread: int) -> Iterator[Band]:
     """First those whose list one program can hold, from the smallest sample on. Then any that may fit in scratch."""
     has_few_rows = problem.rows < problem.multiprocessors  # a miss then costs far more, and runs make it likelier
     sizes = [(1, sample) for sample in _SAMPLES]
@@ -82,7 +88,7 @@ def _candidates(problem: Ranks) -> Iterator[Config]:
     for warps, words in itertools.product((1, 2, 4, 8, 16), (1, 2)):
         yield _planes(problem, warps, words)
     if ceil_pow2(problem.n) >= MOST_ENTRIES:
-        for warps, per_thread in ((4, 32), (4, 64), (8, 32), (2, 32), (2, 64), (1, 64)):
+        for warps, per_thread in ((4, 32), (4, 64), (1, 32), (1, 64)):
             yield from itertools.islice((x for x in _bands(problem, warps, per_thread) if x.fits(problem)), 3)
         yield from (_radix(problem, waves, warps) for waves in (2, 4, 16) for warps in (4, 8))
 

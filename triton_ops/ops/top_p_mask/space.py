@@ -64,15 +64,19 @@ def _search(problem: Nucleus, length: int, per_thread: int) -> Search:
 
 
 def _banded(problem: Nucleus, sample: int, run: int, warps: int = 1, per_thread: int = 32) -> Banded:
-    search = _search(problem, problem.n // 20, 8 if problem.is_latency_bound else MOST_PER_THREAD)
+    """Where rows are many, reading a list again costs less than holding registers that it may not fill."""
+    held, a_thread = (problem.n // 20, 8) if problem.is_latency_bound else (min(problem.n // 32, 2048), MOST_PER_THREAD)
+    search = _search(problem, held, a_thread)
     return Banded(sample, run, per_thread * WARP * warps, warps, search.held, search.warps)
 
 
 def choose_config(problem: Nucleus) -> Config:
     if problem.n <= MOST_PER_THREAD * WARP * MAX_WARPS:
         return _search(problem, problem.n, 4 if problem.is_latency_bound else MOST_PER_THREAD)
-    sample = clamp(ceil_pow2(problem.n) // 64, _SAMPLES[0], _SAMPLES[-1])
-    return _banded(problem, sample, 1 if problem.is_latency_bound else 4)
+    sample = clamp(ceil_pow2(problem.n) // 32, _SAMPLES[0], _SAMPLES[-1])
+    return _banded(
+        problem, sample, 1 if problem.src.total <= 8 else 4, per_thread=64 if problem.is_latency_bound else 32
+    )
 
 
 def _key_of(problem: Nucleus) -> Key:
@@ -106,9 +110,9 @@ def _candidates(problem: Nucleus) -> Iterator[Config]:
     for sample, run in itertools.product(_SAMPLES, (1, 4)):
         yield _banded(problem, sample, run)
     if isinstance(default := choose_config(problem), Banded):
-        for warps, per_thread in ((4, 64), (8, 32), (2, 32), (2, 64), (1, 64)):
+        for warps, per_thread in ((1, 32), (1, 64), (4, 32)):
             yield _banded(problem, default.sample, default.run, warps, per_thread)
-        for block, warps in ((2048, 4), (4096, 8), (4096, 16), (8192, 16)):
+        for block, warps in ((1024, 2), (2048, 4), (4096, 8), (8192, 16)):
             yield Banded(default.sample, default.run, default.block, default.warps, block, warps)
 
 
