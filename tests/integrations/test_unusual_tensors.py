@@ -17,7 +17,7 @@ BARE = {
     "topk_mask-ties": lambda x: triton_ops.topk_mask(x, 3, keep_ties=True),
     "topk_mask-per-row": lambda x: triton_ops.topk_mask(x, thirds(x)[:, 2]),
     "kthvalue": lambda x: triton_ops.kthvalue(x, 3, keepdim=True).values,
-    "median": lambda x: triton_ops.median(x, keepdim=True),
+    "median": lambda x: triton_ops.median(x, 1, keepdim=True).values,
     "quantile": lambda x: triton_ops.quantile(x, thirds(x)[0, :2] / 3, 1),
     "top_p_mask": lambda x: triton_ops.top_p_mask(x, 0.5, fill=0),
     "moe_route": lambda x: triton_ops.moe_route(x, 3).weights,

@@ -225,7 +225,7 @@ class Quantile(Ranked):
 
     def _paired(self, low: Tensor, high: Tensor) -> Tensor:
         dim = self.dim % low.ndim
-        return torch.stack([low, high], dim + 1).flatten(dim, dim + 1)
+        return torch.stack([low, high], dim + 1).reshape(self.found(2 * self.count).shape)
 
     def _slopes(self, values: Tensor, weights: Tensor) -> Tensor:
         """By q. As in torch, they are 0 where it falls on an element."""

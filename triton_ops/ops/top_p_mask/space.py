@@ -106,7 +106,7 @@ def _may_borrow(config: Config, problem: Nucleus) -> bool:
 
 def _candidates(problem: Nucleus) -> Iterator[Config]:
     if problem.n <= 32768:
-        yield from (_search(problem, problem.n, per_thread) for per_thread in (4, 8, 16, 32))
+        yield from (_search(problem, problem.n, per_thread) for per_thread in (1, 4, 8, 16, 32))
     for sample, run in itertools.product(_SAMPLES, (1, 4)):
         yield _banded(problem, sample, run)
     if isinstance(default := choose_config(problem), Banded):

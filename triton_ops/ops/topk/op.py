@@ -182,7 +182,7 @@ class Topk(Tunable):
     def _with_free_columns(self, indices: Tensor) -> Tensor:
         """A row that cannot fill its places gave all its elements, so the columns that follow those are free."""
         places = torch.ones_like(indices).cumsum(self.dim) - 1
-        if self.starts and indices.numel():
+        if self.starts and self.input.shape and self.k and self.n:
             first = indices.where(indices >= 0, self.n).amin(self.dim, keepdim=True)
             places = (places + first) % self.n
         return torch.where(indices < 0, places, indices)
