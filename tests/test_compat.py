@@ -45,6 +45,11 @@ def test_every_name_has_a_test():
     assert names - set(re.findall(r"compat\.(\w+)", Path(__file__).read_text())) == set(ELSEWHERE)
 
 
+def test_how_torch_places_a_quantile():
+    steps = torch.arange(21.0, device=DEVICE)
+    assert (steps.quantile(0.35, interpolation="lower").item() == 7) == compat.ROUNDS_QUANTILE_POSITIONS
+
+
 def states():
     return compat.is_watched(), compat.has_only_default_device(), compat.is_transforming(), compat.is_in_forward_mode()
 

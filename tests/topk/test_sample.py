@@ -18,6 +18,12 @@ def columns_of(config, n):
     return sampled(n, config.size, config.run)
 
 
+def test_the_largest_sample_of_the_longest_row_does_not_overflow():
+    columns = sampled(2**31 - 1, 2**20 if DEVICE.type == "cpu" else 1024, 1)
+    assert columns.min() >= 0
+    assert (columns.diff() >= 0).all()
+
+
 @pytest.mark.parametrize("n", [16, 257, 65536, 2**30])
 def test_the_sample_spreads_over_the_row_and_stays_in_it(n):
     columns = columns_of(CASES["fused"][0], n)

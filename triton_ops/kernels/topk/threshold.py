@@ -30,7 +30,8 @@ def sampled_columns(length: tl.tensor, SAMPLE: tl.constexpr, RUN: tl.constexpr, 
     part, lane = (tl.arange(0, SAMPLE // RUN) if runs is None else runs)[:, None], tl.arange(0, RUN)[None, :]
     scrambled = part.to(tl.uint32) * 0x9E3779B1
     fraction = ((scrambled ^ (scrambled >> 15)) * 0x85EBCA6B) >> 16
-    run = ((part.to(tl.int64) << 16) + fraction) * (length // RUN) // (SAMPLE // RUN << 16)
+    in_row = tl.cast(length // RUN, tl.int64)
+    run = (part * in_row + ((fraction * in_row) >> 16)) // (SAMPLE // RUN)
     return run.to(tl.int32) * RUN + lane
 
 
