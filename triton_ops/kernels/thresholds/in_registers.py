@@ -35,7 +35,7 @@ def _smallest_floats(planes: tl.tuple, DTYPE: tl.constexpr) -> tuple[tl.tuple, t
     for bit in tl.static_range(FIRST_OF_FRACTION, len(planes)):
         has_fraction |= planes[bit]
     is_number, is_negative = (has_top_exponent & has_fraction) ^ 0xFFFFFFFF, planes[0] & (has_exponent | has_fraction)
-    keys = (is_negative & is_number,)
+    keys: tl.tuple = (is_negative & is_number,)
     for bit in tl.static_range(1, len(planes)):
         keys += ((planes[bit] ^ is_negative ^ 0xFFFFFFFF) & is_number,)
     return keys, is_number

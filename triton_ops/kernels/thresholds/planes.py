@@ -21,7 +21,6 @@ from triton_ops.kernels.topk.bitonic import log2
 from triton_ops.kernels.topk.words import count_bits
 
 MOST_KEYS = 2**15  # in a row, because two searches share the 32 bits of one sum
-_BITS_BETWEEN_CHECKS = tl.constexpr(2)
 
 
 class Search(NamedTuple):
@@ -149,13 +148,16 @@ def _among_ties(search: Search, VECTOR: tl.constexpr) -> Search:
 @triton.jit
 def narrow(planes: tl.tuple, searches: tl.tuple, differing: tl.tensor = None) -> tl.tuple:
     """One or two searches, until only ties are alive. The keys agree above the highest bit of `differing`."""
-    for first in tl.static_range(0, len(planes), _BITS_BETWEEN_CHECKS):
+    STEP: tl.constexpr = 2 if differing is None else 4  # bits between two checks
+    # Among several rows, a check pays only where they are very short, and lie in one warp.
+    MAY_END: tl.constexpr = planes[0].shape[0] == 1 or (planes[0].shape[0] == 32 and planes[0].shape[1] == 1)
+    for first in tl.static_range(0, len(planes), STEP):
         if differing is not None:
-            is_needed = _has_rivals(searches) & (differing >> (len(planes) - first - _BITS_BETWEEN_CHECKS) != 0)
-        else:  # of several rows, one nearly always has rivals left
-            is_needed = True if first < 8 + len(planes) // 4 or planes[0].shape[0] > 1 else _has_rivals(searches)
+            is_needed = _has_rivals(searches) & (differing >> (len(planes) - first - STEP) != 0)
+        else:
+            is_needed = _has_rivals(searches) if MAY_END and first >= 8 + len(planes) // 4 else True
         if is_needed:
-            for bit in tl.static_range(first, first + _BITS_BETWEEN_CHECKS):
+            for bit in tl.static_range(first, first + STEP):
                 searches = _narrowed(searches, planes[bit])
     return searches
 

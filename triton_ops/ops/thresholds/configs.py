@@ -41,6 +41,11 @@ class Ranks:
         return self.src.length
 
     @property
+    def words(self) -> int:
+        """Of 32 keys, in a row."""
+        return ceil_pow2(ceil_div(self.n, 32))
+
+    @property
     def groups(self) -> int:
         return self.dst.length // (1 + self.pair)
 
@@ -61,15 +66,13 @@ class Planes:
     rows: int
     warps: int
 
-    @staticmethod
-    def words(problem: Ranks) -> int:
-        """Of 32 keys, in a row."""
-        return ceil_pow2(ceil_div(problem.n, 32))
+    def words(self, problem: Ranks) -> int:
+        """In a row, with the padding that gives each thread one."""
+        return max(problem.words, WARP * self.warps // self.rows)
 
     def fits(self, problem: Ranks) -> bool:
-        words = self.rows * self.words(problem)
         most_a_thread = 1 if problem.dtype.itemsize == 8 else 4 if self.warps < MAX_WARPS else 2
-        return problem.n <= MOST_KEYS and WARP * self.warps <= words <= most_a_thread * WARP * self.warps
+        return problem.n <= MOST_KEYS and self.rows * problem.words <= most_a_thread * WARP * self.warps
 
 
 @dataclass(frozen=True)

@@ -18,20 +18,23 @@ _TALLY_BYTES = 1100  # of scratch memory, for each segment and for each byte of 
 
 
 def choose_config(problem: Ranks) -> Config:
-    has_many_rows = problem.rows * problem.n >= 2**15 * problem.multiprocessors
-    words_a_thread = 2 if has_many_rows and problem.dtype.itemsize <= 2 else 1
-    fewest = 4 if problem.src.lie_across else 1
-    planes = _planes(
-        problem, clamp(Planes.words(problem) // (WARP * words_a_thread), fewest, MAX_WARPS), words_a_thread
-    )
-    if planes.fits(problem):
+    if (planes := _default_planes(problem)).fits(problem):
         return planes
     bands = _bands(problem, 4, 64) if problem.rows < problem.multiprocessors else _bands(problem, 1, 32)
     return next((each for each in bands if not _why_illegal(each, problem)), _radix(problem, waves=4))
 
 
+def _default_planes(problem: Ranks) -> Planes:
+    if problem.rows <= 4 * problem.multiprocessors and problem.words > 1:  # a whole warp adds up in one instruction
+        return Planes(1, clamp(problem.words // WARP, 1, MAX_WARPS))
+    is_large = problem.rows * problem.n >= 2**15 * problem.multiprocessors
+    words_a_thread = 2 if is_large and problem.dtype.itemsize <= 2 else 1
+    fewest = 4 if is_large and problem.src.lie_across else 1
+    return _planes(problem, clamp(problem.words // (WARP * words_a_thread), fewest, MAX_WARPS), words_a_thread)
+
+
 def _planes(problem: Ranks, warps: int, words_a_thread: int = 1) -> Planes:
-    return Planes(max(words_a_thread * WARP * warps // Planes.words(problem), 1), warps)
+    return Planes(max(words_a_thread * WARP * warps // problem.words, 1), warps)
 
 
 def _bands(problem: Ranks, warps: int, per_thread: int) -> Iterator[Band]:
@@ -74,6 +77,10 @@ def _why_illegal(config: Config, problem: Ranks) -> str | None:
     return None
 
 
+def _is_full(config: Planes, problem: Ranks) -> bool:
+    return config.words(problem) == problem.words
+
+
 def _may_borrow(config: Config, problem: Ranks) -> bool:
     """The heuristic knows which algorithm fits, and a Radix's segments suit only its own number of rows."""
     default = choose_config(problem)
@@ -81,12 +88,13 @@ def _may_borrow(config: Config, problem: Ranks) -> bool:
         return (config.samples, config.sample, config.run) == (default.samples, default.sample, default.run)
     if isinstance(config, Radix) and isinstance(default, Radix):
         return abs(math.log2(config.segments / default.segments)) <= 2
-    return type(config) is type(default)
+    return type(config) is type(default) and (not isinstance(config, Planes) or _is_full(config, problem))
 
 
 def _candidates(problem: Ranks) -> Iterator[Config]:
     for warps, words in itertools.product((1, 2, 4, 8, 16), (1, 2)):
-        yield _planes(problem, warps, words)
+        if _is_full(planes := _planes(problem, warps, words), problem):
+            yield planes
     if ceil_pow2(problem.n) >= MOST_ENTRIES:
         for warps, per_thread in ((4, 32), (4, 64), (1, 32), (1, 64)):
             yield from itertools.islice((x for x in _bands(problem, warps, per_thread) if x.fits(problem)), 3)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -58,25 +58,20 @@ class Banded:
 Config = Search | Banded
 
 
-def _search(problem: Nucleus, length: int, per_thread: int) -> Search:
+def _search(length: int, per_thread: int) -> Search:
     block = clamp(ceil_pow2(length), WARP, MOST_PER_THREAD * WARP * MAX_WARPS)
     return Search(block, clamp(block // (per_thread * WARP), 1, MAX_WARPS))
 
 
-def _banded(problem: Nucleus, sample: int, run: int, warps: int = 1, per_thread: int = 32) -> Banded:
-    """Where rows are many, reading a list again costs less than holding registers that it may not fill."""
-    held, a_thread = (problem.n // 20, 8) if problem.is_latency_bound else (min(problem.n // 32, 2048), MOST_PER_THREAD)
-    search = _search(problem, held, a_thread)
-    return Banded(sample, run, per_thread * WARP * warps, warps, search.held, search.warps)
-
-
 def choose_config(problem: Nucleus) -> Config:
     if problem.n <= MOST_PER_THREAD * WARP * MAX_WARPS:
-        return _search(problem, problem.n, 4 if problem.is_latency_bound else MOST_PER_THREAD)
+        return _search(problem.n, 4 if problem.is_latency_bound else MOST_PER_THREAD)
     sample = clamp(ceil_pow2(problem.n) // 32, _SAMPLES[0], _SAMPLES[-1])
-    return _banded(
-        problem, sample, 1 if problem.src.total <= 8 else 4, per_thread=64 if problem.is_latency_bound else 32
-    )
+    if not problem.is_latency_bound:  # reading a list again costs less than holding registers that it may not fill
+        search = _search(min(problem.n // 32, 2048), MOST_PER_THREAD)
+        return Banded(sample, 4, 1024, 1, search.held, search.warps)
+    search = _search(problem.n // 20, 8)
+    return Banded(sample, 4, 2048, 2 if problem.src.total <= 8 else 1, search.held, search.warps)
 
 
 def _key_of(problem: Nucleus) -> Key:
@@ -106,14 +101,11 @@ def _may_borrow(config: Config, problem: Nucleus) -> bool:
 
 def _candidates(problem: Nucleus) -> Iterator[Config]:
     if problem.n <= 32768:
-        yield from (_search(problem, problem.n, per_thread) for per_thread in (1, 4, 8, 16, 32))
-    for sample, run in itertools.product(_SAMPLES, (1, 4)):
-        yield _banded(problem, sample, run)
+        yield from (_search(problem.n, per_thread) for per_thread in (1, 4, 8, 16, 32))
     if isinstance(default := choose_config(problem), Banded):
-        for warps, per_thread in ((1, 32), (1, 64), (4, 32)):
-            yield _banded(problem, default.sample, default.run, warps, per_thread)
-        for block, warps in ((1024, 2), (2048, 4), (4096, 8), (8192, 16)):
-            yield Banded(default.sample, default.run, default.block, default.warps, block, warps)
+        yield from (replace(default, sample=sample, run=run) for sample, run in itertools.product(_SAMPLES[1:], (4, 8)))
+        yield from (replace(default, block=block, warps=warps) for block, warps in ((1024, 1), (2048, 1), (4096, 4)))
+        yield from (replace(default, held=held, search_warps=held // 512) for held in (1024, 2048, 4096, 8192))
 
 
 NUCLEI = Space(1, (Search, Banded), (0.5, 1), _key_of, lambda *_: None, _why_illegal, _candidates, _may_borrow)
