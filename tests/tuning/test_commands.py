@@ -149,6 +149,9 @@ def test_an_unreadable_file_stops_a_sweep_before_it_starts(folder):
         ("tune topk", "topk needs --shape"),
         ("tune --shape 4x8 --suite common", "--shape needs an op"),
         ("tune sort --suite common", "op must be one of"),
+        ("tune quantile --shape 4x8 --quantiles 40", "takes no config"),
+        ("tune quantile --shape 4x8 --q 0,5", "--q must be one number from 0 to 1"),
+        ("tune quantile --shape 4x8", "needs either --q, or --quantiles"),
         ("tune add --suite common", "no call of add"),
         (
             "tune --suite everything",

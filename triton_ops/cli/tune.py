@@ -63,6 +63,8 @@ def tune(
         if not (op or suite or lists):
             raise ValueError("say what to tune: an op and its --shape, a --suite NAME, or a list --from FILE")
         calls = chosen_calls(op, flags, lists or [], suite or [])
+        for call in (each for each in calls if not each.takes_config()):
+            raise ValueError(f"{call} takes no config, so there is nothing to tune")
         place = _place_in_torchrun()
         device = gpus.local_device(place.local_rank)
         target = _target(device, gpu, dry_run)

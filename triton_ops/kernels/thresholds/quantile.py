@@ -49,29 +49,41 @@ def _lerp(low: tl.tensor, high: tl.tensor, weight: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def interpolate_kernel(
+    input_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
     values_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     result_ptr: tl.tensor,
     weight: tl.tensor,
+    src: Rows,
     found: Rows,
     dst: Rows,
     PAIR: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Without `weights_ptr`, the one `weight` comes as the bits of a float64."""
+    """Reads the elements that were found, which here holds up no selection.
+
+    Without `weights_ptr`, the one `weight` comes as the bits of a float64.
+    """
     await_previous_launch()
     DTYPE: tl.constexpr = result_ptr.dtype.element_ty
     WIDE: tl.constexpr = tl.float64 if DTYPE == tl.float64 else tl.float32
     row, place = places_of(dst, ROWS, WIDTH)
-    exists, row_start = (row < dst.total) & (place < dst.length), start_of(values_ptr, found, row)
+    exists = (row < dst.total) & (place < dst.length)
     if weights_ptr is None:
         weights = tl.zeros(place.shape, tl.float64) + weight.to(tl.int64).to(tl.float64, bitcast=True)
     else:
         weights = tl.load(weights_ptr + place, place < dst.length)
-    low = convert(tl.load(at(row_start, found, place * (1 + PAIR)), exists), WIDE)
+    elements: tl.tuple = ()
+    for each in tl.static_range(1 + PAIR):
+        column = tl.load(at(start_of(indices_ptr, found, row), found, place * (1 + PAIR) + each), exists)
+        elements += (tl.load(at(start_of(input_ptr, src, row), src, column), exists),)
+    for each in tl.static_range(1 + PAIR):
+        tl.store(at(start_of(values_ptr, found, row), found, place * (1 + PAIR) + each), elements[each], exists)
+    low = convert(elements[0], WIDE)
     if PAIR:
-        result = _lerp(low, convert(tl.load(at(row_start, found, place * 2 + 1), exists), WIDE), weights.to(WIDE))
+        result = _lerp(low, convert(elements[1], WIDE), weights.to(WIDE))
     else:
         result = tl.where(weights == weights, low, float("nan"))
     tl.store(at(start_of(result_ptr, dst, row), dst, place), convert(result, DTYPE), exists)

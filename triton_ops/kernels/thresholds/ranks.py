@@ -9,8 +9,8 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
-from triton_ops.kernels.rows import at, start_of, widened
-from triton_ops.kernels.topk.collect import Winners, store_winners
+from triton_ops.kernels.rows import at, row_offset, start_of, widened
+from triton_ops.kernels.topk.collect import Winners
 
 
 @triton.jit
@@ -34,10 +34,14 @@ def store_found(
     place: tl.tensor,
     PAIR: tl.constexpr,
 ) -> None:
-    """The values are read again, because a key has lost the sign of a zero and the bits of a NaN."""
-    values = [tl.load(at(row_start, src, each)) for each in columns]
+    """Any value is read again, because its key has lost the sign of a zero and the bits of a NaN."""
+    offset, exists = row_offset(dst, winners.row), winners.row < dst.total
     for each in tl.static_range(1 + PAIR):
-        store_winners(winners, dst, place + each, values[each], columns[each], winners.row < dst.total)
+        tl.store(at(winners.indices_ptr + offset, dst, place + each), columns[each].to(tl.int64), exists)
+        if winners.values_ptr is not None:
+            tl.store(
+                at(winners.values_ptr + offset, dst, place + each), tl.load(at(row_start, src, columns[each])), exists
+            )
 
 
 @triton.jit

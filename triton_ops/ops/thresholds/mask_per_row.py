@@ -70,10 +70,10 @@ class TopkMaskPerRow(Cutting, Ranked):
         config, scratch, dtype = config or choose_config(problem), Scratch(), problem.dtype
         input, ks = buffer_of(dtype, 0, problem.src), Buffer(self.ks.dtype, 1)
         result, cuts = ((Buffer(each.dtype, at), each) for at, each in enumerate(self.outputs(), 3))
-        values, fill = scratch.take(dtype, problem.rows, vectors=False), Number(2, fill_encoder("topk_mask", dtype))
+        fill = Number(2, fill_encoder("topk_mask", dtype))
         marking = {"ks_ptr": ks, "cuts_ptr": cuts[0], "ks": problem.ks, "cuts": problem.dst, "BLOCK": COPY_BLOCK}
         steps = [
-            *rank_steps(problem, config, RankBuffers(input, ks, values, cuts[0]), scratch),
+            *rank_steps(problem, config, RankBuffers(input, ks, None, cuts[0]), scratch),
             launch(no_cut_kernel, ceil_div(problem.rows, COPY_BLOCK), COPY_WARPS, marking),
             self.keep_step((input, self.input), None, cuts, result, fill, problem.multiprocessors),
         ]

@@ -25,11 +25,12 @@ class RankBuffers(NamedTuple):
 
     input_ptr: Buffer
     ks_ptr: Buffer | None
-    values_ptr: Buffer
+    values_ptr: Buffer | None
     indices_ptr: Buffer
 
 
 def rank_steps(problem: Ranks, config: Config, buffers: RankBuffers, scratch: Scratch) -> list[Step]:
+    """They may overlap each other, but not a launch that writes the input."""
     common = {**buffers._asdict(), "k": problem.k or 0, "src": problem.src, "ks": problem.ks, "dst": problem.dst}
     common |= {"ORDER": problem.order, "PAIR": problem.pair, "NAN_WINS": problem.nan_wins}
     if isinstance(config, Planes):
@@ -71,20 +72,13 @@ def _band(problem: Ranks, config: Band, common: dict[str, Any], scratch: Scratch
             launch(draw_kernel, sampled // COPY_BLOCK, COPY_WARPS, reading, BLOCK=COPY_BLOCK),
             launch(bounds_kernel, bands * config.samples, warps_for(config.sample), reading),
             *[launch(agree_kernel, bands, COPY_WARPS, reading)] * (config.samples > 1),
-            launch(
-                band_kernel,
-                rows * blocks,
-                config.warps,
-                reading,
-                BLOCK=config.block,
-            ),
+            launch(band_kernel, rows * blocks, config.warps, reading, BLOCK=config.block),
         ]
         common = {"first_records_ptr": records} | common
         listed = packed_rows(bands, capacity, vector=2)
         if capacity <= MOST_ENTRIES:
-            block = max(
-                ceil_pow2(capacity), 1024 if problem.n < 2**18 else 4096
-            )  # a long row that is read again needs warps
+            least = 1024 if problem.n < 2**18 else 4096  # a long row that is read again needs the warps
+            block = max(ceil_pow2(capacity), least)
             last = {"records_ptr": records, "lists_ptr": lists, "lists": listed, "BLOCK": block}
             return [*steps, launch(pick_kernel, bands, warps_for(block), common | last)]
         reading |= {"source_ptr": lists, "earlier_ptr": records, "src": listed, "NAN_WINS": False}

@@ -31,6 +31,7 @@ from triton_ops.tuning import verify
 from triton_ops.tuning.notation import DIM, Word
 
 INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
+_HOST = torch.device("cpu")
 
 
 def quantile(
@@ -150,7 +151,7 @@ class Quantile(Ranked):
         if self.qs:
             wanted: dict[str, Any] = {"ks": make_rows(self.count, 1, [1], [0])}
         else:
-            wanted = {"k": self.positions(None, torch.device("cpu"))[0].item()}
+            wanted = {"k": self.positions(None, _HOST)[0].item()}
         return self.ranks(gpu.multiprocessors, self.count * (1 + self.pair), pair=self.pair, nan_wins=True, **wanted)
 
     def plan(self, problem: Ranks, config: Config | None) -> Plan:
@@ -159,24 +160,32 @@ class Quantile(Ranked):
             views = [View(Buffer(each.dtype, at), each.shape, each.strides) for at, each in tensors]
             return Plan(None, (TorchCall(self._by_sorting, tuple(views)),), 0)
         config, scratch, dtype = config or choose_config(problem), Scratch(), problem.dtype
-        steps: list[Step] = []
-        ranks = weights = None
-        if self.qs:
-            ranks, weights = (scratch.take(each, self.count, vectors=False) for each in (torch.int64, torch.float64))
-            given = {"qs_ptr": Buffer(self.qs.dtype, 1), "qs": rows_of(self.qs, wide=False), "n": self.n}
-            given |= {"ranks_ptr": ranks, "weights_ptr": weights, "INTERPOLATION": self.interpolation}
-            given |= {"IN_FLOAT32": reference.rounds_positions(dtype, self.n), "BLOCK": COPY_BLOCK}
-            steps.append(launch(positions_kernel, ceil_div(self.count, COPY_BLOCK), COPY_WARPS, given))
-        buffers = RankBuffers(buffer_of(dtype, 0, problem.src), ranks, Buffer(dtype, 3), Buffer(torch.int64, 4))
+        steps, ranks, weights = self._placing(scratch)
+        buffers = RankBuffers(buffer_of(dtype, 0, problem.src), ranks, None, Buffer(torch.int64, 4))
         steps += rank_steps(problem, config, buffers, scratch)
         dst = rows_of(self.result, self.dim, like=self.input, wide=False)
         programs, sizes = places_grid(dst)
-        bits = 0 if self.qs else as_bits(self.positions(None, torch.device("cpu"))[1]).item()
-        given = {**buffers._asdict(), **sizes, "weights_ptr": weights, "result_ptr": Buffer(dtype, 2), "weight": bits}
-        steps.append(
-            launch(interpolate_kernel, programs, COPY_WARPS, given, found=problem.dst, dst=dst, PAIR=self.pair)
-        )
+        given = {
+            **buffers._asdict(),
+            **weights,
+            **sizes,
+            "result_ptr": Buffer(dtype, 2),
+            "values_ptr": Buffer(dtype, 3),
+        }
+        given |= {"src": problem.src, "found": problem.dst, "dst": dst, "PAIR": self.pair}
+        steps.append(launch(interpolate_kernel, programs, COPY_WARPS, given))
         return Plan(config, tuple(overlapping(steps)), scratch.nbytes)
+
+    def _placing(self, scratch: Scratch) -> tuple[list[Step], Buffer | None, dict[str, Any]]:
+        """Any launch that works out the positions, its ranks, and the arguments that give the weights."""
+        if not self.qs:
+            return [], None, {"weights_ptr": None, "weight": as_bits(self.positions(None, _HOST)[1]).item()}
+        ranks, weights = (scratch.take(each, self.count, vectors=False) for each in (torch.int64, torch.float64))
+        given = {"qs_ptr": Buffer(self.qs.dtype, 1), "qs": rows_of(self.qs, wide=False), "n": self.n}
+        given |= {"ranks_ptr": ranks, "weights_ptr": weights, "INTERPOLATION": self.interpolation}
+        given |= {"IN_FLOAT32": reference.rounds_positions(self.input.dtype, self.n), "BLOCK": COPY_BLOCK}
+        step = launch(positions_kernel, ceil_div(self.count, COPY_BLOCK), COPY_WARPS, given)
+        return [step], ranks, {"weights_ptr": weights, "weight": 0}
 
     def _by_sorting(self, input: Tensor, qs: Tensor, *results: Tensor) -> None:
         for result, found in zip(results, self.reference(input, qs), strict=True):
@@ -203,7 +212,7 @@ class Quantile(Ranked):
         of_input = of_values.new_zeros(self.input.shape)
         # Several q may meet in one element. One at a time, their sum has a fixed order.
         for columns, terms in zip(*(each.split(1 + self.pair, self.dim) for each in (indices, of_values)), strict=True):
-            of_input = added_at(of_input, self.dim, columns, terms)
+            of_input = _added_at(of_input, self.dim, columns, terms)
         return of_input, of_qs
 
     def jvp(self, saved: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
@@ -274,7 +283,7 @@ class Quantile(Ranked):
         return verify.is_close(result, expected)
 
 
-def added_at(total: Tensor, dim: int, indices: Tensor, terms: Tensor) -> Tensor:
+def _added_at(total: Tensor, dim: int, indices: Tensor, terms: Tensor) -> Tensor:
     """In place, unless a transform or a second derivative is at work."""
     if is_watched() or torch.is_grad_enabled():
         return total.scatter_add(dim, indices, terms)

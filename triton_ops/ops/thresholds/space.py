@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from triton_ops.core.device import MAX_WARPS, WARP
-from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
+from triton_ops.core.integers import ceil_div, clamp
 from triton_ops.core.tensors import dtype_name
 from triton_ops.ops.thresholds.configs import MOST_ENTRIES, Band, Config, Planes, Ranks
 from triton_ops.ops.thresholds.planning import scratch_bytes
@@ -95,7 +95,7 @@ def _candidates(problem: Ranks) -> Iterator[Config]:
     for warps, words in itertools.product((1, 2, 4, 8, 16), (1, 2)):
         if _is_full(planes := _planes(problem, warps, words), problem):
             yield planes
-    if ceil_pow2(problem.n) >= MOST_ENTRIES:
+    if problem.n > MOST_ENTRIES:
         for warps, per_thread in ((4, 32), (4, 64), (1, 32), (1, 64)):
             yield from itertools.islice((x for x in _bands(problem, warps, per_thread) if x.fits(problem)), 3)
         yield from (_radix(problem, waves, warps) for waves in (2, 4, 16) for warps in (4, 8))

@@ -178,29 +178,24 @@ class TopPMask(Cutting, Tunable):
         if self.is_listed:
             steps = topk_steps(selection, topk_heuristic.choose_config(selection), buffers, scratch)
             return steps, {"logits_ptr": values, "src": dst, "columns_ptr": columns, "limits_ptr": None}
-        steps, is_limited = [], self.ks or self.has_one_limit
+        steps, limits = [], columns if self.ks or self.has_one_limit else None
         if not src.is_contiguous:
             packing, src, logits = pack_step(selection, buffers, scratch)
             steps.append(packing)
-        if is_limited:
+        if limits:
             ks, of_ks = self.ks and Buffer(self.ks.dtype, 5), self.ks and one_for_each_row(self.ks, self.logits)
             ranks = Ranks(dtype, src, dst, Order(), size, None if ks else self.k, of_ks)
             with scratch.borrowed():
-                found = RankBuffers(logits, ks, values, columns)
+                found = RankBuffers(logits, ks, None, limits)
                 steps += overlapping(rank_steps(ranks, rank_space.choose_config(ranks), found, scratch))
-        return steps, {
-            "logits_ptr": logits,
-            "src": src,
-            "columns_ptr": None,
-            "limits_ptr": (is_limited and columns) or None,
-        }
+        return steps, {"logits_ptr": logits, "src": src, "columns_ptr": None, "limits_ptr": limits}
 
     @classmethod
     def from_words(cls, first: TensorSpec, **fields: Any) -> "TopPMask":
         return cls(first, k=fields["k"], ks=contiguous(first.shape[:-1], torch.int64) if fields["ks"] else None)
 
     def make_inputs(self, kind: str, device: torch.device) -> list[Any]:
-        """At three times the noise, a language model's nucleus has a like size. The other kinds are flat."""
+        """Three times the noise gives a peaked distribution, as a language model has. The other kinds are flat."""
         logits = data.filled(self.logits, kind, -1, device)
         if kind == data.USUAL_DATA:
             data.without_repeats(logits).mul_(3)

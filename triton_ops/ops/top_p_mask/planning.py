@@ -27,7 +27,10 @@ _WIDENING = 1.5  # where the masses in a sample differ, its band is wider than t
 
 
 def cut_steps(problem: Nucleus, config: Config, given: dict[str, Any], scratch: Scratch) -> list[Step]:
-    """The rows must be contiguous. `given` has the kernels' arguments that come from the call."""
+    """The rows must be contiguous. `given` has the kernels' arguments that come from the call.
+
+    The first launch must not overlap an earlier one.
+    """
     rows = problem.src.total
     narrow = {"logits_ptr": replace(given["logits_ptr"], alignment=0)}  # see `by_thread`
     if not isinstance(config, Banded):
@@ -47,19 +50,12 @@ def cut_steps(problem: Nucleus, config: Config, given: dict[str, Any], scratch: 
     }
     common |= {"BLOCKS": max(ceil_pow2(spans), 128), "SAMPLE": config.sample, "RUN": config.run}
     sorting_warps = clamp(config.sample // (WARP * (4 if problem.is_latency_bound else 16)), 1, MAX_WARPS)
+    listing = {"blocks": blocks, "BLOCK": config.block}
     registers = 64 if config.block == 32 * WARP * config.warps else None  # ptxas would take 96, which costs a fifth
     return [
         launch(sorted_sample_kernel, rows, sorting_warps, common),
         launch(peaks_kernel, rows * spans, COPY_WARPS, common, blocks=spans, BLOCK=span),
         launch(mass_bounds_kernel, rows, COPY_WARPS, common, blocks=spans),
-        launch(
-            mass_band_kernel,
-            rows * blocks,
-            config.warps,
-            common,
-            blocks=blocks,
-            BLOCK=config.block,
-            max_registers=registers,
-        ),
+        launch(mass_band_kernel, rows * blocks, config.warps, common | listing, max_registers=registers),
         launch(top_p_kernel, rows, config.search_warps, common | narrow, BLOCK=config.held),
     ]
