@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from triton_ops.core.device import MAX_WARPS, WARP
-from triton_ops.core.integers import ceil_pow2, clamp
+from triton_ops.core.integers import ceil_pow2, clamp, floor_pow2
 from triton_ops.core.rows import Rows
 from triton_ops.ops.thresholds.configs import suits_listing
 from triton_ops.tuning.space import Key, Space, why_malformed
@@ -71,7 +71,10 @@ def choose_config(problem: Nucleus) -> Config:
         search = _search(min(problem.n // 32, 2048), MOST_PER_THREAD)
         return Banded(sample, 4, 1024, 1, search.held, search.warps)
     search = _search(problem.n // 20, 8)
-    return Banded(sample, 4, 2048, 2 if problem.src.total <= 8 else 1, search.held, search.warps)
+    if problem.src.total > 8:
+        return Banded(sample, 4, 2048, 1, search.held, search.warps)
+    # No long pass hides the sort of the sample.
+    return Banded(clamp(floor_pow2(problem.n // 64), _SAMPLES[0], sample), 4, 2048, 2, search.held, search.warps)
 
 
 def _key_of(problem: Nucleus) -> Key:
