@@ -110,3 +110,9 @@ def test_they_compile_once_for_all_shapes_and_k():
         with torch.compiler.set_stance(stance):
             results = [(y := each(x, k), torch.autograd.grad(y, x)) for each in (compiled, everything)]
         torch.testing.assert_close(*results)
+
+
+def test_a_tensor_of_q_compiles_into_one_graph():
+    x, qs = torch.randn(3, 20, device=DEVICE), tensor(0.1, 0.75)
+    compiled = torch.compile(quantile, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x, qs, 1), torch.quantile(x, qs, 1))

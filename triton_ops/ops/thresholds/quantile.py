@@ -83,7 +83,7 @@ def _check_qs(q: Tensor) -> None:
     check_tensor("quantile", "q", q)
     if q.ndim > 1:
         raise RuntimeError(f"quantile: q must have at most one dimension, but it has shape {list(q.shape)}")
-    if q.device.type == "cpu" and keys_of([q]) and not is_watched() and not ((q >= 0) & (q <= 1)).all():
+    if q.device.type == "cpu" and not is_watched() and keys_of([q]) and not ((q >= 0) & (q <= 1)).all():
         raise RuntimeError(f"quantile: q must be from 0 to 1, but it holds {q[~((q >= 0) & (q <= 1))].flatten()[0]}")
 
 
