@@ -22,13 +22,13 @@ def path_of(folder, op="topk"):
     return files.path_in(folder, GPU.name, op)
 
 
-def store(folder, line, config, **changes):
+def store(folder, line, config, gpu=GPU, **changes):
     op = call_of(line).function
     measured = {"us": 10.0, "noise_us": 0.1, "default_us": 12.0, "complete": True, "triton": triton.__version__}
     entry = Entry(line, config, **measured | {"revision": space_of(op).revision} | changes)
-    files.save(path_of(folder, op), GPU, entry)
+    files.save(path := files.path_in(folder, gpu.name, op), gpu, entry)
     lookup.reload()
-    return path_of(folder, op)
+    return path
 
 
 def stored_entries(folder, op="topk"):

@@ -82,7 +82,7 @@ def test_the_nearest_neighbour_is_taken_within_a_limit(folder):
         assert looked_up(f"topk --shape {far}")[1] is None
 
 
-def test_another_gpus_entries_are_not_used(folder):
+def test_the_entries_of_an_unrelated_gpu_are_not_used(folder):
     store(folder, LINE, Block(4))
     assert looked_up(LINE, Gpu("Another GPU", 80))[1] is None
 

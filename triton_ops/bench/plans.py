@@ -14,10 +14,12 @@ from triton_ops.tuning.tunable import Tunable
 
 
 def plan_of(call: Tunable, device: torch.device) -> dict[str, str]:
-    """The call, its config, and as its origin "heuristic", "own entry" or "neighbour"."""
+    """The call, its config, and as its origin "heuristic", "own entry", "neighbour" or "another GPU"."""
     plan, stored = choose(call, gpu := gpu_of(device))
     if stored is None or stored.entry.config is None:
         origin = "heuristic"
+    elif stored.other_gpu:
+        origin = "another GPU"
     else:
         origin = "own entry" if stored.is_for(call.function, call.space.key_of(call.problem(gpu))) else "neighbour"
     return {"call": str(call), "config": config_text(plan.config), "origin": origin}

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from triton_ops.cli import gpus
 from triton_ops.cli.terminal import new_console, new_table, refusing_bad_input, say
 from triton_ops.cli.tune_output import FIGURES, config_of, figures_of
 from triton_ops.tuning.calls import space_of, spaces
-from triton_ops.tuning.files import Entry, StoreError, folder_name, read
+from triton_ops.tuning.files import Entry, StoreError, read
 from triton_ops.tuning.folders import folders, is_shipped, op_of, stored_files, why_no_folder, why_stray
+from triton_ops.tuning.models import is_part_of
 from triton_ops.tuning.neighbours import why_outdated
 from triton_ops.tuning.space import config_text
 
@@ -30,7 +30,7 @@ def list_configs(
     for fault in filter(None, map(why_no_folder, folders().values())):
         say(console, fault)
     paths = [path for path in stored_files() if op in (None, op_of(path))]
-    paths = [path for path in paths if not gpu or gpus.matches(gpu, folder_name(path.parent.name))]
+    paths = [path for path in paths if not gpu or is_part_of(gpu, path.parent.name)]
     for path in paths:
         entries, faults = survey(path)
         say(console, f"{path}: {len(entries)} usable")

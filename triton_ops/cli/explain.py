@@ -70,6 +70,9 @@ def _origin(stored: Stored, is_own: bool) -> Iterator[str]:
     source = next(name for name, folder in folders().items() if stored.path.is_relative_to(folder))
     which = "its own entry" if is_own else f"its nearest neighbour, {entry.call}"
     yield f"  From:    {which}" + ("" if entry.config else ", where nothing beat the heuristic")
+    if other := stored.other_gpu:
+        model = f"another {other.architecture} model, with {other.multiprocessors} multiprocessors"
+        yield f"  Tuned:   on {other.name}, {model}"
     yield f"  File:    {stored.path} ({source})"
     default = f"; the default took {entry.default_us:g} µs" if entry.config and entry.default_us else ""
     yield f"  Entry:   {entry.us:g} ± {entry.noise_us:g} µs with Triton {entry.triton}{default}"

@@ -9,6 +9,7 @@ import typer
 from triton_ops.core.device import INTERPRETED, Gpu, gpu_of
 from triton_ops.tuning.files import StoreError, folder_name, read_gpu
 from triton_ops.tuning.folders import stored_files, why_stray
+from triton_ops.tuning.models import is_part_of, model_named
 
 GpuName = Annotated[
     str | None, typer.Option("--gpu", metavar="NAME", help="A GPU model, or part of its name, in place of this one.")
@@ -33,13 +34,8 @@ def stored_gpus() -> dict[str, Gpu]:
     return gpus
 
 
-def matches(name: str, folder: str) -> bool:
-    """By whole words, so that A10 is not A100."""
-    return set(folder_name(name).split("-")) <= set(folder.split("-"))
-
-
 def named_gpu(name: str) -> Gpu:
-    """A model for which nothing is stored is planned for as an H100 is."""
+    """The one that is here or has stored configs, or else what is known of a model of that name."""
     if not folder_name(name):
         raise ValueError(f"--gpu must name a GPU model, such as H100, not {name!r}")
     known = stored_gpus()
@@ -47,7 +43,7 @@ def named_gpu(name: str) -> Gpu:
         known[folder_name(gpu_of(device).name)] = gpu_of(device)
     if folder_name(name) in known:
         return known[folder_name(name)]
-    found = [gpu for folder, gpu in known.items() if matches(name, folder)]
+    found = [gpu for folder, gpu in known.items() if is_part_of(name, folder)]
     if len(found) > 1:
         raise ValueError(f"--gpu {name!r} could be any of {', '.join(repr(gpu.name) for gpu in found)}")
-    return found[0] if found else Gpu(name.strip())
+    return found[0] if found else model_named(name.strip())

@@ -17,6 +17,7 @@ class Gpu(NamedTuple):
     name: str
     multiprocessors: int = 132
     shared_memory: int = 232448  # the bytes that one program may have
+    architecture: str = ""  # such as sm_90 or gfx942; models that share it borrow each other's configs
 
 
 UNNAMED_GPU = Gpu("an unnamed GPU")
@@ -33,4 +34,8 @@ def gpu_of(device: torch.device) -> Gpu:
         return Gpu("Triton interpreter")
     properties = torch.cuda.get_device_properties(device)
     shared_memory = getattr(properties, "shared_memory_per_block_optin", 0)  # ROCm does not say
-    return Gpu(properties.name, properties.multi_processor_count, shared_memory)
+    if torch.version.hip:
+        architecture = properties.gcnArchName.partition(":")[0]  # features follow, as in gfx942:xnack-
+    else:
+        architecture = f"sm_{properties.major}{properties.minor}"
+    return Gpu(properties.name, properties.multi_processor_count, shared_memory, architecture)

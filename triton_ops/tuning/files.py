@@ -13,6 +13,7 @@ from filelock import FileLock
 from triton_ops.core.device import Gpu
 from triton_ops.tuning.calls import space_of
 from triton_ops.tuning.keys import KeyReader, problem_of
+from triton_ops.tuning.models import model_named, words_in
 from triton_ops.tuning.notation import quoted
 from triton_ops.tuning.space import Key, encode
 
@@ -21,7 +22,12 @@ FORMAT_VERSION = 1
 # What each field of the file, and of an entry, must be. Every number is above 0.
 _Kind = tuple[str, tuple[type, ...]]
 _TEXT, _COUNT, _TIME = ("text", (str,)), ("a whole number above 0", (int,)), ("a number above 0", (float, int))
-_FILE_FIELDS: dict[str, _Kind] = {"gpu": _TEXT, "multiprocessors": _COUNT, "entries": ("a list", (list,))}
+_FILE_FIELDS: dict[str, _Kind] = {
+    "gpu": _TEXT,
+    "multiprocessors": _COUNT,
+    "architecture": _TEXT,
+    "entries": ("a list", (list,)),
+}
 _ENTRY_FIELDS: dict[str, _Kind] = {
     "call": _TEXT,
     "config": ("an object or null", (dict, type(None))),
@@ -58,7 +64,7 @@ class Contents:
 
 
 def folder_name(gpu_name: str) -> str:
-    return "-".join(re.findall("[a-z0-9]+", gpu_name.lower()))
+    return "-".join(words_in(gpu_name))
 
 
 def path_in(folder: Path, gpu_name: str, op: str) -> Path:
@@ -77,12 +83,19 @@ def read(path: Path) -> Contents:
             entries[key] = entry
         except ValueError as error:
             faults.append(f"entry {number}: {error}")
-    return Contents(Gpu(document["gpu"], document["multiprocessors"]), entries, faults)
+    return Contents(_gpu_in(document), entries, faults)
 
 
 def read_gpu(path: Path) -> Gpu | None:
     document = read_document(path)
-    return Gpu(document["gpu"], document["multiprocessors"]) if document else None
+    return _gpu_in(document) if document else None
+
+
+def _gpu_in(document: dict[str, Any]) -> Gpu:
+    """Earlier releases wrote no architecture."""
+    model = model_named(document["gpu"])
+    architecture = document.get("architecture", "").strip().lower() or model.architecture
+    return model._replace(multiprocessors=document["multiprocessors"], architecture=architecture)
 
 
 def check_writable(path: Path) -> None:
@@ -105,7 +118,7 @@ def save(path: Path, gpu: Gpu, entry: Entry) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with lock_beside(path):
             header = {"format_version": FORMAT_VERSION, "gpu": gpu.name, "multiprocessors": gpu.multiprocessors}
-            document: dict[str, Any] = read_document(path) or header
+            document: dict[str, Any] = read_document(path) or header | {"architecture": gpu.architecture}
             key_of = KeyReader(path.stem)
             others = [each for each in document.pop("entries", []) if _key_or_none(each, key_of) != key]
             with _draft_of(path).open("w", encoding="utf-8") as draft:
@@ -151,7 +164,7 @@ def read_document(path: Path) -> dict[str, Any] | None:
         raise StoreError(f"{path} is not a file of configs: it has no whole number as its format_version")
     if document["format_version"] != FORMAT_VERSION:
         raise StoreError(f"{path} has format {document['format_version']}, and this triton-ops reads {FORMAT_VERSION}")
-    if fault := _fault_in(document, _FILE_FIELDS):
+    if fault := _fault_in({"architecture": ""} | document, _FILE_FIELDS):
         raise StoreError(f"{path} is damaged: {fault}")
     return document
 

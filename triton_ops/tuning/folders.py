@@ -1,6 +1,7 @@
 """Where configs are stored."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from triton_ops.tuning.files import folder_name
@@ -36,9 +37,9 @@ def why_no_folder(folder: Path) -> str | None:
     return None
 
 
-def stored_files() -> list[Path]:
-    """Stray ones too."""
-    return [path for folder in dict.fromkeys(folders().values()) for path in _files_in(folder)]
+def stored_files(searched: Sequence[Path] = ()) -> list[Path]:
+    """Stray ones too. By default they are those of all the `folders`."""
+    return [path for folder in dict.fromkeys(searched or folders().values()) for path in _files_in(folder)]
 
 
 def stray_files(folder: Path, gpu_name: str, op: str) -> list[Path]:

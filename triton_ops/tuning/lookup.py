@@ -1,10 +1,11 @@
-"""Finds the config for a problem: a pin, a stored entry, the nearest neighbour, or else the heuristic."""
+"""Finds the config for a problem: a pin, a stored entry, the nearest neighbour, another model's, or the heuristic."""
 
+import contextlib
 import functools
 import heapq
 import operator
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from triton_ops.core.device import Gpu
 from triton_ops.core.entry import drop_plans
 from triton_ops.core.plan import Plan
 from triton_ops.tuning import overrides
-from triton_ops.tuning.files import path_in
-from triton_ops.tuning.folders import folders, stray_files, why_no_folder, why_stray
+from triton_ops.tuning.files import StoreError, folder_name, path_in, read_gpu
+from triton_ops.tuning.folders import folders, stored_files, stray_files, why_no_folder, why_stray
 from triton_ops.tuning.neighbours import Index, Stored
 from triton_ops.tuning.space import Key, Space, config_text
 
@@ -33,11 +34,13 @@ def choose(call: Any, gpu: Gpu, build: Callable[[Plan], Any] = lambda plan: plan
                 raise ValueError(f"{op}: the pinned config, {config_text(config)}, is illegal here: {reason}")
             return build(call.plan(problem, config)), None
     key = space.key_of(problem)
-    for stored in _nearest_first(space, op, gpu.name, key):
+    for stored in _nearest_first(space, op, gpu, key):
         config = stored.entry.config
         if config is None:
             return build(call.plan(problem, None)), stored
-        if not space.why_illegal(config, problem) and (stored.key == key or space.may_borrow(config, problem)):
+        if space.why_illegal(config, problem):
+            continue
+        if stored.has_same_load(key, gpu) or space.may_borrow(config, problem):
             try:
                 return build(call.plan(problem, config)), stored
             except Exception as error:  # whatever the compiler or the driver makes of it, there is another config
@@ -48,18 +51,21 @@ def choose(call: Any, gpu: Gpu, build: Callable[[Plan], Any] = lambda plan: plan
 def reload() -> None:
     """Each file is otherwise read once in a process."""
     _index.cache_clear()
+    _of_other_models.cache_clear()
     _warned.clear()
     drop_plans()
 
 
-def _nearest_first(space: Space, op: str, gpu_name: str, key: Key) -> Iterator[Stored]:
-    """The merge is stable, so ties go to the op's own entries, and then to the folder that comes first."""
-    by_file = [
-        _index(folder, gpu_name, owner, space).nearest_first(key)
-        for owner in dict.fromkeys([op, space.lender or op])
-        for folder in folders().values()
-    ]
-    return (stored for _, stored in heapq.merge(*by_file, key=operator.itemgetter(0)))
+def _nearest_first(space: Space, op: str, gpu: Gpu, key: Key) -> Iterator[Stored]:
+    """This model's entries, and then the others'. Ties go to the op's own, and then to the folder that comes first."""
+
+    def merged(indexes: Iterable[Index]) -> Iterator[Stored]:
+        by_file = [each.nearest_first(key, gpu) for each in indexes]
+        return (stored for _, stored in heapq.merge(*by_file, key=operator.itemgetter(0)))
+
+    owners, searched = dict.fromkeys([op, space.lender or op]), tuple(folders().values())
+    yield from merged(_index(folder, gpu.name, owner, space) for owner in owners for folder in searched)
+    yield from merged(each for owner in owners for each in _of_other_models(searched, gpu, owner, space))
 
 
 @functools.cache
@@ -70,6 +76,18 @@ def _index(folder: Path, gpu_name: str, op: str, space: Space) -> Index:
     for stray in stray_files(folder, gpu_name, op):
         _warn(stray, f"{stray} is ignored: {why_stray(stray)}")
     return Index(path, space, functools.partial(_warn, path))
+
+
+@functools.cache
+def _of_other_models(searched: tuple[Path, ...], gpu: Gpu, op: str, space: Space) -> list[Index]:
+    """Those of this architecture. Their faults pass in silence, because no sweep on this GPU could mend them."""
+    indexes = []
+    for path in stored_files(searched) if gpu.architecture else ():
+        if path.stem == op and not why_stray(path) and path.parent.name != folder_name(gpu.name):
+            with contextlib.suppress(StoreError):
+                if (other := read_gpu(path)) and other.architecture == gpu.architecture:
+                    indexes.append(Index(path, space, lambda fault: None, other))
+    return indexes
 
 
 def _warn(path: Path, message: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton
 
+from triton_ops.core.device import Gpu
 from triton_ops.tuning.files import Entry, StoreError, check_fields, decode, read_document
 from triton_ops.tuning.folders import is_shipped
 from triton_ops.tuning.keys import KeyReader
@@ -26,10 +27,15 @@ class Stored(NamedTuple):
     path: Path
     key: Key
     entry: Entry
+    other_gpu: Gpu | None = None  # the model that it was tuned on, if that is not the caller's
 
     def is_for(self, op: str, key: Key) -> bool:
         """Rather than for a neighbour."""
         return (self.path.stem, self.key) == (op, key)
+
+    def has_same_load(self, key: Key, gpu: Gpu) -> bool:
+        """Whether it was measured on these very sizes, with as many multiprocessors."""
+        return self.key == key and (self.other_gpu or gpu).multiprocessors == gpu.multiprocessors
 
 
 def point_of(space: Space, key: Key) -> tuple[float, ...]:
@@ -58,10 +64,13 @@ class _Family:
         self._detail_ids, self._details = _numbered([key.detail for key in entries])
         _, self.configs = _numbered([repr(fields["config"]) for _, fields in self.entries])
 
-    def remoteness(self, key: Key) -> Any:
-        """Infinite for an entry that is too far away."""
-        squared = np.square(self._points - np.array(point_of(self._space, key))[:, None]).sum(0)
-        exact = np.sqrt(np.square(self._logs - np.log2(np.array(key.sizes, dtype=np.float64))[:, None]).sum(0))
+    def remoteness(self, key: Key, scale: float) -> Any:
+        """Infinite for an entry that is too far away. The key's first size counts `scale` times."""
+        shift = np.log2([scale, *[1] * (len(key.sizes) - 1)])
+        point = np.array(point_of(self._space, key)) + shift * self._space.weights
+        logs = np.log2(np.array(key.sizes, dtype=np.float64)) + shift
+        squared = np.square(self._points - point[:, None]).sum(0)
+        exact = np.sqrt(np.square(self._logs - logs[:, None]).sum(0))
         differs = self._details != self._detail_ids.get(key.detail, -1)
         ranks = _DISTANCE_WEIGHT * squared + exact + _DETAIL_WEIGHT * differs
         return np.where(squared <= MAX_DISTANCE**2, ranks, np.inf)
@@ -73,10 +82,10 @@ def _numbered(values: list[Hashable]) -> tuple[dict[Hashable, int], Any]:
 
 
 class Index:
-    """`report` hears of the file's faults."""
+    """`report` hears of the file's faults. `other_gpu` is the file's model, where it serves another."""
 
-    def __init__(self, path: Path, space: Space, report: Callable[[str], None]) -> None:
-        self._path, self._space, self._report = path, space, report
+    def __init__(self, path: Path, space: Space, report: Callable[[str], None], other_gpu: Gpu | None = None) -> None:
+        self._path, self._space, self._report, self._other_gpu = path, space, report, other_gpu
         self._decoded: dict[int, Stored | None] = {}
         try:
             self._families = {family: _Family(space, entries) for family, entries in self._read().items()}
@@ -84,11 +93,12 @@ class Index:
             self._families = {}
             report(str(error))
 
-    def nearest_first(self, key: Key) -> Iterator[tuple[float, Stored]]:
+    def nearest_first(self, key: Key, gpu: Gpu) -> Iterator[tuple[float, Stored]]:
         """Of the entries with one config only the nearest, since a call that cannot take it cannot take theirs."""
         if (family := self._families.get(key.family)) is None:
             return
-        ranks = family.remoteness(key)
+        # So many rows would give each of the file's multiprocessors as much work as this GPU's have.
+        ranks = family.remoteness(key, (self._other_gpu or gpu).multiprocessors / gpu.multiprocessors)
         while ranks[at := int(ranks.argmin())] < np.inf:
             if stored := self._stored(*family.entries[at]):
                 yield float(ranks[at]), stored
@@ -97,7 +107,7 @@ class Index:
     def _stored(self, number: int, fields: dict[str, Any]) -> Stored | None:
         if number not in self._decoded:
             try:
-                self._decoded[number] = Stored(self._path, *decode(fields, self._path.stem))
+                self._decoded[number] = Stored(self._path, *decode(fields, self._path.stem), self._other_gpu)
             except ValueError as error:
                 self._decoded[number] = None
                 self._report(f"{self._path}: entry {number}: {error}")

@@ -18,7 +18,7 @@ class Key(NamedTuple):
     """Calls with one key share an entry. Calls of one family may borrow each other's configs."""
 
     family: Hashable
-    sizes: tuple[int, ...]
+    sizes: tuple[int, ...]  # the first is what the multiprocessors share out, such as the rows
     detail: Hashable = None  # what hardly changes the best config
 
 
