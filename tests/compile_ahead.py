@@ -188,6 +188,14 @@ def check_the_tiled_products(call, target):
         assert all(each.asm["sass"].count("WARPGROUP.ARRIVE") == 1 for each in binaries), call.name
 
 
+def check_the_histograms(binary):
+    """They count in shared memory. Our own would count an element twice if two threads held it."""
+    ptx = binary.asm["ptx"]
+    sizes = re.findall(r"red\.shared\.add.*-> tensor<(\d+)x", binary.asm["ttgir"])
+    assert ptx.count("red.shared.add") * 32 * binary.metadata.num_warps == sum(map(int, sizes)), binary.name
+    assert binary.name != "radix_count_kernel" or "vote.sync" not in ptx
+
+
 def main(target):
     plans = [
         plan_for((4096, 64), 4),
@@ -214,6 +222,8 @@ def main(target):
     }:
         binary, name = variant.compile(target), variant.kernel.__name__
         compiled.add(name)
+        if target.backend == "cuda":
+            check_the_histograms(binary)
         if target.backend == "cuda" and name in STREAMING_KERNELS and variant not in narrow:
             assert re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", binary.asm["ptx"]), name
     assert compiled == all_kernel_names(), all_kernel_names() - compiled

@@ -169,6 +169,17 @@ def test_tritons_targets_hooks_and_hash():
         compat.launch_settings.launch_enter_hook.remove(print)
 
 
+@pytest.mark.gpu
+def test_the_ptx_of_a_probe():
+    """With no GPU, `compile_ahead.py` relies on it."""
+
+    @triton.jit
+    def probe(x_ptr):
+        tl.atomic_add(x_ptr, 1)
+
+    assert all(text in compat.ptx_of(probe, "sm80") for text in (".target sm_80", "atom."))
+
+
 @pytest.mark.skipif(not INTERPRETED, reason="needs the interpreter")
 def test_numpy_in_the_interpreter():
     @triton.jit

@@ -26,6 +26,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
+from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
 pytree = _pytree
@@ -178,6 +179,14 @@ def current_target() -> Any:
 def targets_hopper_or_later(options: Any) -> bool:
     """By the compiler's own options, which take `TRITON_OVERRIDE_ARCH` into account as a target does not."""
     return options.backend_name == "cuda" and int(options.arch.removeprefix("sm")) >= 90
+
+
+@functools.cache
+def ptx_of(probe: Any, arch: str) -> str:
+    """Of a kernel that takes one int32 pointer, for an NVIDIA `arch` as the compiler's options name it."""
+    source = KernelSource(probe, ["*i32"], {}, {}, source_digest("kernels"))
+    compiled = triton.compile(source, GPUTarget("cuda", int(arch.removeprefix("sm")), 32), {"num_warps": 1})
+    return compiled.asm.get("ptx", "")  # under TRITON_STORE_BINARY_ONLY there is none
 
 
 def options_for(target: Any) -> Any:

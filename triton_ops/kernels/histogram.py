@@ -1,15 +1,20 @@
 """A histogram in shared memory.
 
-`tl.histogram` is just that in Triton 3.8. In 3.6 it counts by ballots, at 60 instructions an element for 256 buckets.
+`tl.histogram` is just that in Triton 3.8. Earlier ones count by ballots, at 60 instructions an element for 256 buckets.
 """
 
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.target import is_hopper_or_later, threads
+from triton_ops.kernels.target import has_in_ptx, threads
 
-_BY_BALLOTS = tl.constexpr(triton.__version__.startswith("3.6."))
 BUCKETS = tl.constexpr(256)
+
+
+@triton.jit
+def _tritons_own(numbers_ptr: tl.tensor) -> None:
+    places = numbers_ptr + tl.arange(0, 32)
+    tl.store(places, tl.histogram(tl.load(places), 32))
 
 
 @triton.jit
@@ -23,7 +28,7 @@ def histogram(buckets: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
     `DTYPE` is that of the data behind `buckets`. With less than a vector of it a thread, two may hold the same element.
     """
-    if _BY_BALLOTS and is_hopper_or_later() and buckets.numel * DTYPE.primitive_bitwidth >= 128 * threads():
+    if buckets.numel * DTYPE.primitive_bitwidth >= 128 * threads() and has_in_ptx(_tritons_own, "vote.sync"):
         DECLARATION: tl.constexpr = "{ .shared .align 4 .b32 table[257]; mov.u32 $0, table; }"
         table = tl.inline_asm_elementwise(DECLARATION, "=r", [], tl.int32, is_pure=False, pack=1)
         _in_shared_memory("st.shared.u32 [$1], 0;", table, tl.arange(0, BUCKETS))

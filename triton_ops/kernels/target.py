@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from triton_ops.core.compat import kernel_builtin, options_in_builtin, targets_hopper_or_later
+from triton_ops.core.compat import kernel_builtin, options_in_builtin, ptx_of, targets_hopper_or_later
 from triton_ops.core.device import INTERPRETED, WARP
 
 if INTERPRETED:
@@ -18,6 +18,10 @@ if INTERPRETED:
     def threads() -> int:
         return WARP
 
+    @triton.constexpr_function
+    def has_in_ptx(probe: Any, instruction: str) -> bool:
+        return False
+
 else:
 
     @kernel_builtin
@@ -28,3 +32,9 @@ else:
     def threads(_semantic: Any = None) -> tl.constexpr:
         """In one program."""
         return tl.constexpr(options_in_builtin(_semantic).num_warps * options_in_builtin(_semantic).warp_size)
+
+    @kernel_builtin
+    def has_in_ptx(probe: Any, instruction: tl.constexpr, _semantic: Any = None) -> tl.constexpr:
+        """Whether this Triton uses that instruction for a tiny kernel of one int32 pointer. Only NVIDIA has PTX."""
+        options = options_in_builtin(_semantic)
+        return tl.constexpr(options.backend_name == "cuda" and instruction.value in ptx_of(probe, options.arch))
