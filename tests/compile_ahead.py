@@ -12,7 +12,7 @@ from topk_support import plan_for
 from triton.backends.compiler import GPUTarget
 
 import triton_ops.kernels
-from triton_ops.core.compilation import variant_of
+from triton_ops.core.compilation import compile_side_by_side, variant_of
 from triton_ops.core.device import UNNAMED_GPU
 from triton_ops.core.tensors import contiguous
 from triton_ops.ops.elementwise.configs import Flat, traversal_of
@@ -217,11 +217,9 @@ def main(target):
         variant_of(plan.launches[0]) for plan in (plan_for((60, 3), 40, dim=0, sorted=False), every_step_of_a_chain())
     }
     compiled = set()
-    for variant in narrow | {
-        variant_of(step) for step in (strided, *(step for plan in plans for step in plan.launches))
-    }:
-        binary, name = variant.compile(target), variant.kernel.__name__
-        compiled.add(name)
+    variants = narrow | {variant_of(step) for step in (strided, *(step for plan in plans for step in plan.launches))}
+    for variant, binary in compile_side_by_side(variants, target).items():
+        compiled.add(name := variant.kernel.__name__)
         if target.backend == "cuda":
             check_the_histograms(binary)
         if target.backend == "cuda" and name in STREAMING_KERNELS and variant not in narrow:

@@ -4,7 +4,12 @@ Triton's JIT also specialises on every integer that is 1 or a multiple of 16, so
 compiling. Here an integer counts only by its width, and the same code compiles for a GPU that is not present.
 """
 
+import contextlib
 import math
+import os
+import warnings
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +17,7 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_ops.core.compat import KernelSource, options_for, source_digest, targets_hopper_or_later
+from triton_ops.core.compat import KernelSource, hash_triton, options_for, source_digest, targets_hopper_or_later
 from triton_ops.core.plan import Buffer, Launch, Number, View
 
 TRITON_DTYPES = {
@@ -62,6 +67,22 @@ class Variant:
         options = {"num_warps": self.warps, "maxnreg": self.max_registers, **_EXACT_ARITHMETIC}
         options["launch_pdl"] = self.overlaps and targets_hopper_or_later(options_for(target))
         return triton.compile(self.source, target, options | ({"num_stages": self.stages} if self.stages else {}))
+
+
+def compile_side_by_side(variants: Collection[Variant], target: Any) -> dict[Variant, Any]:
+    """In threads, because Triton's passes and the assembler run without Python's lock.
+
+    What fails in a thread is compiled again in this one, which then raises any error that is real. Before Python
+    3.11.8, two threads that parse source at once can fail, and no pool starts once the main thread has ended.
+    """
+    jobs, threads = {}, min(len(variants), len(os.sched_getaffinity(0)))
+    if threads > 1:
+        hash_triton()  # or each thread would work it out
+        # Triton 3.6 swaps the filters of warnings as it compiles, and threads could leave the wrong ones in place.
+        with contextlib.suppress(RuntimeError), warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
+            jobs = {each: pool.submit(each.compile, target) for each in variants}
+    compiled = {each: job.result() for each, job in jobs.items() if not job.exception()}
+    return {each: compiled.get(each) or each.compile(target) for each in variants}
 
 
 def check_size(launch: Launch, target: Any) -> None:

@@ -20,12 +20,14 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from triton_ops.core import compat
-from triton_ops.core.compilation import Variant, check_size, variant_of
+from triton_ops.core.compilation import Variant, check_size, compile_side_by_side, variant_of
 from triton_ops.core.device import INTERPRETED
-from triton_ops.core.plan import Buffer, Number, Plan, Step, TorchCall, View
+from triton_ops.core.plan import Buffer, Launch, Number, Plan, Step, TorchCall, View
 from triton_ops.core.tensors import TensorSpec, contiguous
 
 _interpreting = threading.Lock()  # the interpreter keeps the running program in globals
+# Kept for good and per device: a loaded binary belongs to one GPU, and a CUDA graph may still refer to it.
+_binaries: dict[tuple[Variant, torch.device], Any] = {}
 
 _TEMPLATE = """
 def run(*given):
@@ -86,11 +88,12 @@ def _written_out(
         names[name := f"v{len(names)}"] = value
         return name
 
+    binaries = iter(_load(plan.launches, device))
+
     def line_of(step: Step) -> str:
         if isinstance(step, TorchCall):
             return f"{text_of(functools.partial(_perform, step, device))}(operands)"
-        check_size(step, compat.current_target())
-        start, settings = compat.entry_point(_load(variant_of(step), device))
+        start, settings = compat.entry_point(next(binaries))
         arguments = [*map(text_of, step.grid), "stream", *map(text_of, (*settings, *step.arguments))]
         return f"{text_of(start)}({', '.join(arguments)})"
 
@@ -126,10 +129,15 @@ def _compiled(source: str) -> CodeType:
     return compile(source, "<a plan of triton_ops>", "exec")
 
 
-@functools.cache
-def _load(variant: Variant, device: torch.device) -> Any:
-    """Cached for good and per device: a loaded binary belongs to one GPU, and a CUDA graph may still refer to it."""
-    return variant.compile(compat.current_target())
+def _load(launches: Sequence[Launch], device: torch.device) -> list[Any]:
+    """The binary of each. `device` must be the current one."""
+    variants, target = list(map(variant_of, launches)), compat.current_target()
+    for launch in launches:
+        check_size(launch, target)
+    missing = [each for each in dict.fromkeys(variants) if (each, device) not in _binaries]
+    for variant, binary in compile_side_by_side(missing, target).items():
+        _binaries.setdefault((variant, device), binary)
+    return [_binaries[each, device] for each in variants]
 
 
 def _perform(step: Step, device: torch.device, operands: Sequence[Any]) -> None:
@@ -141,7 +149,7 @@ def _perform(step: Step, device: torch.device, operands: Sequence[Any]) -> None:
         with _interpreting, np.errstate(all="ignore"):  # NumPy warns of overflows and NaNs that a GPU takes in silence
             step.kernel[step.grid](*arguments)
     else:
-        _load(variant_of(step), device)[step.grid](*arguments)
+        _load([step], device)[0][step.grid](*arguments)
 
 
 def _has_operands(value: Any) -> bool:
