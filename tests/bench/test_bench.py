@@ -130,7 +130,7 @@ def test_backward_adds_a_case_where_there_is_a_gradient():
 
 def test_a_wrong_result_fails_the_run_and_is_not_timed(monkeypatch):
     monkeypatch.setattr(topk_subject, "topk", lambda *args, **kwargs: [part.flip(-1) for part in topk(*args, **kwargs)])
-    assert bench("--input", "saved.pt").exit_code == 1
+    assert bench("--input", "saved.pt", "--timeout", "0").exit_code == 1
     (case,) = saved_run()["results"]
     assert (case["status"], case["gpu_us"]) == ("wrong", {})
 
@@ -141,7 +141,7 @@ def test_a_case_that_fails_is_recorded_and_the_run_goes_on(monkeypatch):
         raise RuntimeError("no [red]luck")
 
     monkeypatch.setattr(topk_subject, "topk", failing_once)
-    result = bench("--quick", "--op", "topk")
+    result = bench("--quick", "--op", "topk", "--timeout", "0")
     first, *others = saved_run()["results"]
     assert (result.exit_code, first["status"], first["error"]) == (1, "failed", "RuntimeError: no [red]luck")
     assert {case["status"] for case in others} == {"exact"}
@@ -160,6 +160,7 @@ def test_the_check_covers_every_part_of_a_large_input(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ("--quick --timeout -1", "--timeout must be from 0 to 86400 seconds, not -1"),
         ("--quick --suite grids", "not one of workloads, hard-data, grid"),
         ("--quick --baseline cub", "'cub' is not one of torch, torch.compile"),
         ("--quick --suite grid --op fused", "only topk"),

@@ -16,6 +16,7 @@ from triton_ops.tuning.subject import Subject
 from triton_ops.tuning.tunable import Tunable
 
 Results = Sequence[Any]
+Data = str | Callable[[torch.device], Sequence[Any]]  # a kind of data, or what makes the inputs
 BASELINES = (TORCH, COMPILED, *PEERS)
 
 # Calls so small that only the host's work counts, by title and implementation. A title starts with the op.
@@ -24,19 +25,27 @@ TinyCalls = dict[str, dict[str, Callable[[], object]]]
 
 @dataclass(frozen=True)
 class Case:
-    """With a backward pass, the last input is the first result's gradient, and the gradients follow the results."""
+    """With a backward pass, the last input is the first result's gradient, and the gradients follow the results.
+
+    It is sent to a worker, so all of it must pickle.
+    """
 
     subject: Subject
     name: str
     parameters: Mapping[str, Any]  # stored with the result, so plain JSON values
     summary: str  # the parameters, for a table
-    data: str | Callable[[torch.device], Sequence[Any]] = USUAL_DATA  # a kind of data, or what makes the inputs
+    data: Data = USUAL_DATA
     baselines: Collection[str] = BASELINES  # those that are wanted, of which some may not have this call
     family: str | None = None  # where it is not the subject's
 
     @property
     def op(self) -> str:
         return self.family or self.subject.family
+
+    @property
+    def about(self) -> tuple[str, str, Mapping[str, Any], str]:
+        """The first fields of its result."""
+        return self.op, self.name, self.parameters, self.summary
 
     @property
     def is_backward(self) -> bool:

@@ -11,6 +11,7 @@ import torch
 from triton_ops.bench.case import Case
 from triton_ops.bench.plans import plan_of, with_default_configs
 from triton_ops.bench.results import OURS, Result
+from triton_ops.bench.runner import Runner, StepError
 from triton_ops.core.integers import clamp
 from triton_ops.tuning import overrides
 from triton_ops.tuning.data import without_repeats
@@ -20,66 +21,110 @@ from triton_ops.tuning.tunable import Tunable
 _WALL_ROUND_US = 5000
 
 
-def measure(case: Case, device: torch.device, timed: bool) -> Result:
+def measure(case: Case, device: torch.device, timed: bool, runner: Runner | None = None) -> Result:
     """A wrong result is not timed. An error is recorded, so that the other cases may still run."""
-    about = (case.op, case.name, case.parameters, case.summary)
+    runner = runner or Runner()
     try:
-        inputs, functions, calls = case.make_inputs(device), case.implementations(), list[Tunable]()
-        with overrides.listening(calls.append):
-            ours = functions[OURS](*inputs)
-        nbytes = sum(without_repeats(each).nbytes for each in (*inputs, *ours) if isinstance(each, torch.Tensor))
-        status = "exact" if case.is_right(ours, inputs) else "wrong"
-        result = Result(*about, status, nbytes, plans=[plan_of(call, device) for call in calls])
-        if not timed or status != "exact":
-            return result
-        errors = {name: error for name in functions if name != OURS and (error := _error_of(functions[name], inputs))}
-        working = {name: function for name, function in functions.items() if name not in errors}
-        return _with_costs(replace(result, baseline_errors=errors), working, inputs, calls)
-    except torch.OutOfMemoryError:
-        return Result(*about, "out of memory")
-    except Exception as error:
-        return Result(*about, "failed", error=_described(error))
+        result: Result = runner.run(_check, case, device)
+        return _timed(result, case, device, runner) if timed and result.status == "exact" else result
+    except StepError as error:
+        if str(error).startswith(torch.OutOfMemoryError.__name__):
+            return Result(*case.about, "out of memory")
+        return Result(*case.about, "failed", error=str(error))
 
 
-def _error_of(function: Callable[..., Any], inputs: Sequence[Any]) -> str:
-    """A baseline may need too much memory, refuse operands that we take, or wait for the GPU, as no graph can."""
+def _timed(result: Result, case: Case, device: torch.device, runner: Runner) -> Result:
+    errors: dict[str, str] = {}
+
+    def costs_beside(*baselines: str) -> dict[str, Any]:
+        costs: dict[str, Any] = runner.run(_costs, case, device, baselines, result.plans)
+        return costs
+
+    def passing(step: Callable[[str], object], baselines: Sequence[str]) -> list[str]:
+        for name in baselines:
+            try:
+                step(name)
+            except StepError as error:
+                errors[name] = str(error)
+        return [name for name in baselines if name not in errors]
+
+    wanted = [name for name in case.implementations() if name != OURS]
+    working = passing(lambda name: runner.run(_try_baseline, case, device, name, baseline=name), wanted)
     try:
-        function(*inputs)
-        torch.cuda.synchronize()
+        return replace(result, **costs_beside(*working), baseline_errors=errors)
+    except StepError as error:
+        first_error = str(error)
+    # They took turns, so any of them may be at fault. If ours is, it fails alone too, and with it the case.
+    costs_beside()
+    innocent = passing(costs_beside, working)
+    unexplained = first_error if innocent == working else ""
+    return replace(result, **costs_beside(*innocent), baseline_errors=errors, error=unexplained)
+
+
+class _Prepared:
+    """A case's inputs and implementations, which the runner's process keeps from one step to the next."""
+
+    current: "_Prepared | None" = None
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self.inputs, self.functions, self.calls = case.make_inputs(device), case.implementations(), list[Tunable]()
+
+    def run_ours(self) -> Sequence[Any]:
+        with overrides.listening(self.calls.append):
+            return self.functions[OURS](*self.inputs)
+
+    @classmethod
+    def of(cls, case: Case, device: torch.device) -> "_Prepared":
+        """Those that `_check` left, unless the process has been replaced since."""
+        if cls.current is None:
+            cls.current = cls(case, device)
+            cls.current.run_ours()
+        return cls.current
+
+
+def _check(case: Case, device: torch.device) -> Result:
+    _Prepared.current = None  # the last case's memory goes first
+    prepared = _Prepared.current = _Prepared(case, device)
+    inputs, ours = prepared.inputs, prepared.run_ours()
+    nbytes = sum(without_repeats(each).nbytes for each in (*inputs, *ours) if isinstance(each, torch.Tensor))
+    status = "exact" if case.is_right(ours, inputs) else "wrong"
+    return Result(*case.about, status, nbytes, plans=[plan_of(call, device) for call in prepared.calls])
+
+
+def _try_baseline(case: Case, device: torch.device, name: str) -> None:
+    """It may need too much memory, refuse operands that we take, or wait for the GPU, as no graph can."""
+    prepared = _Prepared.of(case, device)
+    call = partial(prepared.functions[name], *prepared.inputs)
+    call()
+    torch.cuda.synchronize()
+    try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that the mode is a prototype
             torch.cuda.set_sync_debug_mode("error")
-        function(*inputs)
-    except Exception as error:
-        return _described(error)
+        call()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    return ""
+    torch.cuda.synchronize()  # or its hang would be taken for the next one's
 
 
-def _described(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"
-
-
-def _with_costs(
-    result: Result, functions: dict[str, Callable[..., Any]], inputs: Sequence[Any], calls: Sequence[Tunable]
-) -> Result:
-    is_tuned = any(plan["origin"] != "heuristic" for plan in result.plans)
-    default = [with_default_configs(functions[OURS], calls)] if is_tuned else []
+def _costs(case: Case, device: torch.device, baselines: Sequence[str], plans: Sequence[Any]) -> dict[str, Any]:
+    """Those fields of the result."""
+    prepared = _Prepared.of(case, device)
+    inputs, functions = prepared.inputs, {name: prepared.functions[name] for name in (OURS, *baselines)}
+    is_tuned = any(plan["origin"] != "heuristic" for plan in plans)
+    default = [with_default_configs(functions[OURS], prepared.calls)] if is_tuned else []
     timings = gpu_timings([*functions.values(), *default], rotating_copies(inputs))
     by_name = dict(zip(functions, timings, strict=False))
     peaks = {name: _peak_bytes(each, inputs) for name, each in functions.items()}  # this also plans them again
     repeats = clamp(round(_WALL_ROUND_US / max(each.us for each in timings)), 1, 50)
     walls = wall_microseconds([partial(each, *inputs) for each in functions.values()], rounds=3, repeats=repeats)
-    return replace(
-        result,
-        gpu_us={name: each.us for name, each in by_name.items()},
-        noise_us={name: each.noise_us for name, each in by_name.items()},
-        peak_bytes=peaks,
-        wall_us=dict(zip(functions, walls, strict=True)),
-        default_us=timings[-1].us if default else None,
-    )
+    return {
+        "gpu_us": {name: each.us for name, each in by_name.items()},
+        "noise_us": {name: each.noise_us for name, each in by_name.items()},
+        "peak_bytes": peaks,
+        "wall_us": dict(zip(functions, walls, strict=True)),
+        "default_us": timings[-1].us if default else None,
+    }
 
 
 def _peak_bytes(function: Callable[..., Any], inputs: Sequence[Any]) -> int:

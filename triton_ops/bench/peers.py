@@ -21,6 +21,7 @@ FLASHINFER_STABLE = "flashinfer-stable"  # breaks ties as we do, and is often it
 FLAG_GEMS = "flag_gems"
 TRANSFORMERS, TRANSFORMERS_COMPILED = "transformers", "transformers-compiled"  # its `grouped_mm` experts
 
+BUILD_SECONDS = dict.fromkeys([FLASHINFER, FLASHINFER_STABLE], 3600)  # a first call can build for half an hour
 _MOST_FLASHINFER_STABLE_K = 2048
 # FlagGems sorts the winners of every 1024 elements together in one program. Past this many it compiles for minutes.
 _MOST_FLAG_GEMS_CANDIDATES = 4096

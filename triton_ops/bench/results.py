@@ -27,7 +27,7 @@ class Result:
     gpu_us: Mapping[str, float] = field(default_factory=dict)
     peak_bytes: Mapping[str, int] = field(default_factory=dict)
     noise_us: Mapping[str, float] = field(default_factory=dict)
-    error: str = ""  # why it failed
+    error: str = ""  # why it failed, or why a first timing of an exact case did
     wall_us: Mapping[str, float] = field(default_factory=dict)
     plans: Sequence[Mapping[str, str]] = field(default_factory=list)  # of the calls that take a config
     default_us: float | None = None  # ours with the heuristic's configs, where it ran with stored ones
@@ -83,6 +83,7 @@ class Run:
     versions: dict[str, str] = field(
         default_factory=lambda: {module.__name__: str(module.__version__) for module in (triton_ops, torch, triton)}
     )
+    unfinished: str | None = None  # until its last case is done, a digest of what it is a run of
 
     def compared(self) -> dict[str, list[Result]]:
         """The cases with our time and a baseline's, by group."""

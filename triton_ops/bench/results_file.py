@@ -16,7 +16,15 @@ def save_run(run: Run, path: Path) -> None:
     fields: dict[str, Any] = {"format_version": FORMAT_VERSION, **vars(run)}
     cases = ",\n".join(json.dumps(vars(result)) for result in fields.pop("results"))
     lines = "".join(f'"{name}": {json.dumps(value)},\n' for name, value in fields.items())
-    path.write_text(f'{{\n{lines}"results": [\n{cases}\n]\n}}\n', encoding="utf-8")
+    draft = draft_of(path)
+    draft.write_text(f'{{\n{lines}"results": [\n{cases}\n]\n}}\n', encoding="utf-8")
+    if draft != path:
+        draft.replace(path.resolve())
+
+
+def draft_of(path: Path) -> Path:
+    """It replaces the file in one step, so that a kill loses nothing. A device such as /dev/null is not replaced."""
+    return path.resolve().with_name(f".{path.name}.draft") if path.is_file() else path
 
 
 def load_run(path: Path) -> Run:
@@ -51,7 +59,7 @@ _TIME_OR_NULL: _Kind = ("a positive number or null", lambda value: value is None
 _RUN_FIELDS: dict[str, _Kind] = {
     "copy_tb_per_s": _TIME_OR_NULL,
     "results": ("a list of cases", lambda value: isinstance(value, list)),
-    "gpu": ("a string or null", lambda value: value is None or isinstance(value, str)),
+    **dict.fromkeys(("gpu", "unfinished"), ("a string or null", lambda value: value is None or isinstance(value, str))),
     "versions": _by_name(_TEXT),
     "wall_us": _by_name(_by_name(_TIME)),
 }
@@ -68,7 +76,8 @@ _RESULT_FIELDS: dict[str, _Kind] = {
     "plans": ("a list of plans", lambda value: isinstance(value, list) and all(map(_is_plan, value))),
 }
 # Earlier releases wrote format 1 without these.
-_OPTIONAL = ("peak_bytes", "noise_us", "error", "wall_us", "default_us", "plans", "baseline_errors", "copy_tb_per_s")
+_OPTIONAL = {"peak_bytes", "noise_us", "error", "wall_us", "default_us", "plans", "baseline_errors"}
+_OPTIONAL |= {"copy_tb_per_s", "unfinished"}
 
 
 def _decode(document: Any) -> Run:

@@ -3,30 +3,22 @@
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import MofNCompleteColumn, Progress
 
-from triton_ops.bench.case import BASELINES, Case
-from triton_ops.bench.labels import printable
-from triton_ops.bench.measurement import measure
-from triton_ops.bench.peers import imported_versions
-from triton_ops.bench.results import OURS, Run
-from triton_ops.bench.results_file import save_run
+from triton_ops.bench.case import BASELINES
+from triton_ops.bench.results_file import draft_of
 from triton_ops.cli import gpus
-from triton_ops.cli.bench_cases import FAMILIES, built_in_cases, own_cases, saved_cases, with_baselines
+from triton_ops.cli.bench_cases import built_in_cases, own_cases, saved_cases, with_baselines
+from triton_ops.cli.bench_run import run_cases
 from triton_ops.cli.calls import Lists, describing_calls
 from triton_ops.cli.tables import print_run
 from triton_ops.cli.terminal import new_console, refusing_bad_input, say
 from triton_ops.tuning.data import DATA_KINDS
 from triton_ops.tuning.notation import Flags
-from triton_ops.tuning.timing import copy_tb_per_s, wall_microseconds
+from triton_ops.tuning.sweeps.worker import MAX_TIMEOUT
 
 
 @describing_calls
@@ -66,11 +58,15 @@ def bench(
         typer.Option("--baseline", metavar="NAME", help=f"Time only this one of {', '.join(BASELINES)}. Repeatable."),
     ] = None,
     output: Annotated[Path, typer.Option(dir_okay=False, help="The JSON file.")] = Path("triton-ops-bench.json"),
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="For one check, baseline or timing. 0 runs all in this process.")
+    ] = 600,
 ) -> None:
     """Check each result against the reference, then time it beside torch, torch.compile and installed peers.
 
-    It runs the built-in workloads, or your own calls: an op and its --shape, a list --from FILE, or an --input. Exits
-    with 1 if a result is wrong, or a case failed or ran out of memory.
+    It runs the built-in workloads, or your own calls: an op and its --shape, a list --from FILE, or an --input. After
+    an interruption, the same command goes on where it stopped. Exits with 1 if a result is wrong, or a case failed or
+    ran out of memory.
     """
     if (device := gpus.local_device()) is None:
         # Triton reads this variable when it is imported, which has already happened in this process.
@@ -78,10 +74,12 @@ def bench(
         raise typer.Exit(subprocess.run(restart, env={**os.environ, "TRITON_INTERPRET": "1"}, check=False).returncode)
 
     with refusing_bad_input():
+        if not 0 <= timeout <= MAX_TIMEOUT:
+            raise ValueError(f"--timeout must be from 0 to {MAX_TIMEOUT} seconds, not {timeout:g}")
         if input:
             others = {"an op": op, "--from": lists, "--suite": suite, "--op": families, "--workload": workload}
             _refuse_with("--input", {**others, "--data": data})
-            cases = saved_cases(input, flags, backward, device)
+            cases = saved_cases(input, flags, backward)
         elif op or flags or lists:
             if not op and families and len(families) == 1:
                 op = families.pop()
@@ -92,7 +90,11 @@ def bench(
         cases = with_baselines(cases, baselines or [])
         _check_output(output, {"--input": [input] if input else [], "--from": lists or []})
 
-    run = _run(cases, device, output)
+    try:
+        run = run_cases(cases, device, output, timeout, input)
+    except KeyboardInterrupt:
+        say(new_console(stderr=True), "Interrupted. The same command goes on where this one stopped.")
+        raise typer.Exit(130) from None
     console = new_console()
     print_run(run, console)
     say(console, f"Results are in {output}")
@@ -111,28 +113,8 @@ def _check_output(output: Path, sources: dict[str, list[Path]]) -> None:
             raise ValueError(f"--output {output} is the {option} file")
     try:
         output.open("a").close()
+        if (draft := draft_of(output)) != output:
+            draft.touch()
+            draft.unlink()
     except OSError as error:
         raise ValueError(f"--output: cannot write {output}: {error.strerror}") from None
-
-
-def _run(cases: Sequence[Case], device: torch.device, output: Path) -> Run:
-    timed = device.type == "cuda"
-    run = Run(torch.cuda.get_device_name(device), copy_tb_per_s=copy_tb_per_s(device)) if timed else Run(None)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    # No refresh thread, because it would disturb the wall times.
-    with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as progress:
-        task = progress.add_task("", total=len(cases))
-        for case in cases:
-            progress.update(task, description=escape(printable(case.name)), refresh=True)
-            run.results.append(measure(case, device, timed))
-            run.versions.update(imported_versions())
-            save_run(run, output)
-            progress.advance(task)
-        progress.update(task, description="done")
-    implementations = {OURS, *(name for case in cases for name in case.baselines)}
-    for op in dict.fromkeys(case.op for case in cases) if timed else ():
-        for title, calls in FAMILIES[op].tiny_calls(device).items():
-            wanted = {name: call for name, call in calls.items() if name in implementations}
-            run.wall_us[title] = dict(zip(wanted, wall_microseconds(list(wanted.values())), strict=True))
-        save_run(run, output)
-    return run

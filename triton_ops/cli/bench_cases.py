@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -72,11 +73,11 @@ def own_cases(
     return [case for call in calls for case in cases_of(call, _kinds(data))]
 
 
-def saved_cases(path: Path, flags: Flags, backward: bool, device: torch.device) -> list[Case]:
+def saved_cases(path: Path, flags: Flags, backward: bool) -> list[Case]:
     """Of a flag that is repeated, the last counts."""
     check_flags("--input", flags, (), ("k", "dim", "smallest", "unsorted"))
     k, dim = K.parse(flags)[-1] or 1, DIM.parse(flags)[-1]
-    tensor, largest, sorted = load_tensor(path, device), "smallest" not in flags, "unsorted" not in flags
+    tensor, largest, sorted = load_tensor(path, torch.device("cpu")), "smallest" not in flags, "unsorted" not in flags
     try:
         check_tensor("topk", "input", tensor)
         winners_shape("topk", "input", spec_of(tensor), k, dim)
@@ -88,7 +89,11 @@ def saved_cases(path: Path, flags: Flags, backward: bool, device: torch.device) 
         raise ValueError(f"with no GPU the limit is {limit}, and {path} has shape {list(tensor.shape)}")
     k = k if "k" in flags else min(50, n)
     workload = topk.Workload(path.name, tuple(tensor.shape), k, tensor.dtype, sorted, dim, largest)
-    return _passes(workload.cases([tensor]), backward)
+    return _passes(workload.cases([partial(_saved_inputs, path)]), backward)
+
+
+def _saved_inputs(path: Path, device: torch.device) -> Sequence[torch.Tensor | None]:
+    return load_tensor(path, device), None, None
 
 
 def with_baselines(cases: Sequence[Case], typed: Sequence[str]) -> list[Case]:

@@ -19,9 +19,7 @@ from triton_ops.tuning.folders import FOLDER_VARIABLE, writable_folder
 from triton_ops.tuning.notation import Flags, parse_int
 from triton_ops.tuning.sweeps.ledger import Ledger
 from triton_ops.tuning.sweeps.sweep import Report, sweep
-from triton_ops.tuning.sweeps.worker import Failure
-
-_MAX_TIMEOUT = 86400
+from triton_ops.tuning.sweeps.worker import MAX_TIMEOUT, Failure
 
 
 class _Place(NamedTuple):
@@ -118,8 +116,8 @@ def _target(device: torch.device | None, name: str | None, dry_run: bool) -> Gpu
 def _check_seconds(budget: float | None, timeout: float) -> None:
     if budget is not None and not budget > 0:
         raise ValueError(f"--budget must be above 0 seconds, not {budget:g}")
-    if not 0 < timeout <= _MAX_TIMEOUT:
-        raise ValueError(f"--timeout must be above 0 and at most {_MAX_TIMEOUT} seconds, not {timeout:g}")
+    if not 0 < timeout <= MAX_TIMEOUT:
+        raise ValueError(f"--timeout must be above 0 and at most {MAX_TIMEOUT} seconds, not {timeout:g}")
 
 
 def _place_in_torchrun() -> _Place:

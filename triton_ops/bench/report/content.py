@@ -46,7 +46,6 @@ def sections_of(run: Run) -> list[Section]:
 
 def _verdict(run: Run, timed: Sequence[Result], groups: dict[str, list[Result]]) -> Iterator[Block]:
     losses = sorted((result for result in timed if result.lead < 1), key=lambda result: result.lead)
-    faulty = [result for result in run.results if result.status != "exact"]
     if timed:
         beyond_noise = sum(map(_loses_beyond_noise, losses))
         yield (
@@ -57,9 +56,12 @@ def _verdict(run: Run, timed: Sequence[Result], groups: dict[str, list[Result]])
         yield _means(groups, _baselines(timed))
     else:
         yield "Nothing was timed in this run."
-    yield f"Exact results: {len(run.results) - len(faulty)} of {len(run.results)}."
-    if faulty:
-        yield Table(["Case", "Outcome", "Error"], [], [[_title(r), r.status, r.error] for r in faulty])
+    yield f"Exact results: {sum(result.status == 'exact' for result in run.results)} of {len(run.results)}."
+    if run.unfinished:
+        yield "The run was interrupted, so its last cases are missing."
+    if troubled := [result for result in run.results if result.status != "exact" or result.error]:
+        outcomes = [[_title(r), "timed again" if r.status == "exact" else r.status, r.error] for r in troubled]
+        yield Table(["Case", "Outcome", "Error"], [], outcomes)
     if rows := [[_title(r), *failure] for r in run.results for failure in r.baseline_errors.items()]:
         yield "Baselines that could not run, and so count nowhere:"
         yield Table(["Case", "Baseline", "Error"], [], rows)

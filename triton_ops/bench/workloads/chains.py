@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -54,13 +54,17 @@ class ChainSubject(Subject):
     family = "fuse"
 
     def __init__(self, workload: Workload, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self.workload, self.fused = workload, fuse(workload.function)
+        self.workload = workload
         self.tensors = [contiguous(shape, dtype)] * workload.floats + [contiguous(shape, torch.bool)] * workload.masks
         if workload.is_transposed:
             self.tensors[-1] = self.tensors[-1]._replace(strides=(1, shape[0]))
 
     differentiated = property(lambda self: range(self.workload.floats))
     is_rounded = property(lambda self: self.workload.is_rounded)
+
+    @cached_property
+    def fused(self) -> Callable[..., Tensor]:
+        return fuse(self.workload.function)
 
     def outputs(self) -> list[TensorSpec]:
         return self.tensors[:1]

@@ -32,14 +32,15 @@ class Workload:
         return Pointwise(self.op, tuple(x if isinstance(x, type) else TensorSpec(*x[:4]) for x in specs))
 
     def case(self, n: int, dtype: torch.dtype) -> Case:
-        def make_inputs(device: torch.device) -> Sequence[Any]:
-            """A call alone cannot say that two operands are views of one tensor, or what a number is."""
-            generator = torch.Generator(device).manual_seed(0)
-            return self.operands(lambda *shape: torch.randn(shape, generator=generator, device=device).to(dtype), n)
-
         parameters = {"formula": self.formula, "n": n, "dtype": dtype_name(dtype)}
         summary = f"{self.formula}, {n}x{n} {dtype_name(dtype)}"
-        return Case(self.call(n, dtype), self.name, parameters, summary, make_inputs)
+        return Case(self.call(n, dtype), self.name, parameters, summary, partial(_make_inputs, self.name, n, dtype))
+
+
+def _make_inputs(name: str, n: int, dtype: torch.dtype, device: torch.device) -> Sequence[Any]:
+    """A call alone cannot say that two operands are views of one tensor, or what a number is."""
+    workload, generator = next(each for each in WORKLOADS if each.name == name), torch.Generator(device).manual_seed(0)
+    return workload.operands(lambda *shape: torch.randn(shape, generator=generator, device=device).to(dtype), n)
 
 
 def _two(new: _New, n: int) -> Sequence[Tensor]:

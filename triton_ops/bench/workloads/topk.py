@@ -7,7 +7,7 @@ import torch
 from torch import bfloat16, float32
 
 from triton_ops import topk
-from triton_ops.bench.case import Case, TinyCalls
+from triton_ops.bench.case import Case, Data, TinyCalls
 from triton_ops.bench.results import OURS, TORCH
 from triton_ops.core.tensors import contiguous, dtype_name
 from triton_ops.ops.topk.op import Topk
@@ -33,11 +33,10 @@ class Workload:
     def call(self) -> Topk:
         return Topk(contiguous(self.shape, self.dtype), *self.arguments)
 
-    def cases(self, data: Sequence[str | torch.Tensor]) -> list[Case]:
-        """One for each kind of generated data, or given tensor."""
+    def cases(self, data: Sequence[Data]) -> list[Case]:
         return list(map(self._case, data))
 
-    def _case(self, data: str | torch.Tensor) -> Case:
+    def _case(self, data: Data) -> Case:
         dtype, kind = dtype_name(self.dtype), data if isinstance(data, str) else "given"
         notes = {
             f"dim={self.dim}": self.dim != -1,
@@ -48,9 +47,7 @@ class Workload:
         summary = " ".join(["x".join(map(str, self.shape)), dtype, f"k={self.k}", *filter(notes.get, notes)])
         arguments = dict(zip(("k", "dim", "largest", "sorted"), self.arguments, strict=True))
         parameters = {"shape": list(self.shape), "dtype": dtype, **arguments, "data": kind}
-        return Case(
-            self.call, self.name, parameters, summary, data if isinstance(data, str) else lambda _: (data, None, None)
-        )
+        return Case(self.call, self.name, parameters, summary, data)
 
 
 WORKLOADS = (

@@ -1,4 +1,4 @@
-"""A process that runs functions for a sweep. It is replaced when it fails, because a GPU fault poisons a process."""
+"""A process that runs functions for a sweep or a benchmark. It is replaced when it fails, as a GPU fault poisons it."""
 
 import contextlib
 import multiprocessing
@@ -11,6 +11,8 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
+
+MAX_TIMEOUT = 86400
 
 # Workers are forked from a server that has imported torch and never touched a GPU, so one starts in milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -39,14 +41,14 @@ class Worker:
             process.join()
             succeeded, answer = False, f"crashed its process (exit code {process.exitcode})"
         if not succeeded:
-            self._stop()
+            self.stop()
             raise Failure(answer)
         return answer
 
     def close(self) -> None:
         with _STARTING:
             self._closed = True
-        self._stop()
+        self.stop()
 
     def _start(self) -> tuple[BaseProcess, Connection]:
         with _STARTING:
@@ -59,8 +61,12 @@ class Worker:
             self._running = process, pipe
             return process, pipe
 
-    def _stop(self) -> None:
+    def stop(self, patience: float = 0) -> None:
+        """The next call starts another process. Given some seconds of `patience`, an idle one ends by itself."""
         running, self._running = self._running, None
+        if running and patience:
+            running[1].close()
+            running[0].join(patience)
         if running and (process := running[0]).pid and process.is_alive():
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with the assembler that it may have started
@@ -90,7 +96,7 @@ def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[
 
 
 def _die_with_parent() -> None:
-    """A worker that outlived a killed sweep could hold the GPU for good."""
+    """A worker that outlived a killed command could hold the GPU for good."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os.killpg(0, signal.SIGKILL)

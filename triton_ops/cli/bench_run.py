@@ -1,0 +1,85 @@
+"""Takes `triton-ops bench` through its cases, from where an interrupted run of them stopped."""
+
+import contextlib
+import hashlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import MofNCompleteColumn, Progress
+
+from triton_ops.bench.case import Case
+from triton_ops.bench.labels import printable
+from triton_ops.bench.measurement import measure
+from triton_ops.bench.peers import imported_versions
+from triton_ops.bench.results import OURS, Run
+from triton_ops.bench.results_file import load_run, save_run
+from triton_ops.bench.runner import Runner, StepError
+from triton_ops.cli.bench_cases import FAMILIES
+from triton_ops.cli.terminal import new_console, say
+from triton_ops.core.compat import source_digest
+from triton_ops.tuning.folders import stored_files
+from triton_ops.tuning.timing import copy_tb_per_s, wall_microseconds
+
+
+def run_cases(cases: Sequence[Case], device: torch.device, output: Path, timeout: float, input: Path | None) -> Run:
+    """With no GPU no baseline runs, so nothing needs a worker."""
+    timed, log = device.type == "cuda", new_console(stderr=True)
+    run = Run(torch.cuda.get_device_name(device) if timed else None)
+    run.unfinished = _identity(run, cases, input)
+    if earlier := _interrupted(output, run.unfinished):
+        run = earlier
+        say(log, f"Resuming after {len(run.results)} of {len(cases)} cases. To start again, delete {output}")
+    with contextlib.closing(Runner(timeout if timed else 0)) as runner:
+        with contextlib.suppress(StepError):  # each case will then say what is wrong
+            run.copy_tb_per_s = run.copy_tb_per_s or (runner.run(copy_tb_per_s, device) if timed else None)
+        _measure_the_rest(run, cases, device, runner, output)
+        implementations = {OURS, *(name for case in cases for name in case.baselines)}
+        for op in dict.fromkeys(case.op for case in cases) if timed else ():
+            try:
+                run.wall_us |= runner.run(_host_times, op, implementations, device)
+            except StepError as error:
+                say(log, f"The tiny calls of {op} have no times, because they failed with {error}")
+    run.unfinished = None
+    save_run(run, output)
+    return run
+
+
+def _identity(run: Run, cases: Sequence[Case], input: Path | None) -> str:
+    """Of all that must be the same for two parts to make one run: the cases, the code, the configs and the GPU."""
+    files = [each for each in (*stored_files(), input) if each and each.is_file()]
+    changes = [(str(each), each.stat().st_size, each.stat().st_mtime_ns) for each in files]
+    listed = [(case.about, sorted(case.baselines)) for case in cases]
+    return hashlib.sha256(repr((run.gpu, run.versions, source_digest(), changes, listed)).encode()).hexdigest()
+
+
+def _interrupted(output: Path, identity: str) -> Run | None:
+    with contextlib.suppress(ValueError):
+        if output.is_file() and (run := load_run(output)).unfinished == identity:
+            return run
+    return None
+
+
+def _measure_the_rest(run: Run, cases: Sequence[Case], device: torch.device, runner: Runner, output: Path) -> None:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    # No refresh thread, because it would disturb the wall times.
+    with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as progress:
+        task = progress.add_task("", total=len(cases), completed=len(run.results))
+        for case in cases[len(run.results) :]:
+            progress.update(task, description=escape(printable(case.name)), refresh=True)
+            run.results.append(measure(case, device, run.gpu is not None, runner))
+            with contextlib.suppress(StepError):
+                run.versions.update(runner.run(imported_versions))
+            save_run(run, output)
+            progress.advance(task)
+        progress.update(task, description="done")
+
+
+def _host_times(op: str, implementations: Collection[str], device: torch.device) -> dict[str, dict[str, float]]:
+    times = {}
+    for title, calls in FAMILIES[op].tiny_calls(device).items():
+        wanted = {name: call for name, call in calls.items() if name in implementations}
+        times[title] = dict(zip(wanted, wall_microseconds(list(wanted.values())), strict=True))
+    return times
