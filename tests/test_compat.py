@@ -27,6 +27,7 @@ ELSEWHERE = {
     "kernel_builtin": "test_compile_ahead.py",
     "options_in_builtin": "test_compile_ahead.py",
     "KernelSource": "test_compile_ahead.py",
+    "would_lose_a_mode": "profiling/test_profile.py",
 }
 
 
@@ -121,6 +122,18 @@ def test_a_backward_pass_can_release_what_was_saved():
     x, copies = torch.ones((), requires_grad=True), []
     y = Saving.apply(x)
     assert [torch.autograd.grad(y, x, retain_graph=each)[0] for each in (True, False)] == [1, 0]
+
+
+def test_a_mode_can_tell_which_node_of_autograd_runs_an_op():
+    class Noting(compat.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            nodes.append(compat.running_autograd_node())
+            return op(*args, **kwargs or {})
+
+    x, nodes = torch.ones((), requires_grad=True), []
+    with Noting():
+        torch.autograd.grad(y := x.sin(), x)
+    assert (nodes[0], nodes[-1].name()) == (None, y.grad_fn.name())
 
 
 def test_registered_ops():

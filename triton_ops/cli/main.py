@@ -11,14 +11,17 @@ from triton_ops.cli.compare import compare
 from triton_ops.cli.configs import configs
 from triton_ops.cli.env import env
 from triton_ops.cli.explain import explain
+from triton_ops.cli.profile import profile
 from triton_ops.cli.report import report
-from triton_ops.cli.run import SETTINGS, run
+from triton_ops.cli.run import run
+from triton_ops.cli.script import SETTINGS
 from triton_ops.cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (bench, report, compare, tune, explain, env):
     app.command()(command)
-app.command(context_settings=SETTINGS)(run)
+for with_script in (run, profile):
+    app.command(context_settings=SETTINGS)(with_script)
 app.add_typer(configs, name="configs")
 
 

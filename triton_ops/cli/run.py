@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import multiprocessing
-import runpy
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,33 +10,26 @@ from typing import Annotated, Any
 import typer
 
 from triton_ops import enable, record_shapes
+from triton_ops.cli.script import Arguments, Script, check_script, refusing_a_bad_list, run_as_main
 from triton_ops.integrations.override import listen_on_cpu
-
-# Whatever follows the script is the script's, `--help` included.
-SETTINGS = {"allow_interspersed_args": False}
 
 _for_good = contextlib.ExitStack()
 
 
 def run(
     context: typer.Context,
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file.")],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own.")] = None,
+    script: Script,
+    arguments: Arguments = None,
     record: Annotated[
         Path | None, typer.Option(dir_okay=False, metavar="FILE", help="List the calls there, for `tune --from`.")
     ] = None,
 ) -> None:
     """Run an unchanged script with torch's topk, kthvalue and median sent through our kernels."""
-    if record and record.suffix.lower() == ".py":
-        raise typer.BadParameter(f"{record} is a Python file; name a list such as shapes.txt", param_hint="--record")
-    if not Path(script).is_file():
-        raise typer.BadParameter(f"{script} is not a file", param_hint="SCRIPT")
-    try:
+    check_script(script, record)
+    with refusing_a_bad_list():
         _SetUp(record and record.expanduser().absolute())
-    except (OSError, ValueError) as error:
-        raise typer.BadParameter(str(error), param_hint="--record") from None
     afterwards: list[Callable[[], None]] = context.obj
-    afterwards.append(functools.partial(_run_as_main, script, arguments or []))
+    afterwards.append(functools.partial(run_as_main, script, arguments or []))
 
 
 class _SetUp:
@@ -55,9 +46,3 @@ class _SetUp:
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned process unpickles its parent's `_config`."""
         return _SetUp, (self._record,)
-
-
-def _run_as_main(script: str, arguments: list[str]) -> None:
-    sys.argv = [script, *arguments]
-    sys.path.insert(0, str(Path(script).resolve().parent))
-    runpy.run_path(str(Path(script).absolute()), run_name="__main__")

@@ -7,6 +7,8 @@ import functools
 import hashlib
 import importlib
 import pathlib
+import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +28,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
@@ -35,6 +38,8 @@ untraced = _disable_dynamo  # unlike `torch.compiler.disable`, it imports Dynamo
 ignoring_function_modes = torch._C.DisableTorchFunction
 heeding_function_modes = torch._C._EnableTorchFunction
 has_storage = torch._C._has_storage
+DispatchMode = TorchDispatchMode
+running_autograd_node = torch._C._current_autograd_node  # None outside a backward pass
 spin_gpu = torch.cuda._sleep
 OPERATOR_TYPES = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 FUNCTION_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._ops.aten")
@@ -70,6 +75,12 @@ def has_only_default_device() -> bool:
     if is_dynamo_compiling() or not _is_torch_function_mode_enabled():
         return False
     return _len_torch_function_stack() == 1 and type(_get_function_stack_at(0)) is DeviceContext
+
+
+def would_lose_a_mode() -> bool:
+    """Whether a compiled function is running, on whose return torch will switch off any mode that starts now."""
+    is_inside = any(frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(sys._getframe()))
+    return is_inside and hasattr(torch._C, "_dynamo_restore_local_dispatch_key_set")
 
 
 def is_in_forward_mode() -> bool:

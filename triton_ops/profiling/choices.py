@@ -1,0 +1,124 @@
+"""Top-k, the thresholds and top-p, with the layers around them. Each pattern is shown the node at its centre."""
+
+from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.ops.moe_route.op import MAX_EXPERTS
+from triton_ops.profiling.dataflow import Node, Use, reachable
+from triton_ops.profiling.finding import CASTS, PRODUCTS, Finding, Linear, is_along_rows, line_of, upstream
+
+_FILLS = ("zeros_like", "zeros", "new_zeros", "zero", "full_like", "full", "new_full")
+_AFTER_A_SORT = (*CASTS, "softmax", "cumsum", "sub", "le", "lt", "ge", "gt", "copy", "fill", "scatter", "masked_fill")
+
+
+def topk(node: Node) -> Finding:
+    return _router(node) or _linear_topk(node) or _mask(node) or Finding(_topk_line(node), "topk", [node])
+
+
+def _order_of(topk: Node) -> dict[str, bool]:
+    return {"smallest": not topk.arguments["largest"], "unsorted": not topk.arguments["sorted"]}
+
+
+def _topk_line(node: Node) -> str:
+    return line_of("topk", node.first.spec, k=node.arguments["k"], dim=node.arguments["dim"], **_order_of(node))
+
+
+def _router(topk: Node) -> Finding | None:
+    """The scores come before the choice, or a softmax of the winners after it."""
+    if not (is_along_rows(topk) and topk.arguments["largest"] and topk.first.shape[-1] <= MAX_EXPERTS):
+        return None
+    scores, passed = upstream(topk.first, *CASTS, "add", "masked_fill")
+    after = reachable([topk], lambda node: node.result.value.readers, lambda node: node.name in (*CASTS, "softmax"))
+    scoring = scores.made_by("softmax", "sigmoid")
+    if not scoring and all(each.name != "softmax" for each in after):
+        return None
+    logits, casts = upstream(scoring.first, *CASTS) if scoring else (scores, [])
+    nodes = reachable(
+        [*after, *(each for each in topk.results[1].read_by("gather") if each.first.value is scores.value)],
+        lambda node: node.result.value.readers,
+        lambda node: node.name in (*CASTS, "sum", "add", "div") and node.result.numel <= topk.result.numel,
+    )
+    score, bias = scoring.name if scoring else "softmax", any(each.name == "add" for each in passed)
+    flags = {"score": score, "bias": bias, "unnormalized": scoring and all(each.name != "div" for each in nodes)}
+    line = line_of("moe_route", contiguous(topk.first.shape, logits.spec.dtype), k=topk.arguments["k"], **flags)
+    replaces = f"{score}, topk" if scoring else "topk, softmax"
+    return Finding(line, replaces, [*nodes, *passed, *casts, *filter(None, [scoring])])
+
+
+def _linear_topk(topk: Node) -> Finding | None:
+    """A ReLU keeps the order, so it can move to the winners."""
+    scores, passed = upstream(topk.first, *CASTS, "relu")
+    nodes = [topk, *passed]
+    is_alone = all(set(each.readers) <= set(nodes) for each in passed)
+    if not (is_along_rows(topk) and is_alone and (linear := Linear.behind(scores, nodes))):
+        return None
+    line = linear.line("linear_topk", topk.arguments["k"], **_order_of(topk))
+    return Finding(line, "linear, topk", [*nodes, linear.product, *linear.casts], kept=[linear.product])
+
+
+def _mask(topk: Node) -> Finding | None:
+    for scatter in topk.result.read_by("scatter") if topk.arguments["largest"] else ():
+        if fill := scatter.first.made_by(*_FILLS):
+            line = line_of("topk_mask", topk.first.spec, k=topk.arguments["k"], dim=topk.arguments["dim"])
+            return None if sparse_matmul(scatter) else Finding(line, "topk, scatter", [topk, fill, scatter])
+    return None
+
+
+def sparse_matmul(scatter: Node) -> Finding | None:
+    """A few values a row, written among zeros only to be multiplied."""
+    fill = scatter.first.made_by(*_FILLS)
+    if not (fill and "zero" in fill.name and is_along_rows(scatter)):
+        return None
+    codes = reachable([scatter], lambda node: node.readers, lambda node: node.name in CASTS)
+    for linear in (Linear.of(reader) for each in codes for reader in each.result.read_by(*PRODUCTS)):
+        if linear.input.value.producer in codes and linear.input.shape[1] == scatter.first.shape[-1]:
+            table = upstream(linear.weight, "to_copy")[0].spec
+            flags = {"float32_table": table.dtype != linear.weight.spec.dtype}
+            flags["transposed"] = linear.weight.spec.strides[0] == 1
+            k, n = scatter.arguments["index"].shape[-1], table.shape[0]
+            line = line_of("sparse_matmul", linear.product.result.spec, k=k, n=n, **flags)
+            return Finding(line, "scatter, matmul", [fill, *codes, linear.product, *linear.casts])
+    return None
+
+
+def embedding_bag(node: Node) -> Finding | None:
+    table, indices = node.inputs[:2]
+    bags = node.result.shape[0]
+    if not node.arguments["per_sample_weights"] or not bags or indices.numel % bags:
+        return None
+    line = line_of("sparse_matmul", node.result.spec, k=indices.numel // bags, n=table.shape[0])
+    return Finding(line, "embedding_bag", [node])
+
+
+def kthvalue(node: Node) -> Finding:
+    line = line_of("kthvalue", node.first.spec, k=node.arguments["k"], dim=node.arguments["dim"])
+    return Finding(line, "kthvalue", [node])
+
+
+def median(node: Node) -> Finding:
+    dim = node.arguments.get("dim")
+    rows = contiguous([node.first.numel], node.first.spec.dtype) if dim is None else node.first.spec
+    return Finding(line_of("median", rows, dim=dim), "median", [node])
+
+
+def quantile(nodes: list[Node]) -> Finding | None:
+    """The nodes of one call. torch has made its dimension the last before it sorts."""
+    by_name = {each.name: each for each in reversed(nodes)}
+    if not (sort := by_name.get("sort")) or not (gather := by_name.get("gather")):
+        return None
+    number = by_name.get("scalar_tensor")
+    q = {"q": number.arguments["s"]} if number else {"quantiles": gather.result.shape[-1]}
+    return Finding(line_of("quantile", _without_ones(sort.first), **q), "quantile", nodes)
+
+
+def _without_ones(rows: Use) -> TensorSpec:
+    *others, last = zip(rows.shape, rows.spec.strides, strict=True)
+    shape, strides = zip(*[axis for axis in others if axis[0] != 1], last, strict=True)
+    return rows.spec._replace(shape=shape, strides=strides)
+
+
+def top_p(sort: Node) -> Finding | None:
+    """A running sum of sorted probabilities. The softmax may come before the sort or after it."""
+    nodes = reachable([sort], lambda node: node.readers, lambda node: node.name in _AFTER_A_SORT)
+    names = {each.name for each in nodes}
+    if not (is_along_rows(sort) and "cumsum" in names and ("softmax" in names or sort.first.made_by("softmax"))):
+        return None
+    return Finding(line_of("top_p_mask", sort.first.spec), "sort, cumsum", nodes)
