@@ -8,9 +8,11 @@ import pytest
 import torch
 from support import DEVICE, ROOT
 
+from triton_ops.bench.results_file import load_training
+
 
 @pytest.mark.parametrize(
-    "words", ["moe", "sae", "distill", "policy", pytest.param("sae --graph", marks=pytest.mark.gpu)]
+    "words", ["moe", "sae --compiled", "distill", "policy", pytest.param("sae --graph", marks=pytest.mark.gpu)]
 )
 def test_every_version_has_the_same_loss_curve(words, tmp_path, monkeypatch):
     output, (task, *flags) = tmp_path / "runs.json", words.split()
@@ -19,7 +21,8 @@ def test_every_version_has_the_same_loss_curve(words, tmp_path, monkeypatch):
     runpy.run_path(str(ROOT / "bench" / "training"), run_name="__main__")
     plain, *others = (run["losses"] for run in json.loads(output.read_text())["tasks"][task].values())
     assert len(set(plain)) == 8
-    assert others == [pytest.approx(plain, rel=1e-5)] * (3 if task == "sae" else 4)
+    assert others == [pytest.approx(plain, rel=1e-5)] * (3 if "--graph" in flags else 4)
+    assert load_training(output).tasks[task]["torch"].losses == plain
 
 
 def test_the_example(capsys):

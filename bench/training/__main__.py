@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument(
         "--graph", action="store_true", help="replay each step from a CUDA graph, without the host's work"
     )
+    parser.add_argument("--compiled", action="store_true", help="add plain torch under torch.compile")
     parser.add_argument("--output", type=Path, default=Path("triton-ops-training.json"))
     arguments = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -36,7 +37,8 @@ def main() -> None:
     gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
     document = {"format_version": 1, "versions": versions, "gpu": gpu, "graph": arguments.graph, "tasks": {}}
     for task in arguments.task or TASKS:
-        runs = train(importlib.import_module(task), arguments.steps, device, arguments.tiny, arguments.graph)
+        manner = (arguments.tiny, arguments.graph, arguments.compiled)
+        runs = train(importlib.import_module(task), arguments.steps, device, *manner)
         for version, run in runs.items():
             costs = f"{run.step_ms:.2f} ms a step" + (f", {run.peak_mb:.0f} MB" if run.peak_mb else "")
             gap = largest_gap(run, runs["torch"])

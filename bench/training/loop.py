@@ -23,6 +23,7 @@ _VERSIONS = {
     "enabled": {"uses_ops": False},
     "triton_ops": {"uses_ops": True},
 }
+_COMPILED = "torch compiled"
 _STEPS_BEFORE_CAPTURE = 2
 
 
@@ -39,9 +40,11 @@ class Run(NamedTuple):
     peak_mb: float | None
 
 
-def train(task: ModuleType, steps: int, device: torch.device, tiny: bool, graph: bool = False) -> dict[str, Run]:
+def train(
+    task: ModuleType, steps: int, device: torch.device, tiny: bool, graph: bool, compiled: bool
+) -> dict[str, Run]:
     """The versions take turns on each batch, so that a change in the host's speed hits all alike."""
-    versions = _VERSIONS | getattr(task, "MORE_VERSIONS", {})
+    versions = _VERSIONS | getattr(task, "MORE_VERSIONS", {}) | ({_COMPILED: _VERSIONS["torch"]} if compiled else {})
 
     def trainer_of(version: str) -> _Trainer:
         return _Trainer(partial(task.build, **versions[version]), version, steps, device, tiny, graph)
@@ -66,6 +69,9 @@ class _Trainer:
         torch.manual_seed(0)
         with self._counting_memory(), device:
             self.task = build(tiny=tiny)
+        if version == _COMPILED:
+            backend = "aot_eager" if tiny else "inductor"
+            self.task = self.task._replace(loss_of=torch.compile(self.task.loss_of, backend=backend))
         rate = self.task.learning_rate * (20 if tiny else 1)  # so that a wrong gradient would show within a few steps
         rate, parameters = torch.tensor(rate, device=device) if graph else rate, self.task.model.parameters()
         self._optimizer = torch.optim.AdamW(parameters, rate, fused=device.type == "cuda", capturable=graph)

@@ -35,6 +35,10 @@ def _in_a_folder_with_results(tmp_path, monkeypatch):
         Result("topk", "crashed", {}, "", "failed", error=HOSTILE),
     ]
     save_run(Run(HOSTILE, results, {"topk": {OURS: 16.5, HOSTILE: 1}}, copy_tb_per_s=2.0), Path("my run.json"))
+    runs = {"torch": ([4.0, 2.0], 10, 100), "torch compiled": ([4.0, 2.0], 4, 50), HOSTILE: ([4.0, 2.5], 5, 25)}
+    runs = {name: dict(zip(("losses", "step_ms", "peak_mb"), run, strict=True)) for name, run in runs.items()}
+    training = {"format_version": 1, "versions": {}, "gpu": HOSTILE, "tasks": {"sae": runs}}
+    Path("steps.json").write_text(json.dumps(training))
 
 
 def report(*arguments):
@@ -62,9 +66,21 @@ def test_markdown_leads_with_the_verdict_and_every_loss():
     assert "radix" in texts[4]
 
 
+def test_training_steps_come_first_with_their_losses():
+    assert report("my run.json", "--training", "steps.json", "--output", "page.md").exit_code == 0
+    page = Path("page.md").read_text(encoding="utf-8")
+    assert re.match(
+        r"Whole training steps.*\| 5\.00 \| 2\.00x \| 0\.80x \(slower\) \| 25 \| 25% \|",
+        page.split("\n## ")[1],
+        re.DOTALL,
+    )
+    assert "| 2 | 4.0000 | 4.0000 | 2.5000 | 12.50% | 25.00% |" in page
+    assert not re.search(r"(?<!\\)<script|\x07", page)
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_page_in_a_wide_and_a_narrow_browser(tmp_path):
-    assert report("my run.json").exit_code == 0
+    assert report("my run.json", "--training", "steps.json").exit_code == 0
     page = Path("my run.html").read_text(encoding="utf-8")
     assert not re.search(r'(src|href)="(?!data:|#)', page)
     frames = "".join(f'<iframe width={width} srcdoc="{html.escape(page)}"></iframe>' for width in (1300, 360))
@@ -109,6 +125,7 @@ def test_older_files_and_runs_with_no_gpu():
         (["missing.json"], "missing.json cannot be read"),
         (["my run.json", "--output", "my run.json"], "must end in .html or .md"),
         (["my run.json", "--output", "no/folder.md"], "cannot write no/folder"),
+        (["my run.json", "--training", "my run.json"], "results of `python bench/training`: it has no tasks"),
         (["saved.html"], "is the results file"),
     ],
 )
@@ -120,5 +137,6 @@ def test_bad_files_are_named_and_nothing_is_lost(arguments, message):
 
 
 def test_the_published_report_is_that_of_the_published_results():
-    assert report(ROOT / "bench" / "h100.json", "--output", "h100.md").exit_code == 0
+    training = ROOT / "bench" / "h100-training.json"
+    assert report(ROOT / "bench" / "h100.json", "--training", training, "--output", "h100.md").exit_code == 0
     assert Path("h100.md").read_bytes() == (ROOT / "bench" / "report" / "h100.md").read_bytes()

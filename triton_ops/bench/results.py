@@ -92,3 +92,20 @@ class Run:
             if OURS in result.gpu_us and len(result.gpu_us) > 1:
                 groups.setdefault(result.group, []).append(result)
         return groups
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    losses: Sequence[float]
+    step_ms: float
+    peak_mb: float | None
+
+
+@dataclass(frozen=True)
+class Training:
+    """What `python bench/training` found."""
+
+    gpu: str | None
+    versions: Mapping[str, str]
+    tasks: Mapping[str, Mapping[str, TrainingRun]]  # by task and version
+    graph: bool = False

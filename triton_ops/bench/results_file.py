@@ -1,14 +1,15 @@
-"""The results file of a benchmark run."""
+"""The results files of a benchmark run, and of the training loops."""
 
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from triton_ops.bench.results import Result, Run
+from triton_ops.bench.results import Result, Run, Training, TrainingRun
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 100_000_000
+_Results = TypeVar("_Results")
 
 
 def save_run(run: Run, path: Path) -> None:
@@ -28,17 +29,26 @@ def draft_of(path: Path) -> Path:
 
 
 def load_run(path: Path) -> Run:
+    return _load(path, _decode_run, "triton-ops bench")
+
+
+def load_training(path: Path) -> Training:
+    return _load(path, _decode_training, "python bench/training")
+
+
+def _load(path: Path, decode: Callable[[Any], _Results], command: str) -> _Results:
     """Raises a ValueError that names the file."""
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it has more than {_MAX_BYTES // 10**6} MB")
-        return _decode(json.loads(path.read_bytes()))
+        _check_version(document := json.loads(path.read_bytes()))
+        return decode(document)
     except OSError as error:
         raise ValueError(f"{path} cannot be read: {error.strerror}") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is cut short, or is not JSON: {error}") from None
     except ValueError as error:
-        raise ValueError(f"{path} cannot be used as results of `triton-ops bench`: {error}") from None
+        raise ValueError(f"{path} cannot be used as results of `{command}`: {error}") from None
 
 
 _Kind = tuple[str, Callable[[Any], bool]]  # what a field must be, in words and as a test
@@ -50,6 +60,15 @@ def _by_name(kind: _Kind) -> _Kind:
 
 def _is_plan(value: Any) -> bool:
     return isinstance(value, dict) and all(isinstance(value.get(name), str) for name in ("call", "config", "origin"))
+
+
+def _are_losses(value: Any) -> bool:
+    """Those of a run that diverged are NaN."""
+    return (
+        isinstance(value, list)
+        and value != []
+        and all(type(x) is float or (type(x) is int and abs(x) < 2**63) for x in value)
+    )
 
 
 _TEXT: _Kind = ("a string", lambda value: isinstance(value, str))
@@ -75,20 +94,43 @@ _RESULT_FIELDS: dict[str, _Kind] = {
     "baseline_errors": _by_name(_TEXT),
     "plans": ("a list of plans", lambda value: isinstance(value, list) and all(map(_is_plan, value))),
 }
+_TRAINING_FIELDS: dict[str, _Kind] = {
+    "tasks": _by_name(("an object", lambda value: isinstance(value, dict))),
+    "gpu": _RUN_FIELDS["gpu"],
+    "versions": _RUN_FIELDS["versions"],
+    "graph": ("true or false", lambda value: isinstance(value, bool)),
+}
+_LOOP_FIELDS: dict[str, _Kind] = {
+    "losses": ("a list of numbers", _are_losses),
+    "step_ms": _TIME,
+    "peak_mb": _TIME_OR_NULL,
+}
 # Earlier releases wrote format 1 without these.
 _OPTIONAL = {"peak_bytes", "noise_us", "error", "wall_us", "default_us", "plans", "baseline_errors"}
-_OPTIONAL |= {"copy_tb_per_s", "unfinished"}
+_OPTIONAL |= {"copy_tb_per_s", "unfinished", "graph"}
 
 
-def _decode(document: Any) -> Run:
+def _check_version(document: Any) -> None:
     version = document.get("format_version") if isinstance(document, dict) else None
     if type(version) is not int:
         raise ValueError("it has no whole number as its format_version")
     if version != FORMAT_VERSION:
         raise ValueError(f"it has format {version}, and this triton-ops reads {FORMAT_VERSION}")
+
+
+def _decode_run(document: Any) -> Run:
     fields = _checked(document, _RUN_FIELDS, "it")
     cases = enumerate(fields.pop("results"), 1)
     return Run(results=[Result(**_checked(each, _RESULT_FIELDS, f"case {at}")) for at, each in cases], **fields)
+
+
+def _decode_training(document: Any) -> Training:
+    fields = _checked(document, _TRAINING_FIELDS, "it")
+    tasks = {
+        task: {name: TrainingRun(**_checked(run, _LOOP_FIELDS, f"{name!r} of {task!r}")) for name, run in runs.items()}
+        for task, runs in fields.pop("tasks").items()
+    }
+    return Training(tasks=tasks, **fields)
 
 
 def _checked(fields: Any, kinds: dict[str, _Kind], owner: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from triton_ops.bench.results_file import load_run
+from triton_ops.bench.results_file import load_run, load_training
 from triton_ops.cli.terminal import new_console, refusing_bad_input, say
 
 
@@ -14,6 +14,9 @@ def report(
     results: Annotated[Path, typer.Argument(metavar="RESULTS.json", help="Results of `triton-ops bench`.")],
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A .html or a .md file. [default: RESULTS.html]")
+    ] = None,
+    training: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Results of `python bench/training`, to open the report with.")
     ] = None,
 ) -> None:
     """Write a benchmark run as one HTML page, or as Markdown with SVG charts. Needs no GPU."""
@@ -25,10 +28,11 @@ def report(
         write = {".html": pages.write_html, ".md": pages.write_markdown}.get(output.suffix.lower())
         if write is None:
             raise ValueError(f"--output must end in .html or .md, which {output} does not")
-        if output.exists() and output.samefile(results):
+        loops = load_training(training) if training else None
+        if output.exists() and any(map(output.samefile, filter(None, (results, training)))):
             raise ValueError(f"--output {output} is the results file")
         try:
-            write(f"triton-ops on {run.gpu or 'no GPU'}", content.sections_of(run), output)
+            write(f"triton-ops on {run.gpu or 'no GPU'}", content.sections_of(run, loops), output)
         except OSError as error:
             raise ValueError(f"cannot write {error.filename}: {error.strerror}") from None
     say(new_console(), f"The report is in {output}")

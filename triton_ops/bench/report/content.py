@@ -1,12 +1,12 @@
-"""What the report says, with the verdict first."""
+"""What the report says, with any training steps first, and then the verdict on the ops."""
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 from triton_ops.bench.labels import label_of
-from triton_ops.bench.report import charts, grid
+from triton_ops.bench.report import charts, grid, steps
 from triton_ops.bench.report.blocks import Block, Chart, Section, Table
-from triton_ops.bench.results import OURS, TORCH, Result, Run, mean_lead
+from triton_ops.bench.results import OURS, TORCH, Result, Run, Training, mean_lead
 
 _MOST_BARS = 100
 _METHOD = (
@@ -24,12 +24,13 @@ _METHOD = (
 )
 
 
-def sections_of(run: Run) -> list[Section]:
+def sections_of(run: Run, training: Training | None = None) -> list[Section]:
     """Only those for which the run has something."""
     groups = run.compared()
     timed = [result for results in groups.values() for result in results]
     cells = grid.cells_of(timed)
     sections = {
+        "Whole training steps": steps.steps(training) if training else (),
         "Verdict": _verdict(run, timed, groups),
         "Speed-up for each workload": _speedups(groups),
         "Bandwidth": _bandwidth(groups, run.copy_tb_per_s),
@@ -37,6 +38,7 @@ def sections_of(run: Run) -> list[Section]:
         "The grid": grid.heat_maps(cells),
         "Tuned against default": _tuning(timed),
         "Host time": _host_time(run),
+        "Loss curves": steps.curves(training) if training else (),
         "Method": _method(run),
         "The workloads in figures": _figures(groups, run.copy_tb_per_s),
         "Plans": _plans(timed),

@@ -1,0 +1,86 @@
+"""The report's part on whole training steps."""
+
+import statistics
+from collections.abc import Iterator, Mapping
+
+from triton_ops.bench.labels import label_of
+from triton_ops.bench.report.blocks import Block, Table
+from triton_ops.bench.results import TORCH, Training, TrainingRun
+
+_COMPILED, _REPEATED = "torch compiled", "torch again"
+_TASKS = {
+    "moe": "A mixture of experts",
+    "sae": "A small sparse autoencoder",
+    "sae_large": "A large sparse autoencoder",
+    "distill": "Top-k distillation",
+    "policy": "A GRPO update",
+}
+_VERSIONS = {
+    TORCH: "Eager torch",
+    _REPEATED: "Eager torch again",
+    _COMPILED: "torch.compile",
+    "enabled": "No code change",
+    "torch with our experts": "Our experts alone",
+    "triton_ops": "Our ops",
+    "no logits": "Our ops, with no logits",
+}
+
+
+def steps(training: Training) -> Iterator[Block]:
+    versions = ", ".join(f"{name} {version}" for name, version in training.versions.items())
+    manner = "replayed from a CUDA graph" if training.graph else "with the host's work and the optimiser"
+    yield f"The median wall time of a whole step, {manner}. Run on {training.gpu or 'no GPU'}, with {versions}."
+    is_compiled = any(_COMPILED in runs for runs in training.tasks.values())
+    figures = ["Step, ms", "Over eager", *["Over compiled"] * is_compiled, "Peak, MB", "Of eager's"]
+    rows = [
+        [*_titles(task, name), *_costs(runs, name, is_compiled)]
+        for task, runs in training.tasks.items()
+        for name in runs
+        if name != _REPEATED
+    ]
+    yield Table(["Job", "Version"], figures, rows)
+    if not is_compiled:
+        yield "These steps were not run under torch.compile."
+
+
+def curves(training: Training) -> Iterator[Block]:
+    yield (
+        "A gap is between a version's loss and that of eager torch at the same step. Eager torch was run twice, which"
+        " shows the noise."
+    )
+    rows = [
+        [*_titles(task, name), str(len(run.losses)), *(f"{loss:.4f}" for loss in _samples(run)), *_gaps(run, runs)]
+        for task, runs in training.tasks.items()
+        for name, run in runs.items()
+    ]
+    losses = ["Loss after a quarter", "After half", "At the end"]
+    yield Table(["Job", "Version"], ["Steps", *losses, "Mean gap", "Largest gap"], rows)
+
+
+def _titles(task: str, version: str) -> list[str]:
+    return [label_of(_TASKS.get(task, task)), label_of(_VERSIONS.get(version, version))]
+
+
+def _costs(runs: Mapping[str, TrainingRun], name: str, is_compiled: bool) -> list[str]:
+    run, eager = runs[name], runs.get(TORCH)
+
+    def over(other: str) -> str:
+        lead = runs[other].step_ms / run.step_ms if other in runs and other != name else None
+        return f"{lead:.2f}x" + " (slower)" * (round(lead, 2) < 1) if lead else ""
+
+    memory = [f"{run.peak_mb:.0f}" if run.peak_mb else ""]
+    memory += [
+        f"{run.peak_mb / eager.peak_mb:.0%}" if run.peak_mb and eager and eager.peak_mb and name != TORCH else ""
+    ]
+    return [f"{run.step_ms:.2f}", over(TORCH), *[over(_COMPILED)] * is_compiled, *memory]
+
+
+def _samples(run: TrainingRun) -> list[float]:
+    return [run.losses[max(len(run.losses) // parts - 1, 0)] for parts in (4, 2, 1)]
+
+
+def _gaps(run: TrainingRun, runs: Mapping[str, TrainingRun]) -> list[str]:
+    theirs = runs[TORCH].losses if runs.get(TORCH, run) is not run else []
+    gaps = [abs(ours / loss - 1) for ours, loss in zip(run.losses, theirs, strict=False) if loss]
+    largest = max(gaps, key=lambda gap: (gap != gap, gap), default=0)  # a NaN must show
+    return [f"{statistics.fmean(gaps):.2%}", f"{largest:.2%}"] if gaps else ["", ""]
