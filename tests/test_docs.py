@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import triton_ops
 from triton_ops.cli.main import app
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 REFERENCE = ROOT / "docs" / "reference.md"  # its blocks are signatures
 ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
@@ -67,6 +67,15 @@ def test_links_lead_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], file
+
+
+@pytest.mark.parametrize("page", [PAGES[0], *sorted(ROOT.glob("docs/guides/*.md"))], ids=lambda page: page.name)
+def test_the_gains_that_a_page_repeats_are_the_reports(page):
+    report = (ROOT / "bench" / "report" / "h100.md").read_text(encoding="utf-8")
+    gains = re.findall(r"\| (\d+\.\d\dx) \|( \d+% \|)?$", page.read_text(encoding="utf-8"), re.MULTILINE)
+    assert gains
+    for speed, memory in gains:
+        assert re.search(rf"\| {re.escape(speed)} \|.*{re.escape(memory)}", report), speed
 
 
 def test_the_reference_has_an_entry_for_each_public_name():

@@ -5,42 +5,39 @@ from collections.abc import Iterator, Mapping
 
 from triton_ops.bench.labels import label_of
 from triton_ops.bench.report.blocks import Block, Table
-from triton_ops.bench.results import TORCH, Training, TrainingRun
+from triton_ops.bench.results import OURS, TORCH, Training, TrainingRun
 
 _COMPILED, _REPEATED = "torch compiled", "torch again"
-_TASKS = {
+_TITLES = {  # of the tasks, and of their versions
     "moe": "A mixture of experts",
     "sae": "A small sparse autoencoder",
     "sae_large": "A large sparse autoencoder",
     "distill": "Top-k distillation",
     "policy": "A GRPO update",
-}
-_VERSIONS = {
     TORCH: "Eager torch",
     _REPEATED: "Eager torch again",
     _COMPILED: "torch.compile",
     "enabled": "No code change",
     "torch with our experts": "Our experts alone",
-    "triton_ops": "Our ops",
+    OURS: "Our ops",
     "no logits": "Our ops, with no logits",
 }
 
 
 def steps(training: Training) -> Iterator[Block]:
+    changed = [(runs[OURS], runs[TORCH]) for runs in training.tasks.values() if OURS in runs and TORCH in runs]
+    if leads := sorted(eager.step_ms / ours.step_ms for ours, eager in changed):
+        span = " to ".join(dict.fromkeys(f"{lead:.2f}" for lead in (leads[0], leads[-1])))
+        yield f"With our ops, a whole step is {span} times as fast as in eager torch."
     versions = ", ".join(f"{name} {version}" for name, version in training.versions.items())
     manner = "replayed from a CUDA graph" if training.graph else "with the host's work and the optimiser"
-    yield f"The median wall time of a whole step, {manner}. Run on {training.gpu or 'no GPU'}, with {versions}."
-    is_compiled = any(_COMPILED in runs for runs in training.tasks.values())
-    figures = ["Step, ms", "Over eager", *["Over compiled"] * is_compiled, "Peak, MB", "Of eager's"]
-    rows = [
-        [*_titles(task, name), *_costs(runs, name, is_compiled)]
-        for task, runs in training.tasks.items()
-        for name in runs
-        if name != _REPEATED
-    ]
-    yield Table(["Job", "Version"], figures, rows)
-    if not is_compiled:
+    yield f"A time is a step's median wall time, {manner}. They were run on {training.gpu or 'no GPU'}, with {versions}."
+    if not any(_COMPILED in runs for runs in training.tasks.values()):
         yield "These steps were not run under torch.compile."
+    for task, runs in training.tasks.items():
+        figures = ["ms", "Over eager", *["Over compiled"] * (_COMPILED in runs), "Peak, MB", "Of eager's"]
+        rows = [[_title(name), *_costs(runs, name)] for name in runs if name != _REPEATED]
+        yield Table([_title(task)], figures, rows)
 
 
 def curves(training: Training) -> Iterator[Block]:
@@ -49,7 +46,13 @@ def curves(training: Training) -> Iterator[Block]:
         " shows the noise."
     )
     rows = [
-        [*_titles(task, name), str(len(run.losses)), *(f"{loss:.4f}" for loss in _samples(run)), *_gaps(run, runs)]
+        [
+            _title(task),
+            _title(name),
+            str(len(run.losses)),
+            *(f"{loss:.4f}" for loss in _samples(run)),
+            *_gaps(run, runs),
+        ]
         for task, runs in training.tasks.items()
         for name, run in runs.items()
     ]
@@ -57,11 +60,11 @@ def curves(training: Training) -> Iterator[Block]:
     yield Table(["Job", "Version"], ["Steps", *losses, "Mean gap", "Largest gap"], rows)
 
 
-def _titles(task: str, version: str) -> list[str]:
-    return [label_of(_TASKS.get(task, task)), label_of(_VERSIONS.get(version, version))]
+def _title(name: str) -> str:
+    return label_of(_TITLES.get(name, name))
 
 
-def _costs(runs: Mapping[str, TrainingRun], name: str, is_compiled: bool) -> list[str]:
+def _costs(runs: Mapping[str, TrainingRun], name: str) -> list[str]:
     run, eager = runs[name], runs.get(TORCH)
 
     def over(other: str) -> str:
@@ -72,7 +75,7 @@ def _costs(runs: Mapping[str, TrainingRun], name: str, is_compiled: bool) -> lis
     memory += [
         f"{run.peak_mb / eager.peak_mb:.0%}" if run.peak_mb and eager and eager.peak_mb and name != TORCH else ""
     ]
-    return [f"{run.step_ms:.2f}", over(TORCH), *[over(_COMPILED)] * is_compiled, *memory]
+    return [f"{run.step_ms:.2f}", over(TORCH), *[over(_COMPILED)] * (_COMPILED in runs), *memory]
 
 
 def _samples(run: TrainingRun) -> list[float]:
