@@ -83,6 +83,7 @@ LINES = {
 NOT_REPLACED = {
     "a full KL divergence": lambda x: F.kl_div(x.log_softmax(-1), new(6, 40).softmax(-1), reduction="sum"),
     "log-probabilities that are used whole too": lambda x: ((y := x.log_softmax(-1)).gather(-1, labels(6, 1)), y @ x.T),
+    "label smoothing": lambda x: F.cross_entropy(x, labels(6), label_smoothing=0.1),
     "classes on another axis": lambda x: F.cross_entropy(x.view(2, 3, 40), labels(2, 40)),
     "a plain sort": lambda x: x.sort().values.cumsum(-1),
     "a dtype that ours refuses": lambda x: nucleus(x.double()),

@@ -14,8 +14,8 @@ def log_softmax(centre: Node) -> Finding | None:
         return None
     wide = _as_wide_as(centre)
     reducing = list(dict.fromkeys(reader for each in wide for reader in each.readers if reader not in wide))
-    if any(each.name not in (*_CHOICES, "sum") for each in reducing):
-        return None  # every class's probability is needed, as in a full KL divergence
+    if not all(each.name in _CHOICES or (each.name == "sum" and each.first.made_by("mul", "neg")) for each in reducing):
+        return None  # every class's probability is needed, as in a full KL divergence or label smoothing
     if centre.name == "logsumexp":
         reducing = [centre, *reducing, *centre.first.read_by("gather")]
     choice = next((each for each in reducing if each.name in _CHOICES), None)
@@ -35,12 +35,8 @@ def _as_wide_as(centre: Node) -> list[Node]:
         return use.numel < centre.first.numel or use.value is centre.first.value or use.value.producer in wide
 
     def joins(node: Node) -> bool:
-        if (
-            is_wide := node.name in _ENTROPY
-            and node.result.numel == centre.first.numel
-            and all(map(is_own, node.inputs))
-        ):
-            wide.append(node)
+        is_wide = node.name in _ENTROPY and node.result.numel == centre.first.numel and all(map(is_own, node.inputs))
+        wide.extend([node] * is_wide)
         return is_wide
 
     wide = [centre] if centre.name == "log_softmax" else centre.first.read_by("softmax")

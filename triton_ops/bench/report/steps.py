@@ -31,7 +31,7 @@ def steps(training: Training) -> Iterator[Block]:
         yield f"With our ops, a whole step is {span} times as fast as in eager torch."
     versions = ", ".join(f"{name} {version}" for name, version in training.versions.items())
     manner = "replayed from a CUDA graph" if training.graph else "with the host's work and the optimiser"
-    yield f"A time is a step's median wall time, {manner}. They were run on {training.gpu or 'no GPU'}, with {versions}."
+    yield f"A time is a step's median wall time, {manner}. It was taken on {training.gpu or 'no GPU'}, with {versions}."
     if not any(_COMPILED in runs for runs in training.tasks.values()):
         yield "These steps were not run under torch.compile."
     for task, runs in training.tasks.items():
