@@ -34,7 +34,8 @@ def _among_the_files_that_the_manual_names(tmp_path, monkeypatch):
 def test_each_pages_examples_run_in_order():
     """Each page gets a process of its own, forked so that the package is imported only once."""
     script = """if True:
-        import multiprocessing, runpy, sys, triton_ops
+        import multiprocessing, runpy, sys, torch, triton_ops
+        torch.manual_seed(0)
         for name in sys.argv[1:]:
             page = multiprocessing.get_context("fork").Process(target=runpy.run_path, args=(name, None, "__main__"))
             page.start()
