@@ -126,4 +126,6 @@ def _function_and_operands(call: Any) -> tuple[Callable[..., Any], list[Any]]:
         float if each.role is Role.RUNTIME and not each.is_optional else getattr(call, each.name)
         for each in call.operand_parameters
     ]
+    if call.name == "top_p_mask":
+        operands[1] = 0.9  # the usual number is no probability
     return lambda *given: [each for each in call.ours(*given) if each is not None], list(map(_meta, operands))
