@@ -84,6 +84,7 @@ def workloads() -> Iterator[Workload]:
     yield Workload("the gradient of part of a row", _gradient_of_part, [logits.detach(), indices])
     hidden, weight = (_meta(contiguous((rows, 64), torch.bfloat16)) for rows in (64, 9999))
     yield Workload("every option of a softmax", _every_option, [logits, hidden, weight, indices])
+    yield Workload("a tensor for each token", _for_each_token, [logits, indices])
 
 
 def _every_step(a: Tensor, b: Tensor) -> list[Tensor]:
@@ -113,6 +114,12 @@ def _every_option(logits: Tensor, hidden: Tensor, weight: Tensor, indices: Tenso
         triton_ops.linear_topk_log_softmax(hidden, weight, 4, **scale),
         triton_ops.linear_gather_log_softmax(hidden, weight, **others),
     ]
+
+
+def _for_each_token(logits: Tensor, indices: Tensor) -> list[Any]:
+    options = {"mask": indices[:, 0], "return_scores": True, "return_counts": True}
+    routings = [triton_ops.moe_route(logits, 2, experts=each, **options) for each in (None, indices)]
+    return [*routings, triton_ops.top_p_mask(logits, logits[:, 0].detach())]
 
 
 def _meta(spec: Any) -> Any:
