@@ -54,3 +54,20 @@ def test_each_launch_gets_its_own_binary_which_is_compiled_once(monkeypatch):
         run(*[torch.empty(1)] * 8)
     assert started == [(variant_of(each), each.grid) for each in PLAN.launches] * 2
     assert len(compiled) == len(VARIANTS) < len(PLAN.launches)
+
+
+def test_the_slow_way_in_finds_the_binaries_that_were_loaded(monkeypatch):
+    """It serves a tensor on another GPU than the current one, and a profiler's hooks."""
+    started, device = [], torch.device("cuda", 0)
+    monkeypatch.setattr(execution, "_binaries", {})
+    monkeypatch.setattr(execution, "INTERPRETED", False)
+    monkeypatch.setattr(execution, "_in_python", lambda value, operands: value)
+    monkeypatch.setattr(compat, "current_target", lambda: GPUTarget("cuda", 90, 32))
+    monkeypatch.setattr(
+        Variant, "compile", lambda variant, _: {x.grid: lambda *_: started.append(variant) for x in PLAN.launches}
+    )
+    execution._load(PLAN.launches, device)
+    monkeypatch.setattr(compat, "current_target", None)
+    for launch in PLAN.launches:
+        execution._perform(launch, device, ())
+    assert started == list(map(variant_of, PLAN.launches))

@@ -149,7 +149,7 @@ def _perform(step: Step, device: torch.device, operands: Sequence[Any]) -> None:
         with _interpreting, np.errstate(all="ignore"):  # NumPy warns of overflows and NaNs that a GPU takes in silence
             step.kernel[step.grid](*arguments)
     else:
-        _load([step], device)[0][step.grid](*arguments)
+        _binaries[variant_of(step), device][step.grid](*arguments)  # `bind` has loaded it
 
 
 def _has_operands(value: Any) -> bool:
