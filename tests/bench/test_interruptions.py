@@ -126,3 +126,11 @@ def test_a_kill_while_saving_loses_nothing(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         save_run(Run("third"), path)
     assert json.loads(path.read_text())["gpu"] == "second"
+
+
+def test_a_writable_file_in_a_closed_folder_is_written_in_place(tmp_path, monkeypatch):
+    save_run(Run("first"), path := tmp_path / "run.json")
+    monkeypatch.setattr(os, "access", lambda path, mode: False)  # root may write anywhere
+    inode = path.stat().st_ino
+    save_run(Run("second"), path)
+    assert (load_run(path).gpu, path.stat().st_ino) == ("second", inode)

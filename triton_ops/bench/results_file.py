@@ -1,11 +1,13 @@
 """The results files of a benchmark run, and of the training loops."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from triton_ops.bench.results import Result, Run, Training, TrainingRun
+from triton_ops.tuning.files import draft_of
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 100_000_000
@@ -17,15 +19,11 @@ def save_run(run: Run, path: Path) -> None:
     fields: dict[str, Any] = {"format_version": FORMAT_VERSION, **vars(run)}
     cases = ",\n".join(json.dumps(vars(result)) for result in fields.pop("results"))
     lines = "".join(f'"{name}": {json.dumps(value)},\n' for name, value in fields.items())
-    draft = draft_of(path)
+    # A draft replaces the file in one step, so that a kill loses nothing. A device such as /dev/null must stay.
+    draft = draft_of(path) if path.is_file() and os.access(path.resolve().parent, os.W_OK) else path
     draft.write_text(f'{{\n{lines}"results": [\n{cases}\n]\n}}\n', encoding="utf-8")
     if draft != path:
         draft.replace(path.resolve())
-
-
-def draft_of(path: Path) -> Path:
-    """It replaces the file in one step, so that a kill loses nothing. A device such as /dev/null is not replaced."""
-    return path.resolve().with_name(f".{path.name}.draft") if path.is_file() else path
 
 
 def load_run(path: Path) -> Run:

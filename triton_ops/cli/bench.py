@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 from triton_ops.bench.case import BASELINES
-from triton_ops.bench.results_file import draft_of
 from triton_ops.cli import gpus
 from triton_ops.cli.bench_cases import built_in_cases, own_cases, saved_cases, with_baselines
 from triton_ops.cli.bench_run import run_cases
@@ -113,8 +112,5 @@ def _check_output(output: Path, sources: dict[str, list[Path]]) -> None:
             raise ValueError(f"--output {output} is the {option} file")
     try:
         output.open("a").close()
-        if (draft := draft_of(output)) != output:
-            draft.touch()
-            draft.unlink()
     except OSError as error:
         raise ValueError(f"--output: cannot write {output}: {error.strerror}") from None

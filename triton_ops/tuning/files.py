@@ -104,8 +104,8 @@ def check_writable(path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with lock_beside(path):
-            _draft_of(path).touch()
-            _draft_of(path).unlink()
+            draft_of(path).touch()
+            draft_of(path).unlink()
     except OSError as error:
         raise StoreError(f"cannot write {path}: {error.strerror}") from None
 
@@ -121,11 +121,11 @@ def save(path: Path, gpu: Gpu, entry: Entry) -> None:
             document: dict[str, Any] = read_document(path) or header | {"architecture": gpu.architecture}
             key_of = KeyReader(path.stem)
             others = [each for each in document.pop("entries", []) if _key_or_none(each, key_of) != key]
-            with _draft_of(path).open("w", encoding="utf-8") as draft:
+            with draft_of(path).open("w", encoding="utf-8") as draft:
                 draft.write(_as_text(document, [*others, fields]))
                 draft.flush()
                 os.fsync(draft.fileno())
-            _draft_of(path).replace(path.resolve())
+            draft_of(path).replace(path.resolve())
     except OSError as error:
         raise StoreError(f"cannot write {path}: {error.strerror}") from None
 
@@ -135,8 +135,8 @@ def lock_beside(path: Path) -> FileLock:
     return FileLock(path.resolve().with_name(f".{path.name}.lock"), mode=0o666)
 
 
-def _draft_of(path: Path) -> Path:
-    """Only the lock's holder writes it, so one name serves, and a kill leaves no pile of them."""
+def draft_of(path: Path) -> Path:
+    """A file has one writer at a time, so one name serves, and a kill leaves no pile of them."""
     return path.resolve().with_name(f".{path.name}.draft")
 
 
