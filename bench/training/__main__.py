@@ -44,7 +44,7 @@ def main() -> None:
             gap = largest_gap(run, runs["torch"])
             curve = f"loss {run.losses[0]:.4f} to {run.losses[-1]:.4f}, always within {gap:.2%} of torch's"
             print(f"{task}, {version}: {costs}, {curve}", flush=True)
-        document["tasks"][task] = {version: run._asdict() for version, run in runs.items()}
+        document["tasks"][task] = {version: vars(run) for version, run in runs.items()}
         arguments.output.write_text(json.dumps(document) + "\n", encoding="utf-8")
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 import triton_ops
+from triton_ops.bench.results import COMPILED_LOOP, TrainingRun
 
 # Plain torch; the same once more, which shows the noise; the same code under `triton_ops.enable()`; and that with a few
 # lines changed to the training ops. Each has its arguments for a task's `build`, and a task may have `MORE_VERSIONS`.
@@ -23,7 +24,6 @@ _VERSIONS = {
     "enabled": {"uses_ops": False},
     "triton_ops": {"uses_ops": True},
 }
-_COMPILED = "torch compiled"
 _STEPS_BEFORE_CAPTURE = 2
 
 
@@ -34,17 +34,13 @@ class Task(NamedTuple):
     learning_rate: float
 
 
-class Run(NamedTuple):
-    losses: list[float]
-    step_ms: float  # the median after the first tenth of the steps, without making the batch
-    peak_mb: float | None
-
-
 def train(
     task: ModuleType, steps: int, device: torch.device, tiny: bool, graph: bool, compiled: bool
-) -> dict[str, Run]:
+) -> dict[str, TrainingRun]:
     """The versions take turns on each batch, so that a change in the host's speed hits all alike."""
-    versions = _VERSIONS | getattr(task, "MORE_VERSIONS", {}) | ({_COMPILED: _VERSIONS["torch"]} if compiled else {})
+    versions = (
+        _VERSIONS | getattr(task, "MORE_VERSIONS", {}) | ({COMPILED_LOOP: _VERSIONS["torch"]} if compiled else {})
+    )
 
     def trainer_of(version: str) -> _Trainer:
         return _Trainer(partial(task.build, **versions[version]), version, steps, device, tiny, graph)
@@ -69,7 +65,7 @@ class _Trainer:
         torch.manual_seed(0)
         with self._counting_memory(), device:
             self.task = build(tiny=tiny)
-        if version == _COMPILED:
+        if version == COMPILED_LOOP:
             backend = "aot_eager" if tiny else "inductor"
             self.task = self.task._replace(loss_of=torch.compile(self.task.loss_of, backend=backend))
         rate = self.task.learning_rate * (20 if tiny else 1)  # so that a wrong gradient would show within a few steps
@@ -106,9 +102,9 @@ class _Trainer:
 
         return replay
 
-    def result(self) -> Run:
+    def result(self) -> TrainingRun:
         settled = self._seconds[len(self._seconds) // 10 :]
-        return Run(self._losses, statistics.median(settled) * 1000, self._peak / 1e6 or None)
+        return TrainingRun(self._losses, statistics.median(settled) * 1000, self._peak / 1e6 or None)
 
     @contextlib.contextmanager
     def _counting_memory(self) -> Iterator[None]:
@@ -124,6 +120,6 @@ class _Trainer:
         self._peak = max(self._peak, torch.cuda.max_memory_allocated() - others)
 
 
-def largest_gap(run: Run, baseline: Run) -> float:
+def largest_gap(run: TrainingRun, baseline: TrainingRun) -> float:
     """Between the losses of any one step, relative to the baseline's."""
     return max(abs(ours / theirs - 1) for ours, theirs in zip(run.losses, baseline.losses, strict=True))

@@ -14,6 +14,7 @@ from triton_ops.tuning.timing import LEAST_NOISE, Timing
 OURS = "triton_ops"
 TORCH = "torch"
 COMPILED = "torch.compile"
+COMPILED_LOOP = "torch compiled"  # a version of a training loop
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Run:
 @dataclass(frozen=True)
 class TrainingRun:
     losses: Sequence[float]
-    step_ms: float
+    step_ms: float  # the median after the first tenth of the steps, without making the batch
     peak_mb: float | None
 
 

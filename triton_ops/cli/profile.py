@@ -102,7 +102,7 @@ def _about_the_step(found: Profile) -> Iterator[str]:
 
 
 def _most_gain(found: Profile, saved_us: float) -> str:
-    saved_us = saved_us / found.recorded_us * found.busy_us if found.recorded_us else 0.0
+    saved_us = saved_us / found.recorded_us * found.busy_us
     share = min(saved_us / (found.wall_us or math.inf), 1)
     return f"{saved_us / 1000:.2f} ms, {share:.0%} of the step" if share >= _LEAST_GAIN else "nothing"
 
@@ -110,9 +110,8 @@ def _most_gain(found: Profile, saved_us: float) -> str:
 def _table(found: Profile, gains: Sequence[Gain]) -> Table:
     def row(gain: Gain) -> list[str]:
         counts = [f"{gain.count / found.recorded_steps:.3g}", f"{gain.ops / len(found.nodes):.0%}"]
-        cells = [gain.replaces, str(gain.call), *counts]
-        timed = [f"{gain.gpu_us / (found.recorded_us or math.inf):.1%}", _most_gain(found, gain.saved_us)]
-        return cells + timed if found.is_timed else cells
+        timed = [f"{gain.gpu_us / found.recorded_us:.1%}", _most_gain(found, gain.saved_us)] if found.is_timed else []
+        return [gain.replaces, str(gain.call), *counts, *timed]
 
     figures = ["calls a step", "of its ops", *(("of GPU time", "gains at most") if found.is_timed else ())]
     return new_table(["torch's", "ours"], figures, map(row, gains))

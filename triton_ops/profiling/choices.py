@@ -70,10 +70,8 @@ def sparse_matmul(scatter: Node) -> Finding | None:
     codes = reachable([scatter], lambda node: node.readers, lambda node: node.name in CASTS)
     for linear in (Linear.of(reader) for each in codes for reader in each.result.read_by(*PRODUCTS)):
         if linear.input.value.producer in codes and linear.input.shape[1] == scatter.first.shape[-1]:
-            table = upstream(linear.weight, "to_copy")[0].spec
-            flags = {"float32_table": table.dtype != linear.weight.spec.dtype}
-            flags["transposed"] = linear.weight.spec.strides[0] == 1
-            k, n = scatter.arguments["index"].shape[-1], table.shape[0]
+            flags = {"float32_table": linear.is_cast, "transposed": linear.weight.spec.strides[0] == 1}
+            k, n = scatter.arguments["index"].shape[-1], linear.weight.shape[0]
             line = line_of("sparse_matmul", linear.product.result.spec, k=k, n=n, **flags)
             return Finding(line, "scatter, matmul", [fill, *codes, linear.product, *linear.casts])
     return None

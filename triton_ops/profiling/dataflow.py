@@ -1,7 +1,7 @@
 """Records torch's ops as a graph: what each one read, and which ops of the backward pass are its own.
 
 It works below autograd, where `x.topk`, `torch.topk` and a library's wrapper are all one op, and `F.cross_entropy`
-is a log-softmax and a loss. A view is no node, so a value is followed through any reshaping.
+is a log-softmax and a loss. A view writes no value, so a value is followed through any reshaping.
 """
 
 import math
@@ -28,7 +28,6 @@ _OF_A_VIEW = re.compile(
 class Value:
     """What one op wrote to a storage, or what was there before the recording."""
 
-    numel: int
     producer: "Node | None" = None
     readers: list["Node"] = field(default_factory=list)
 
@@ -144,13 +143,13 @@ class Recorder(DispatchMode):
         for use in node.inputs:
             use.value.readers.append(node)
         for each in results:
-            self._values[each.untyped_storage()] = Value(each.numel(), node)
+            self._values[each.untyped_storage()] = Value(node)
         node.results = list(map(self._use, results))
         if torch.is_grad_enabled() and any(each.requires_grad for each in read):
             self._unlinked[threading.get_ident()] = node, results
 
     def _use(self, tensor: Tensor) -> Use:
-        return Use(self._values.setdefault(tensor.untyped_storage(), Value(tensor.numel())), spec_of(tensor))
+        return Use(self._values.setdefault(tensor.untyped_storage(), Value()), spec_of(tensor))
 
     def _link_to_autograd(self) -> None:
         """A result gets its `grad_fn` only after the op has returned, so this waits for the next one.

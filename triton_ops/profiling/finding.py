@@ -65,7 +65,11 @@ class Linear(NamedTuple):
         width, n = (linear := cls.of(product)).weight.shape
         return linear if width < n == scores.shape[-1] and scores.numel == product.result.numel else None
 
+    @property
+    def is_cast(self) -> bool:
+        """Whether the weight is kept in another dtype, as under autocast."""
+        return upstream(self.weight, "to_copy")[0].spec.dtype != self.weight.spec.dtype
+
     def line(self, op: str, k: int, **flags: object) -> str:
-        is_cast = upstream(self.weight, "to_copy")[0].spec.dtype != self.weight.spec.dtype
-        table = {"n": self.weight.shape[1], "float32_table": is_cast, "bias": self.product.name == "addmm"}
+        table = {"n": self.weight.shape[1], "float32_table": self.is_cast, "bias": self.product.name == "addmm"}
         return line_of(op, self.input.spec, k=k, **table, **flags)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from triton_ops.bench.labels import label_of
 from triton_ops.bench.report.blocks import Block, Table
-from triton_ops.bench.results import OURS, TORCH, Training, TrainingRun
+from triton_ops.bench.results import COMPILED_LOOP, OURS, TORCH, Training, TrainingRun
 
-_COMPILED, _REPEATED = "torch compiled", "torch again"
+_REPEATED = "torch again"
 _TITLES = {  # of the tasks, and of their versions
     "moe": "A mixture of experts",
     "sae": "A small sparse autoencoder",
@@ -16,7 +16,7 @@ _TITLES = {  # of the tasks, and of their versions
     "policy": "A GRPO update",
     TORCH: "Eager torch",
     _REPEATED: "Eager torch again",
-    _COMPILED: "torch.compile",
+    COMPILED_LOOP: "torch.compile",
     "enabled": "No code change",
     "torch with our experts": "Our experts alone",
     OURS: "Our ops",
@@ -32,10 +32,10 @@ def steps(training: Training) -> Iterator[Block]:
     versions = ", ".join(f"{name} {version}" for name, version in training.versions.items())
     manner = "replayed from a CUDA graph" if training.graph else "with the host's work and the optimiser"
     yield f"A time is a step's median wall time, {manner}. It was taken on {training.gpu or 'no GPU'}, with {versions}."
-    if not any(_COMPILED in runs for runs in training.tasks.values()):
+    if not any(COMPILED_LOOP in runs for runs in training.tasks.values()):
         yield "These steps were not run under torch.compile."
     for task, runs in training.tasks.items():
-        figures = ["ms", "Over eager", *["Over compiled"] * (_COMPILED in runs), "Peak, MB", "Of eager's"]
+        figures = ["ms", "Over eager", *["Over compiled"] * (COMPILED_LOOP in runs), "Peak, MB", "Of eager's"]
         rows = [[_title(name), *_costs(runs, name)] for name in runs if name != _REPEATED]
         yield Table([_title(task)], figures, rows)
 
@@ -75,7 +75,7 @@ def _costs(runs: Mapping[str, TrainingRun], name: str) -> list[str]:
     memory += [
         f"{run.peak_mb / eager.peak_mb:.0%}" if run.peak_mb and eager and eager.peak_mb and name != TORCH else ""
     ]
-    return [f"{run.step_ms:.2f}", over(TORCH), *[over(_COMPILED)] * (_COMPILED in runs), *memory]
+    return [f"{run.step_ms:.2f}", over(TORCH), *[over(COMPILED_LOOP)] * (COMPILED_LOOP in runs), *memory]
 
 
 def _samples(run: TrainingRun) -> list[float]:
