@@ -12,6 +12,7 @@ from topk_support import plan_for
 from triton.backends.compiler import GPUTarget
 
 import triton_ops.kernels
+from triton_ops.core import device
 from triton_ops.core.compilation import compile_side_by_side, variant_of
 from triton_ops.core.device import UNNAMED_GPU
 from triton_ops.core.tensors import contiguous
@@ -191,18 +192,22 @@ def check_the_tiled_products(call, target):
 def check_the_histograms(binary):
     """They count in shared memory. Our own would count an element twice if two threads held it."""
     ptx = binary.asm["ptx"]
-    sizes = re.findall(r"red\.shared\.add.*-> tensor<(\d+)x", binary.asm["ttgir"])
-    assert ptx.count("red.shared.add") * 32 * binary.metadata.num_warps == sum(map(int, sizes)), binary.name
+    for instruction in ("red.shared.add", "atom.shared.add.u32 place"):
+        sizes = re.findall(re.escape(instruction) + r".*-> tensor<(\d+)x", binary.asm["ttgir"])
+        assert ptx.count(instruction) * 32 * binary.metadata.num_warps == sum(map(int, sizes)), binary.name
     assert binary.name != "radix_count_kernel" or "vote.sync" not in ptx
 
 
 def main(target):
+    device.HAS_SHARED_ROOMS = target.backend == "cuda"
     plans = [
         plan_for((4096, 64), 4),
         plan_for((4096, 256), 20, torch.float64, largest=False),
         plan_for((4096, 9001), 8, torch.bfloat16),
         plan_for((1, 65536), 40, torch.float16, largest=False, sorted=False, config=Nested(chunk=32, group=128)),
         plan_for((2, 2**16), 2**15, torch.int8),
+        plan_for((2, 5000), 5000),
+        plan_for((2, 9000), 9000, sorted=False),
         plan_for((2**17, 32), 2048, dim=0, sorted=False),
         *elementwise_plans(),
         *fused_plans(),

@@ -5,10 +5,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DEVICE, random_bits, special_values
-from topk_support import ALGORITHMS, check_forced
+from topk_support import ALGORITHMS, check_forced, selection_of
 
 from triton_ops.core.checks import REAL_DTYPES
-from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Tile
+from triton_ops.ops.topk.configs import Block, Drop, Nested, Prune, Radix, Sample, Tile
+from triton_ops.ops.topk.planning import plan_topk
 from triton_ops.tuning.data import DATA_KINDS, make_input
 
 each_algorithm = pytest.mark.parametrize("case", ALGORITHMS.values(), ids=ALGORITHMS)
@@ -136,8 +137,47 @@ def test_radix_skips_bytes_in_only_some_segments():
     check_forced(Radix(segments=4, warps=4), row, 3500, sorted=False)
 
 
-def test_winners_sorted_in_torch_are_permuted_a_row_at_a_time():
-    check_forced(Block(warps=4), torch.randint(50, (2, 400), device=DEVICE), 300, multiprocessors=0)
+@pytest.mark.parametrize(
+    ("config", "n", "k", "sorted"),
+    [
+        (Tile(rows=16, span=2, warps=1), 30, 6, True),
+        (Block(warps=2), 500, 21, True),
+        (Prune(chunk=16, group=32, headroom=1, warps=2, split=True), 700, 13, True),
+        (Sample(size=256, group=512, warps=1, split=False), 1200, 40, False),
+        (Drop(block=512), 30, 30, False),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("dtype", "largest"), [(torch.float16, True), (torch.float32, False)], ids=str)
+def test_strided_rows_that_lie_side_by_side(config, n, k, sorted, dtype, largest):
+    """They are loaded in vectors across the rows. There are three vectors of them, so a program has spare ones."""
+    rows = drawn_from(torch.cat([special_values(dtype), torch.randn(40, dtype=dtype)]), (3, n, 16 // dtype.itemsize))
+    assert selection_of(rows, k, 1, largest, sorted).side_by_side == rows.shape[-1]
+    check_forced(config, rows, k, 1, largest, sorted)
+
+
+@pytest.mark.parametrize("sorted", [True, False], ids=["sorted", "unsorted"])
+def test_a_block_reads_unaligned_rows_from_the_boundary_below(sorted):
+    """Each row has another skew. What lies there is better than the row, and where it is padding it ties."""
+    memory = torch.full((8, 505), torch.inf, dtype=torch.bfloat16, device=DEVICE)
+    rows = memory[:, :497].normal_()
+    rows[::2, 3:] = -torch.inf
+    assert plan_topk(selection_of(rows, 9, -1, True, sorted), Block(warps=1)).launches[0].named["SKEWED"]
+    check_forced(Block(warps=1), rows, 9, sorted=sorted)
+
+
+@both_directions
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
+@pytest.mark.parametrize("losers", [0, 1, 20])
+def test_dropping_the_losers(losers, dtype, largest):
+    rows = [make_input(kind, (1, 700), dtype, -1, DEVICE) for kind in ("randn", "constant", "ascending", "nan")]
+    check_forced(Drop(block=256), torch.cat(rows), 700 - losers, largest=largest, sorted=False)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_copying_all_of_any_layout(layout):
+    view, dim = LAYOUTS[layout](torch.randn(600, device=DEVICE), 100)
+    check_forced(Drop(block=64), view, view.shape[dim], dim, sorted=False)
 
 
 @pytest.mark.parametrize("sorted", [True, False], ids=["sorted", "unsorted"])

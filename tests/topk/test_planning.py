@@ -79,9 +79,15 @@ def test_only_later_launches_overlap_and_never_the_one_that_guards_the_input():
     assert not plan_for((1, 2**20), 2**19).launches[-1].overlaps  # it follows torch's sort
 
 
-def test_a_config_with_too_few_warps_for_the_network_leaves_the_sort_to_torch():
-    assert "in torch" in str(plan_for((2, 8192), 3000, config=Block(warps=4)))
-    assert "in torch" not in str(plan_for((2, 8192), 3000, config=Block(warps=8)))
+def test_a_config_with_too_few_warps_leaves_the_sort_to_another_launch():
+    assert "sort_runs_kernel" in str(plan_for((2, 8192), 3000, config=Block(warps=4)))
+    assert len(plan_for((2, 8192), 3000, config=Block(warps=8)).steps) == 1
+
+
+@pytest.mark.parametrize(("dtype", "most"), [(torch.bfloat16, 16384), (torch.float32, 65536)], ids=str)
+def test_torch_sorts_only_where_it_takes_fewer_passes(dtype, most):
+    assert "in torch" not in str(plan_for((2, 2**20), most, dtype))
+    assert "in torch" in str(plan_for((2, 2**20), most + 1, dtype))
 
 
 def sizes(most_bits):

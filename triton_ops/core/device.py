@@ -7,6 +7,9 @@ import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+# Whether kernels can address shared memory themselves, which takes NVIDIA's inline PTX.
+HAS_SHARED_ROOMS = not INTERPRETED and torch.version.hip is None
+
 WARP = 32
 MAX_WARPS = 16  # 1024 threads where a warp has 64
 

@@ -44,6 +44,10 @@ class Rows(NamedTuple):
     def kind(self) -> str:
         return "strided" if not self.is_contiguous else "aligned" if self.is_aligned else "unaligned"
 
+    def as_unaligned(self) -> "Rows":
+        """The same rows, with no promise to the compiler."""
+        return self._replace(strides=tuple(each * self.align.value for each in self.strides), align=tl.constexpr(1))
+
 
 def make_rows(length: int, step: int, sizes: Sequence[int], strides: Sequence[int], vector: int = 1) -> Rows:
     """`vector` is the elements in 16 bytes if the first row starts on such a boundary, and otherwise 1."""

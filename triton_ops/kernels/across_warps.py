@@ -7,9 +7,8 @@ adds up all the parts for itself. With 16 warps, a round of `planes.py` then tak
 import triton
 import triton.language as tl
 
+from triton_ops.kernels.room import get, put, shared_room
 from triton_ops.kernels.target import is_hopper_or_later, threads
-
-_TABLE = tl.constexpr("{ .shared .align 4 .b32 parts[128]; mov.u32 $0, parts; }")  # 16 for each tensor
 
 
 @triton.constexpr_function
@@ -23,6 +22,12 @@ def _reading(operation: str) -> str:
 @triton.jit
 def _reduced(x: tl.tensor, AXIS: tl.constexpr, IS_SUM: tl.constexpr) -> tl.tensor:
     return tl.sum(x, AXIS) if IS_SUM else tl.max(x, AXIS)
+
+
+@triton.jit
+def _of_parts(table: tl.tensor, PARTS: tl.constexpr, IS_SUM: tl.constexpr) -> tl.tensor:
+    where = [table, tl.full((), PARTS, tl.int32)]
+    return tl.inline_asm_elementwise(_reading("add" if IS_SUM else "max"), "=r,r,r", where, tl.uint32, False, 1)
 
 
 @triton.jit
@@ -41,22 +46,43 @@ def sums_and_maxima(tensors: tl.tuple, SUMS: tl.constexpr, AMONG_OTHERS: tl.cons
     WARPS: tl.constexpr = threads() // 32
     results: tl.tuple = ()
     if is_hopper_or_later() and WARPS > 1 and tensors[0].numel >= threads():
-        table = tl.inline_asm_elementwise(_TABLE, "=r", [], tl.int32, is_pure=False, pack=1)
+        table = shared_room(64 * len(tensors))
         for at in tl.static_range(len(tensors)):
             parts = _reduced(tl.reshape(_reduced(by_thread(tensors[at]), 0, at < SUMS), (WARPS, 32)), 1, at < SUMS)
-            places = table + (16 * at + tl.arange(0, WARPS)) * 4
-            tl.inline_asm_elementwise("st.shared.u32 [$1], $2;", "=r,r,r", [places, parts], tl.int32, False, 1)
+            put(table + 64 * at, tl.arange(0, WARPS), parts)
         tl.debug_barrier()
         for at in tl.static_range(len(tensors)):
-            where = [table + 64 * at, tl.full((), WARPS, tl.int32)]
-            results += (
-                tl.inline_asm_elementwise(
-                    _reading("add" if at < SUMS else "max"), "=r,r,r", where, tl.uint32, False, 1
-                ),
-            )
+            results += (_of_parts(table + 64 * at, WARPS, at < SUMS),)
         if not AMONG_OTHERS:
             tl.debug_barrier()
     else:
         for at in tl.static_range(len(tensors)):
             results += (_reduced(tl.ravel(tensors[at]), 0, at < SUMS),)
     return results
+
+
+@triton.jit
+def _in_each_warp(x: tl.tensor, IS_SUM: tl.constexpr) -> tl.tensor:
+    """For each element, the sum or the maximum of its 32."""
+    by_warp = tl.reshape(x, (x.numel // 32, 32))
+    return tl.ravel(tl.broadcast_to(_reduced(by_warp, 1, IS_SUM)[:, None], by_warp.shape))
+
+
+@triton.jit
+def running_sums(counts: tl.tensor, sizes: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The sum of the `counts` before each, the sum of all, and the largest of as many `sizes`. None is negative.
+
+    A barrier must come before this runs again.
+    """
+    PARTS: tl.constexpr = counts.numel // 32
+    if is_hopper_or_later() and threads() > 32 and PARTS > 1 and PARTS <= 32:
+        table, part, lane = shared_room(256), tl.arange(0, counts.numel) // 32, tl.arange(0, counts.numel) % 32
+        in_warp = tl.ravel(tl.cumsum(tl.reshape(counts, (PARTS, 32)), 1))
+        put(table, part, in_warp.to(tl.uint32), lane == 31)
+        put(table + 128, part, _in_each_warp(sizes, False).to(tl.uint32), lane == 31)
+        tl.debug_barrier()
+        before = _in_each_warp(get(table, lane, tl.uint32, lane < part).to(tl.int32), True) + in_warp - counts
+        total, largest = _of_parts(table, PARTS, True), _of_parts(table + 128, PARTS, False)
+        return before, total.to(tl.int32), largest.to(tl.int32)
+    else:
+        return tl.cumsum(counts) - counts, tl.sum(counts), tl.max(sizes)

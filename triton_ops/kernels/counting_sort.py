@@ -48,7 +48,7 @@ def count_digits_kernel(
     tile, end = _own_tiles(slots, share, TILE)
     while tile < end:
         _, digits = _keys_and_digits(indices_ptr, chosen, tile * TILE + tl.arange(0, TILE), slots, n, shift)
-        counts += histogram(digits, tl.int32)
+        counts += histogram(digits)
         tile += 1
     tl.store(counts_ptr + tl.program_id(0) * BUCKETS + tl.arange(0, BUCKETS), counts)
 
@@ -83,7 +83,7 @@ def place_digits_kernel(
     tile, end = _own_tiles(slots, share, TILE)
     while tile < end:
         _, digits = _keys_and_digits(indices_ptr, chosen, tile * TILE + rank, slots, n, shift)
-        counts = histogram(digits, tl.int32)
+        counts = histogram(digits)
         position = tile * TILE + best_first(digits.to(tl.uint32) ^ 0xFFFF, rank, 16)
         keys, digits = _keys_and_digits(indices_ptr, chosen, position, slots, n, shift)
         place = tl.gather(places - (tl.cumsum(counts) - counts), digits & (BUCKETS - 1), 0) + rank

@@ -17,6 +17,23 @@ def spread(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def pinned(x: tl.tensor) -> tl.tensor:
+    """Integers whose layout Triton carries into the later steps, as it does that of a load.
+
+    It does so after a reshape that may reorder. This one is of zeros, which only LLVM sees.
+    """
+    return x | tl.reshape(tl.arange(0, x.numel) >> 30, x.shape, can_reorder=True).to(x.dtype)
+
+
+@triton.jit
+def as_held(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """`x` in an order that `spread` leaves in its threads, if it was loaded `VECTOR` elements at a time."""
+    THREADS: tl.constexpr = min(threads(), x.numel)
+    OWN: tl.constexpr = min(VECTOR, x.numel // THREADS)
+    return tl.ravel(tl.permute(tl.reshape(x, (x.numel // (THREADS * OWN), THREADS, OWN)), (0, 2, 1)))
+
+
+@triton.jit
 def partner(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
     """x[i ^ DISTANCE]. The compiler cancels the sum against the difference, which leaves a shuffle or nothing."""
     if DISTANCE >= 32 and threads() > DISTANCE:

@@ -5,14 +5,17 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.exponentials import SPAN, capped, of_row, partials_of, store_partials
+from triton_ops.kernels.layout import as_held
 from triton_ops.kernels.overlap import await_previous_launch
-from triton_ops.kernels.rows import readable_length, row_offset
+from triton_ops.kernels.room import own_room
+from triton_ops.kernels.rows import aligned_start, readable_length, row_offset
 from triton_ops.kernels.topk.bitonic import best_first
 from triton_ops.kernels.topk.collect import Source, Winners, copy_winners, store_winners
-from triton_ops.kernels.topk.finish import finish
+from triton_ops.kernels.topk.finish import finish, sort_all
 from triton_ops.kernels.topk.loading import load_between, load_padded
 from triton_ops.kernels.topk.order import to_key
-from triton_ops.kernels.topk.search import bounds, kth, lane_maxima
+from triton_ops.kernels.topk.search import bounds, by_histograms, lane_maxima
+from triton_ops.kernels.topk.shortlist import shortlist
 
 
 @triton.jit
@@ -20,7 +23,7 @@ def block_kernel(
     input_ptr: tl.tensor,
     values_ptr: tl.tensor,
     indices_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    rooms_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     inverse_temperature: tl.tensor,
@@ -32,22 +35,26 @@ def block_kernel(
     SORTED: tl.constexpr,
     BLOCK: tl.constexpr,
     LANES: tl.constexpr,
-    RUN: tl.constexpr,
     WIDTH: tl.constexpr,
+    BUCKETS: tl.constexpr,
+    ROOM: tl.constexpr,
+    SKEWED: tl.constexpr,
 ) -> None:
     """Bounds the k-th best key from a few maxima, lists what passes, and sorts only that.
 
-    The bound is only a starting point: `finish` counts every key against it and searches on until the list fits.
-    With no `slots_ptr`, too many win for a list to pay: the network takes the whole row, or the winners are copied
-    straight from it, `WIDTH` elements at a time.
+    The bound is only a starting point: `shortlist` counts every key against it and searches on until the list fits.
+    With no `ROOM`, too many win for a list to pay: the network takes the whole row, or the winners are copied straight
+    from it, `WIDTH` elements at a time. A `SKEWED` block begins at the row's `aligned_start`.
     """
-    await_previous_launch()
+    await_previous_launch(LETS_NEXT_START=lengths_ptr is not None or partials_ptr is not None)
     row, k = tl.program_id(0), dst.length
     length = readable_length(src, lengths_ptr, lengths, row)
     row_start = input_ptr + row_offset(src, row)
     columns = tl.arange(0, BLOCK)
-    if src.align > 1:
-        x = load_between(row_start, src, columns, True, 0, length, lengths_ptr is not None, ORDER)
+    VECTOR: tl.constexpr = 128 // input_ptr.dtype.element_ty.primitive_bitwidth if SKEWED else src.align
+    origin, skew = aligned_start(row_start, src) if SKEWED else (row_start, 0)
+    if VECTOR > 1:
+        x = load_between(origin, src, columns, True, skew, length + skew, lengths_ptr is not None, ORDER)
     else:
         x = load_padded(row_start, src, columns, columns < length, ORDER)
     if partials_ptr is not None:
@@ -55,15 +62,20 @@ def block_kernel(
         partials = partials_of(spans, of_row(inverse_temperature, row, src.total))
         span, parts = tl.arange(0, spans.shape[0])[:, None], tl.cdiv(length, SPAN)
         store_partials(partials_ptr, row, span, parts, partials, span < parts)
-    source, winners = Source(row_start, length, None), Winners(values_ptr, indices_ptr, row)
-    if slots_ptr is None and SORTED:
+    source, winners = Source(row_start, length, None, skew), Winners(values_ptr, indices_ptr, row)
+    if ROOM is None and SORTED:
         wins, best = columns < k, best_first(to_key(x, ORDER), columns, x.dtype.primitive_bitwidth)
         values = load_padded(row_start, src, best, wins & (best < length), ORDER)
         store_winners(winners, dst, columns, values, best, wins)
-    elif slots_ptr is None:
-        _, low, high = lane_maxima(x, k, ORDER, LANES, RUN)
-        last = kth(x, low, high, length, k, ORDER)
-        copy_winners(source, src, tl.maximum(length, k), last, winners, dst, ORDER, WIDTH)
+    elif ROOM is None:
+        _, low, high = lane_maxima(x, k, ORDER, LANES, VECTOR)
+        threshold, above = by_histograms(as_held(to_key(x, ORDER), VECTOR), low, high, k, k)
+        copy_winners(source, src, tl.maximum(length, k), (threshold, k - above), winners, dst, ORDER, WIDTH)
+    elif SORTED and WIDTH >= BLOCK:
+        room = own_room(rooms_ptr, ROOM)
+        sort_all(tl.maximum(length, k), k, source, src, room, winners, dst, ORDER, WIDTH, BUCKETS)
     else:
-        enclosing = bounds(x, k, x.dtype, ORDER, LANES, RUN)
-        finish(x, enclosing, source, src, slots_ptr + row.to(tl.int64) * WIDTH, winners, dst, ORDER, SORTED, WIDTH)
+        room = own_room(rooms_ptr, ROOM)
+        low, high = bounds(x, k, WIDTH, ORDER, LANES, VECTOR)
+        count, low = shortlist(x, (low, high), k, WIDTH, skew, room, ORDER, VECTOR)
+        finish(count, (low, high), source, src, room, winners, dst, ORDER, WIDTH, BUCKETS)

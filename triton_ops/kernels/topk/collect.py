@@ -21,6 +21,8 @@ class Source(NamedTuple):
     start: tl.tensor
     length: tl.tensor  # what follows is padding
     columns_ptr: tl.tensor
+    skew: tl.tensor = 0  # the slots that come before its first element
+    chunks: tl.tensor = None  # a room that lists which chunks of a row the slots count through
 
 
 class Winners(NamedTuple):
@@ -41,7 +43,7 @@ def store_winners(
 
 
 @triton.jit
-def _running_count(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def running_count(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The sum before each element, and the total. In one `tl.cumsum`, each element would add up all warps' sums."""
     by_warp = tl.reshape(x, (x.numel // 32, 32))
     sums = spread(tl.sum(by_warp, 1))
@@ -55,7 +57,7 @@ def place_winners(keys: tl.tensor, threshold: tl.tensor, ties: tl.tensor, exists
     One scan counts both kinds:  | better keys, 16 bits | ties, 16 bits |
     """
     kinds = tl.where(keys > threshold, 1 << 16, ((keys == threshold) & exists).to(tl.int32))
-    before, total = _running_count(kinds)
+    before, total = running_count(kinds)
     wins = (keys > threshold) | ((kinds == 1) & ((before & 0xFFFF) < ties))
     return wins, (before >> 16) + tl.minimum(before & 0xFFFF, ties), total >> 16, tl.minimum(total & 0xFFFF, ties)
 
@@ -77,7 +79,7 @@ def copy_winners(
     """Copies the winners among `count` elements from the `first` to the places from `written` on.
 
     `kth` is the threshold and the ties that win. The source's length counts from the `first`, and its columns are used
-    only if it `is_list`. A list may be copied onto itself.
+    only if it `is_list`.
     """
     threshold, ties = kth
     origin, done, written = at(source.start, src, first), 0, written + tl.zeros_like(ties)
@@ -88,7 +90,6 @@ def copy_winners(
         if source.columns_ptr is not None:
             listed = tl.load(source.columns_ptr + columns, is_list & (slots < source.length))
             columns = tl.where(is_list, listed, columns)
-            tl.debug_barrier()
         wins, place, better, tied = place_winners(to_key(x, ORDER), threshold, ties, slots < count)
         store_winners(winners, dst, written + place, x, columns, wins)
         written, ties, done = written + better + tied, ties - tied, done + STEP

@@ -12,7 +12,7 @@ from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, readable_length, row_and_part, row_offset
 from triton_ops.kernels.topk.order import as_key
 from triton_ops.kernels.topk.threshold import guess_threshold, load_group, mark
-from triton_ops.kernels.topk.words import count_bits, list_bits
+from triton_ops.kernels.topk.words import count_bits, list_bits, tally
 
 BAND = tl.constexpr(256)  # and so many bands are the most that a row has
 
@@ -112,8 +112,8 @@ def list_kernel(
         tl.store(totals_ptr + row, tl.where(is_usable, total, 0), segment == 0)
         if is_usable & (own > 0):
             row_start, first = input_ptr + row_offset(src, row), row.to(tl.int64) * capacity + before
-            list_bits(words, segment * (WORDS * 32) - aligned_start(row_start, src)[1], columns_ptr + first)
-            tl.debug_barrier()
+            first_column = segment * (WORDS * 32) - aligned_start(row_start, src)[1]
+            list_bits(words, tally(words), first_column, columns_ptr + first, tl.uint32, 32)
             done = 0
             while done < own:
                 place = done + tl.arange(0, STEP)

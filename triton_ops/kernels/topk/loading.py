@@ -4,13 +4,34 @@ import triton
 import triton.language as tl
 
 from triton_ops.core.rows import Rows
-from triton_ops.kernels.rows import at
+from triton_ops.kernels.rows import at, row_offset
+from triton_ops.kernels.topk.bitonic import log2
 from triton_ops.kernels.topk.order import largest, worst_value
 
 
 @triton.jit
 def load_padded(row_start: tl.tensor, rows: Rows, column: tl.tensor, mask: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     return tl.load(at(row_start, rows, column), mask, other=worst_value(row_start.dtype.element_ty, ORDER))
+
+
+@triton.jit
+def load_across(
+    input_ptr: tl.tensor,
+    rows: Rows,
+    row: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    ORDER: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> tl.tensor:
+    """Each `column` of a strided `row` and of those that follow it in memory, `SIDE` in all, which make a last axis.
+
+    Spare rows repeat the last ones. Triton cannot see along which axis addresses lie close, so the arguments are flat.
+    """
+    offset = row_offset(rows, tl.minimum(row, rows.total - SIDE)) + tl.cast(column, tl.int64) * rows.step
+    start = input_ptr + (offset >> log2(SIDE) << log2(SIDE))  # already so, but now the compiler knows
+    worst = worst_value(input_ptr.dtype.element_ty, ORDER)
+    return tl.load(start[:, None] + tl.arange(0, SIDE)[None, :], mask[:, None], other=worst)
 
 
 @triton.jit

@@ -11,8 +11,8 @@ from triton_ops.core.rows import Rows
 from triton_ops.kernels.exponentials import SPAN, capped, of_row, partials_of, store_partials
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_length, row_offset
-from triton_ops.kernels.topk.loading import load_between, load_padded, rotated_spans
-from triton_ops.kernels.topk.order import best_key, key_type, largest, to_key
+from triton_ops.kernels.topk.loading import load_across, load_between, rotated_spans
+from triton_ops.kernels.topk.order import best_key, key_type, largest
 
 
 @triton.jit
@@ -113,18 +113,21 @@ def maxima_across_kernel(
     CHUNK: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
+    SIDE: tl.constexpr,
 ) -> None:
-    """For a strided `dim`: neighbouring threads read neighbouring rows, and each reduces one chunk."""
+    """For a strided `dim`: neighbouring threads read neighbouring rows, and each reduces one chunk of `SIDE` rows."""
     await_previous_launch()
     band, group = row_and_part(tl.cdiv(chunks, GROUP))
-    thread = tl.arange(0, GROUP * ROWS)
-    row, chunk = band * ROWS + thread % ROWS, group * GROUP + thread // ROWS
-    start = chunk.to(tl.int64) * CHUNK
-    origin = at(input_ptr + row_offset(src, row), src, start)
+    STEP: tl.constexpr = min(CHUNK, 16 if SIDE == 1 else 8)  # the columns that a thread has in flight
+    flat = tl.arange(0, STEP * GROUP * ROWS // SIDE) * SIDE
+    row, first = band * ROWS + flat % ROWS, flat // (GROUP * ROWS)
+    start = (group * GROUP + flat // ROWS % GROUP).to(tl.int64) * CHUNK
     length = tl.where(row < src.total, readable_length(src, lengths_ptr, lengths, row), 0)
     end = tl.minimum(tl.maximum(length - start, 0), CHUNK).to(tl.int32)
-    best = tl.zeros(thread.shape, key_type(maxima_ptr.dtype.element_ty))
-    for column in tl.range(CHUNK, loop_unroll_factor=min(CHUNK, 16)):
-        x = load_padded(origin, src, tl.cast(column, tl.int32), column < end, ORDER)
-        best = tl.maximum(best, to_key(x, ORDER))
+    best = tl.zeros((GROUP * ROWS,), key_type(maxima_ptr.dtype.element_ty))
+    for done in range(0, CHUNK, STEP):
+        x = load_across(input_ptr, src, row, start + first + done, first + done < end, ORDER, SIDE)
+        best = tl.maximum(best, best_key(tl.reshape(x, (STEP, GROUP * ROWS)), 0, ORDER))
+    row, chunk = band * ROWS + tl.arange(0, ROWS)[:, None], group * GROUP + tl.arange(0, GROUP)[None, :]
+    best = tl.trans(tl.reshape(best, (GROUP, ROWS)))
     tl.store(maxima_ptr + row.to(tl.int64) * chunks + chunk, best, (row < src.total) & (chunk < chunks))

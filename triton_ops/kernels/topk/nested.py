@@ -9,7 +9,6 @@ import triton.language as tl
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_offset
-from triton_ops.kernels.topk.finish import column_of
 from triton_ops.kernels.topk.loading import load_padded
 
 
@@ -27,7 +26,8 @@ def _candidate_column(
     _, skew = aligned_start(row_start, src)
     slot = place + tl.where(tl.load(chunks_ptr) == 0, skew, 0)
     mask &= slot // CHUNK < k
-    return column_of(slot, mask, chunks_ptr, skew, CHUNK), mask
+    chunk = tl.load(chunks_ptr + slot // CHUNK, mask, other=0).to(slot.dtype)
+    return chunk * CHUNK + slot % CHUNK - skew, mask
 
 
 @triton.jit

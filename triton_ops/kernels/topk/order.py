@@ -16,6 +16,7 @@ import triton.language as tl
 
 from triton_ops.core.device import INTERPRETED
 from triton_ops.kernels.portable import half_to_float32
+from triton_ops.kernels.target import is_hopper_or_later
 
 # The interpreter runs a custom reduction as a Python loop over the elements.
 _REDUCE_AS_FLOATS = tl.constexpr(not INTERPRETED)
@@ -79,6 +80,13 @@ def as_key(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def bit_length(key: tl.tensor) -> tl.tensor:
+    """Of one key, or now and then one more: it is the exponent of the nearest float32."""
+    exponent = key.to(tl.float32).to(tl.int32, bitcast=True) >> 23
+    return tl.minimum(tl.maximum(exponent - 126, 0), key.dtype.primitive_bitwidth)
+
+
+@triton.jit
 def to_key(x: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     SIGN: tl.constexpr = 1 << (x.dtype.primitive_bitwidth - 1)
     bits = as_key(x)
@@ -94,6 +102,32 @@ def to_key(x: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
         return magnitude if ORDER.largest else SIGN - magnitude
     else:
         return bits ^ _worst_bits(x.dtype, ORDER)
+
+
+@triton.constexpr_function
+def _flipping_signs(dtype: tl.dtype, order: Order) -> str:
+    """PTX. Adding zero makes every NaN the largest positive one, and -0.0 into 0.0."""
+    kind = {"fp32": "f32", "fp16": "f16x2", "bf16": "bf16x2"}[dtype.name]
+    spreading, sign = (0xBBBB, 0x80000000) if kind == "f32" else (0xBB99, 0x80008000)
+    return (
+        f"{{ .reg .b32 x, signs; mov.b32 x, 0; add.rn.{kind} x, $1, x; prmt.b32 signs, x, 0, {spreading}; "
+        f"lop3.b32 $0, x, signs, {sign}, {0x1E if order.largest else 0xE1}; }}"  # x ^ (signs | sign), or its inverse
+    )
+
+
+@triton.jit
+def order_bits(x: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+    """In the order of the keys and no wider than `x`, but perhaps on another scale, whose worst is not 0.
+
+    A float takes half the instructions that its key does, and two of 16 bits share them.
+    """
+    BITS: tl.constexpr = x.dtype.primitive_bitwidth
+    if is_hopper_or_later() and x.dtype.is_floating() and BITS == 16 and not ORDER.by_abs:
+        return tl.inline_asm_elementwise(_flipping_signs(x.dtype, ORDER), "=r,r", [x], tl.uint16, is_pure=True, pack=2)
+    elif is_hopper_or_later() and x.dtype == tl.float32 and not ORDER.by_abs:
+        return tl.inline_asm_elementwise(_flipping_signs(x.dtype, ORDER), "=r,r", [x], tl.uint32, is_pure=True, pack=1)
+    else:
+        return to_key(x, ORDER).to(unsigned_type(max(BITS, 16)))
 
 
 @triton.jit
@@ -157,20 +191,43 @@ def outranks(x: tl.tensor, other: tl.tensor, wins_ties: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _as_threshold(key: tl.tensor, DTYPE: tl.constexpr, ORDER: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The float that the largest must not be at or below, and the smallest must; and whether any float can pass."""
+    NAN: tl.constexpr = _nan_key(DTYPE, ORDER)
+    level = tl.minimum(key if ORDER.largest else NAN - 1 - key, tl.full((), NAN, key.dtype))
+    return _from_bits(level, DTYPE) if ORDER.by_abs else float_of_key(level, DTYPE), level < NAN
+
+
+@triton.jit
 def exceeds(x: tl.tensor, key: tl.tensor, ORDER: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """`to_key(x) > key` for one key, as a mask and a flag that must both hold. The flag is cheaper to apply to a sum.
 
     Floats are compared with the float behind the key, so they need no keys of their own.
     """
     if x.dtype.is_floating() and x.dtype.primitive_bitwidth <= 32:
-        NAN: tl.constexpr = _nan_key(x.dtype, ORDER)
-        # On the scale of the largest, the smallest are those at or below a level. No float is at or below a NaN.
-        level = tl.minimum(key if ORDER.largest else NAN - 1 - key, tl.full((), NAN, key.dtype))
-        threshold = half_to_float32(_from_bits(level, x.dtype) if ORDER.by_abs else float_of_key(level, x.dtype))
-        at_or_below = (tl.abs(half_to_float32(x)) if ORDER.by_abs else half_to_float32(x)) <= threshold
-        return at_or_below == 0 if ORDER.largest else at_or_below, level < NAN
+        threshold, is_possible = _as_threshold(key, x.dtype, ORDER)
+        at_or_below = (tl.abs(half_to_float32(x)) if ORDER.by_abs else half_to_float32(x)) <= half_to_float32(threshold)
+        return at_or_below == 0 if ORDER.largest else at_or_below, is_possible
     else:
         return to_key(x, ORDER) > key, True
+
+
+@triton.constexpr_function
+def _comparing_pairs(dtype: tl.dtype, order: Order) -> str:
+    """PTX."""
+    kind = {"fp16": "f16x2", "bf16": "bf16x2"}[dtype.name]
+    ranked = "mov.b32 pair, {$1, $2};" + f" abs.{kind} pair, pair;" * order.by_abs
+    return f"{{ .reg .b32 pair; {ranked} set.{'gtu' if order.largest else 'le'}.u32.{kind} $0, pair, $3; }}"
+
+
+@triton.jit
+def pairs_exceed(pairs: tl.tensor, key: tl.tensor, ORDER: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """`exceeds` for Hopper, on a last axis of two 16-bit floats. Each that passes sets its half of a uint32."""
+    threshold, is_possible = _as_threshold(key, pairs.dtype, ORDER)
+    first, second = tl.split(pairs.to(tl.uint16, bitcast=True))
+    operands = [first, second, as_key(threshold) * 0x10001]
+    halves = tl.inline_asm_elementwise(_comparing_pairs(pairs.dtype, ORDER), "=r,h,h,r", operands, tl.uint32, True, 1)
+    return halves, is_possible
 
 
 @triton.jit

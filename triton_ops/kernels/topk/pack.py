@@ -5,7 +5,9 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
-from triton_ops.kernels.rows import at, readable_length, row_and_part, row_length, row_offset, start_of, widened
+from triton_ops.kernels.rows import readable_length, row_and_part, row_length, row_offset, widened
+from triton_ops.kernels.topk.loading import load_across
+from triton_ops.kernels.topk.order import largest
 
 
 @triton.jit
@@ -18,16 +20,16 @@ def pack_kernel(
     packed: Rows,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    SIDE: tl.constexpr,
 ) -> None:
     """Neighbouring threads read neighbouring rows, and write neighbouring columns."""
     await_previous_launch()
     band, part = row_and_part(tl.cdiv(src.length, WIDTH))
     first_row, first_column = widened(band, src.total) * ROWS, widened(part, src.length) * WIDTH
-    # Flat, because Triton cannot see along which axis the addresses lie close.
-    flat = tl.arange(0, ROWS * WIDTH)
+    flat = tl.arange(0, ROWS * WIDTH // SIDE) * SIDE
     row, column = first_row + flat % ROWS, first_column + flat // ROWS
     is_there = column < readable_length(src, lengths_ptr, lengths, row)
-    x = tl.load(at(start_of(input_ptr, src, row), src, column), is_there)
+    x = load_across(input_ptr, src, row, column, is_there, largest(), SIDE)
     rows, columns = first_row + tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, WIDTH)[None, :]
     is_there = (rows < src.total) & (columns < row_length(packed))
     tl.store(packed_ptr + row_offset(packed, rows) + columns, tl.trans(tl.reshape(x, (WIDTH, ROWS))), is_there)

@@ -102,7 +102,7 @@ def count_buckets(
                 first_nan = tl.minimum(first_nan, tl.min(tl.where(keys == 0, columns, length)))
         depth = top - keys  # keys above `top` wrap around to a depth beyond the buckets
         buckets = tl.where(columns < length, tl.minimum(depth >> shift, BUCKETS).to(tl.int32), BUCKETS)
-        counts += histogram(buckets, origin.dtype.element_ty)
+        counts += histogram(buckets)
         if ENCLOSES:
             shallowest = tl.minimum(shallowest, tl.min(depth))
             deepest = tl.maximum(deepest, tl.max(tl.where(buckets < BUCKETS, depth, 0)))

@@ -1,4 +1,4 @@
-"""The kernels around `torch.sort`, which orders the winners when they are too many for the bitonic network."""
+"""The kernels around `torch.sort`, which orders the winners of the longest rows."""
 
 import triton
 import triton.language as tl
@@ -34,18 +34,12 @@ def permute_kernel(
     indices_ptr: tl.tensor,
     dst: Rows,
     BLOCK: tl.constexpr,
-    WHOLE: tl.constexpr,
 ) -> None:
-    """A block that holds a `WHOLE` row of winners permutes them in shared memory, and reads each sector once."""
     await_previous_launch()
     k = dst.length
     row, part = row_and_part(tl.cdiv(k, BLOCK))
     place = part.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row_start = row.to(tl.int64) * k
     source = tl.load(order_ptr + row_start + place, place < k, other=0)
-    if WHOLE:
-        values = tl.gather(tl.load(winners_ptr + row_start + place, place < k), source.to(tl.int32), 0)
-        columns = tl.gather(tl.load(columns_ptr + row_start + place, place < k), source.to(tl.int32), 0)
-    else:
-        values, columns = tl.load(winners_ptr + row_start + source), tl.load(columns_ptr + row_start + source)
+    values, columns = tl.load(winners_ptr + row_start + source), tl.load(columns_ptr + row_start + source)
     store_winners(Winners(values_ptr, indices_ptr, row), dst, place, values, columns, place < k)

@@ -31,7 +31,8 @@ def best_columns(keys: tl.tensor, k: tl.tensor, PLACES: tl.constexpr) -> tl.tens
     SPAN: tl.constexpr = keys.shape[2]
     LAST: tl.constexpr = keys.shape[0] * SPAN - 1
     columns = tl.arange(0, keys.shape[0])[:, None, None] * SPAN + tl.arange(0, SPAN)[None, None, :]
-    packed = (keys << log2(LAST + 1)) | (columns ^ LAST).to(keys.dtype)
+    shifted = keys.to(tl.uint32) << 16 if keys.dtype == tl.uint16 else keys << log2(LAST + 1)
+    packed = shifted | (columns ^ LAST).to(shifted.dtype)
     best = tl.max(tl.max(packed, 0), 1, keep_dims=True)
     winners = tl.broadcast_to(best.to(tl.int32), (keys.shape[1], PLACES))
     place = 1

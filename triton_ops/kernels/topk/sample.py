@@ -5,14 +5,17 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
+from triton_ops.kernels.portable import prefetch
+from triton_ops.kernels.room import own_room
 from triton_ops.kernels.rows import aligned_start, readable_length, row_offset
-from triton_ops.kernels.topk.collect import Source, Winners, copy_winners
-from triton_ops.kernels.topk.finish import finish
+from triton_ops.kernels.topk.collect import Source, Winners
+from triton_ops.kernels.topk.finish import copy_listed, finish
 from triton_ops.kernels.topk.loading import load_between, load_padded
 from triton_ops.kernels.topk.order import key_type, to_key
-from triton_ops.kernels.topk.search import kth
+from triton_ops.kernels.topk.search import extremes
+from triton_ops.kernels.topk.shortlist import shortlist_of_keys
 from triton_ops.kernels.topk.threshold import guess_threshold, load_group, mark
-from triton_ops.kernels.topk.words import count_bits, pop_bit
+from triton_ops.kernels.topk.words import pop_bit, tally
 
 
 @triton.jit
@@ -23,30 +26,38 @@ def _append(
 
     Their values are read again at once, while the cache still has them.
     """
-    counts = count_bits(words)
-    place, rounds = listed.length + tl.cumsum(counts) - counts, tl.max(counts)
-    while rounds > 0:
-        slot, rest = pop_bit(words)
+    before, count, rounds = tally(words)
+    place = listed.length + before
+    while rounds != 0:
+        slot, rest = pop_bit(words, 32)
         column, fits = first_column + slot, (words != 0) & (place < CAPACITY)
         tl.store(listed.columns_ptr + place, column, fits)
         tl.store(listed.start + place, tl.load(row_start + column, fits), fits)
-        words, place, rounds = rest, place + 1, rounds - 1
-    return listed.length + tl.sum(counts)
+        words, place, rounds = rest, place + 1, rounds >> 1
+    tl.debug_barrier()
+    return listed.length + count
 
 
 @triton.jit
-def _load_list(
-    listed: Source, lists: Rows, ORDER: tl.constexpr, CAPACITY: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The candidates, and their worst and best keys."""
+def _shortlist(
+    listed: Source,
+    lists: Rows,
+    k: tl.tensor,
+    most: tl.tensor,
+    room: tl.tensor,
+    ORDER: tl.constexpr,
+    CAPACITY: tl.constexpr,
+) -> tl.tuple:
+    """Lists from `k` to `most` of the best candidates. Returns their count, and two keys that enclose theirs."""
     slots = tl.arange(0, CAPACITY)
     if lists.align > 1:
         x = load_between(listed.start, lists, slots, True, 0, listed.length, True, ORDER)
     else:
         x = load_padded(listed.start, lists, slots, slots < listed.length, ORDER)
     keys = to_key(x, ORDER)
-    best = tl.max(keys)
-    return x, tl.min(tl.where(slots < listed.length, keys, best)), best
+    low, high = extremes(keys, k)
+    count, low = shortlist_of_keys(keys, (low, high), k, most, room, lists.align)
+    return count, (low, high)
 
 
 @triton.jit
@@ -54,17 +65,16 @@ def _keep_best(
     listed: Source,
     lists: Rows,
     k: tl.tensor,
+    room: tl.tensor,
     winners: Winners,
     dst: Rows,
     ORDER: tl.constexpr,
     CAPACITY: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> tl.tensor:
     """Copies the k best candidates in index order, and returns a key that they all reach."""
-    x, low, high = _load_list(listed, lists, ORDER, CAPACITY)
-    last = kth(x, low, high, listed.length, tl.minimum(k, listed.length), ORDER)
-    copy_winners(listed, lists, listed.length, last, winners, dst, ORDER, STEP)
-    return last[0]
+    count, bounds = _shortlist(listed, lists, k, k, room, ORDER, CAPACITY)
+    copy_listed(room, None, count, listed, lists, winners, dst, ORDER, CAPACITY)
+    return bounds[0]
 
 
 @triton.jit
@@ -76,11 +86,11 @@ def _list_row(
     cut: tl.tensor,
     full: Source,
     lists: Rows,
+    room: tl.tensor,
     HAS_LENGTHS: tl.constexpr,
     ORDER: tl.constexpr,
     GROUP: tl.constexpr,
     CAPACITY: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> tl.tensor:
     """Streams a row, and lists candidates that hold its k best whatever the threshold. Returns how many.
 
@@ -92,19 +102,19 @@ def _list_row(
     while done < end:
         start = done // 32 * 32
         x = load_group(origin, src, start, skew, end, HAS_LENGTHS, ORDER, GROUP)
+        if start + 2 * GROUP <= end:  # or nothing would be on its way while this group is listed
+            prefetch(origin + start + GROUP, GROUP * x.dtype.primitive_bitwidth // 8)
         words = mark(x, start, done, end, threshold, cut + skew, ORDER)
         count = _append(words, start - skew, row.start, Source(full.start, count, full.columns_ptr), CAPACITY)
         done = start + GROUP
         if count > CAPACITY:
-            tl.debug_barrier()
             done = tl.load(full.columns_ptr + CAPACITY - 1).to(tl.int32) + 1 + skew
             itself = Winners(full.start, full.columns_ptr, tl.zeros_like(k))
-            threshold = _keep_best(full, lists, k, itself, lists, ORDER, CAPACITY, STEP)
+            threshold = _keep_best(full, lists, k, room, itself, lists, ORDER, CAPACITY)
+            tl.debug_barrier()
             cut, count = 0, k
         elif (done >= end) & (count < tl.minimum(k, row.length)):
-            tl.debug_barrier()
             threshold, cut, count, done = tl.zeros_like(threshold), row.length, 0, skew
-    tl.debug_barrier()
     return count
 
 
@@ -116,7 +126,7 @@ def sample_kernel(
     candidates_ptr: tl.tensor,
     columns_ptr: tl.tensor,
     totals_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
+    rooms_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     src: Rows,
     lengths: Rows,
@@ -127,17 +137,18 @@ def sample_kernel(
     RUN: tl.constexpr,
     GROUP: tl.constexpr,
     CAPACITY: tl.constexpr,
-    STEP: tl.constexpr,
     WIDTH: tl.constexpr,
+    BUCKETS: tl.constexpr,
+    ROOM: tl.constexpr,
 ) -> None:
     """With `totals_ptr`, earlier launches have listed the candidates; otherwise this program streams the row itself.
 
-    It also streams a row that they left with no list. With a `WIDTH`, the winners are sorted.
+    It also streams a row that they left with no list. With `BUCKETS`, the winners are sorted.
     """
     await_previous_launch()
     row, k = tl.program_id(0), dst.length
     length = readable_length(src, lengths_ptr, lengths, row)
-    row_start = input_ptr + row_offset(src, row)
+    row_start, room = input_ptr + row_offset(src, row), own_room(rooms_ptr, ROOM)
     candidates_ptr += row.to(tl.int64) * CAPACITY
     columns_ptr += row.to(tl.int64) * CAPACITY
     if totals_ptr is None:
@@ -148,15 +159,12 @@ def sample_kernel(
     if count == 0:
         whole, full = Source(row_start, length, None), Source(candidates_ptr, CAPACITY, columns_ptr)
         count = _list_row(
-            whole, src, k, threshold, cut, full, lists, lengths_ptr is not None, ORDER, GROUP, CAPACITY, STEP
+            whole, src, k, threshold, cut, full, lists, room, lengths_ptr is not None, ORDER, GROUP, CAPACITY
         )
 
     candidates, winners = Source(candidates_ptr, count, columns_ptr), Winners(values_ptr, indices_ptr, row)
-    if WIDTH is None:
-        _keep_best(candidates, lists, k, winners, dst, ORDER, CAPACITY, STEP)
+    if BUCKETS is None:
+        _keep_best(candidates, lists, k, room, winners, dst, ORDER, CAPACITY)
     else:
-        x, low, high = _load_list(candidates, lists, ORDER, CAPACITY)
-        low = tl.where(count < k, 0, low)
-        finish(
-            x, (low, high), candidates, lists, slots_ptr + row.to(tl.int64) * WIDTH, winners, dst, ORDER, True, WIDTH
-        )
+        count, bounds = _shortlist(candidates, lists, k, WIDTH, room, ORDER, CAPACITY)
+        finish(count, bounds, candidates, lists, room, winners, dst, ORDER, WIDTH, BUCKETS)

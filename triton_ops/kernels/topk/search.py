@@ -1,31 +1,50 @@
-"""Finding a threshold among elements in registers, by counting what exceeds one probe after another."""
+"""Finding a threshold among elements in registers: a key that at least `k` of them reach and at most `most` exceed.
+
+Both ways start from a `low` that at least k reach and a `high` that none exceeds. They return the key, and how many
+exceed it. Histograms take one or two rounds. Probes take more, but need no keys, and so suit a program's whole block.
+"""
 
 import triton
 import triton.language as tl
 
-from triton_ops.kernels.histogram import BUCKETS, histogram
-from triton_ops.kernels.topk.order import best_key, count_above, largest, to_key
+from triton_ops.kernels.across_warps import sums_and_maxima
+from triton_ops.kernels.histogram import BUCKETS, bucket_of_rank
+from triton_ops.kernels.layout import as_held
+from triton_ops.kernels.topk.order import best_key, bit_length, count_above
 
 _INTERPOLATED_ROUNDS = tl.constexpr(8)
-_FEWEST_FOR_HISTOGRAMS = tl.constexpr(512)
 
 
 @triton.jit
-def search(
-    x: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    probe: tl.tensor,
-    over: tl.tensor,
-    k: tl.tensor,
-    most: tl.tensor,
-    ORDER: tl.constexpr,
+def by_histograms(
+    keys: tl.tensor, low: tl.tensor, high: tl.tensor, k: tl.tensor, most: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A key that at least `k` elements reach and at most `most` exceed, and how many exceed it.
+    """Each round counts the keys above `low` in buckets, best first, and keeps the bucket of the k-th."""
+    above = 0
+    while low < high:
+        depths, extent = high - keys, high - low  # keys above `high` wrap around to a depth beyond the extent
+        shift = tl.maximum(bit_length(extent - 1) - 8, 0).to(keys.dtype)
+        buckets = tl.where(depths < extent, (depths >> shift).to(tl.int32), BUCKETS)
+        bucket, before, after = bucket_of_rank(buckets, k - above)
+        top = high - (bucket.to(keys.dtype) << shift)
+        bottom = top - tl.minimum(tl.full((), 1, keys.dtype) << shift, top - low)  # the first key below the bucket
+        is_low, fits = bucket == BUCKETS, above + after <= most
+        high = tl.where(is_low, low, tl.where(fits, bottom, top))
+        low = tl.where(is_low | fits, high, bottom + 1)
+        above += tl.where(fits & ~is_low, after, before)
+    return high, above
 
-    At least k must reach `low`, and none exceed `high`; `over` is about how many reach `low`. Any probe between the two
-    keeps that true. Interpolating takes half the rounds that bisecting does, and bisecting bounds the worst case.
+
+@triton.jit
+def by_probes(
+    x: tl.tensor, low: tl.tensor, high: tl.tensor, over: tl.tensor, k: tl.tensor, most: tl.tensor, ORDER: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each round counts what exceeds one key. `over` is about how many reach `low`, which is seldom far off.
+
+    Any probe between the two ends will do. Interpolating takes half the rounds that bisecting does, and bisecting
+    bounds the worst case.
     """
+    probe = low + ((high - low) >> 4)
     over, under, rounds = over + tl.zeros((), tl.int32), 0, 0
     while low < high:
         above = count_above(x, probe, ORDER)
@@ -42,66 +61,38 @@ def search(
 
 
 @triton.jit
-def just_above(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """The first probe where `low` is a bound, which is seldom far off."""
-    return low + ((high - low) >> 4)
+def extremes(keys: tl.tensor, k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The worst key and the best. A barrier must come before this runs again.
 
-
-@triton.jit
-def just_below(low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The first probe among the best of a row. Most keys of floats lie near zero, where few winners do."""
-    step = (high - low) - ((high - low) >> 1)
-    if DTYPE.is_floating():
-        step = tl.minimum(step, tl.full((), 3 << (DTYPE.fp_mantissa_width - 1), step.dtype))
-    return high - step
-
-
-@triton.jit
-def kth(x: tl.tensor, low: tl.tensor, high: tl.tensor, count: tl.tensor, k: tl.tensor, ORDER: tl.constexpr) -> tl.tuple:
-    """A key, and how many elements that equal it make up k with the better ones. About `count` reach `low`.
-
-    Among many elements, `search` can take a dozen rounds to land between two neighbours, and twice that to cross the
-    gap that the keys of floats leave around zero. Histograms take one round for each byte of the range.
+    Padding lies far below all else, and would make the buckets wide. So it is left out if k keys remain.
     """
-    keys = to_key(x, ORDER)
-    if x.numel < _FEWEST_FOR_HISTOGRAMS:
-        top, above = search(keys, low, high, just_above(low, high), count, k, k, largest())
+    is_filled, negated = (keys > 0).to(tl.uint32), 0 - keys
+    if keys.dtype == tl.uint32:
+        filled, worst, best = sums_and_maxima((is_filled, negated, keys), 1, AMONG_OTHERS=True)
     else:
-        exponent = (high - low).to(tl.float32).to(tl.int32, bitcast=True) >> 23
-        top, above, bits = high, 0, tl.minimum(tl.maximum(exponent - 126, 0), x.dtype.primitive_bitwidth)
-        while bits > 0:
-            bits = tl.maximum(bits - 8, 0)
-            # Keys above `top` wrap around to a depth beyond the buckets.
-            buckets = tl.minimum((top - keys) >> bits.to(top.dtype), BUCKETS).to(tl.int32)
-            reached = above + tl.cumsum(histogram(buckets, x.dtype))
-            # One reduction finds the last bucket that falls short:  | what it reaches | its number + 1, 9 bits |
-            last = tl.max(tl.where(reached < k, (reached << 9) + tl.arange(0, BUCKETS) + 1, above << 9))
-            top, above = top - ((last & 511).to(top.dtype) << bits.to(top.dtype)), last >> 9
-    return top, k - above
+        filled, worst, best = tl.sum(is_filled), tl.max(negated), tl.max(keys)
+    return tl.where(filled.to(tl.int32) >= k, 0 - worst, 0), best
 
 
 @triton.jit
-def lane_maxima(x: tl.tensor, k: tl.tensor, ORDER: tl.constexpr, LANES: tl.constexpr, RUN: tl.constexpr) -> tl.tuple:
-    """The best key of each lane, a key that k of those reach (if k is at most `LANES`), and the best key.
+def lane_maxima(x: tl.tensor, k: tl.tensor, ORDER: tl.constexpr, LANES: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
+    """The best key of each lane, a key that k elements reach, and the best key.
 
-    The elements are dealt into lanes in runs of `RUN`, so that a lane lies in one thread.
+    `x` was loaded `VECTOR` elements at a time. They are dealt into lanes such that each lane lies in one thread.
     """
-    maxima = tl.max(best_key(tl.reshape(x, (x.numel // (LANES * RUN), LANES, RUN)), 0, ORDER), 1)
-    worst, best = tl.min(maxima), tl.max(maxima)
-    if worst == 0:
-        # Padding lies far below all else, and the search would spend its rounds in the gap.
-        if count_above(maxima, worst, largest()) >= k:
-            worst = tl.min(tl.where(maxima > 0, maxima, best))
-    return maxima, worst, best
+    maxima = best_key(tl.reshape(as_held(x, VECTOR), (x.numel // LANES, LANES)), 0, ORDER)
+    low, high = extremes(maxima, k)
+    return maxima, low, high
 
 
 @triton.jit
 def bounds(
-    x: tl.tensor, k: tl.tensor, DTYPE: tl.constexpr, ORDER: tl.constexpr, LANES: tl.constexpr, RUN: tl.constexpr
+    x: tl.tensor, k: tl.tensor, most: tl.tensor, ORDER: tl.constexpr, LANES: tl.constexpr, VECTOR: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A key that at least `k` elements reach, close to the k-th best on most data, and the best key.
+    """A key that at least `k` elements reach, and on most data no more than `most`; and the best key.
 
     If k lanes have a maximum that reaches a bound, so do k elements; and the maxima are far cheaper to search.
     """
-    maxima, worst, best = lane_maxima(x, k, ORDER, LANES, RUN)
-    return search(maxima, worst, best, just_below(worst, best, DTYPE), LANES, k, k + k // 8, largest())[0], best
+    maxima, worst, best = lane_maxima(x, k, ORDER, LANES, VECTOR)
+    key, above = by_histograms(maxima, worst, best, k, k + tl.maximum(most - k, 0) // 3)
+    return key + (above >= k).to(key.dtype), best

@@ -13,7 +13,7 @@ import triton.language as tl
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.topk.loading import load_between
 from triton_ops.kernels.topk.order import key_type, to_key
-from triton_ops.kernels.topk.search import just_below, lane_maxima, search
+from triton_ops.kernels.topk.search import by_histograms, lane_maxima
 from triton_ops.kernels.topk.words import low_bits, words_above, words_reaching
 
 # Standard deviations by which the threshold errs on the low side. About one row in 30,000 then has too few candidates.
@@ -53,11 +53,8 @@ def guess_threshold(
     if (length > capacity) & (length >= RUN) & (rank < SAMPLE):
         columns = sampled_columns(length, SAMPLE, RUN)
         x = tl.ravel(tl.load(row_start + columns))
-        _, low, high = lane_maxima(x, rank, ORDER, SAMPLE // 16, 4)
-        low = tl.where(rank <= SAMPLE // 16, low, threshold)
-        threshold, above = search(
-            x, low, high, just_below(low, high, x.dtype), SAMPLE // 2, rank, rank + rank // 16, ORDER
-        )
+        _, low, high = lane_maxima(x, rank, ORDER, SAMPLE // 8, 1)
+        threshold, above = by_histograms(to_key(x, ORDER), low, high, rank, rank + rank // 16)
         cut = 0
         if above < rank:
             ties = tl.cumsum((to_key(x, ORDER) == threshold).to(tl.int32))
@@ -97,11 +94,12 @@ def mark(
     ORDER: tl.constexpr,
 ) -> tl.tensor:
     """The words of what passes between `begin` and `end`, in the group at `start`."""
+    VECTOR: tl.constexpr = 128 // x.dtype.primitive_bitwidth
     word_start = start + tl.arange(0, x.numel // 32) * 32
     if cut > start:
-        words = words_reaching(x, threshold, ORDER)
+        words = words_reaching(x, threshold, ORDER, VECTOR, 32)
         if cut < start + x.numel:
-            words = (words & low_bits(cut - word_start)) | words_above(x, threshold, ORDER)
+            words = (words & low_bits(cut - word_start)) | words_above(x, threshold, ORDER, VECTOR, 32)
     else:
-        words = words_above(x, threshold, ORDER)
+        words = words_above(x, threshold, ORDER, VECTOR, 32)
     return words & low_bits(end - word_start) & (low_bits(begin - word_start) ^ 0xFFFFFFFF)

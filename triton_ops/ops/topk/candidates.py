@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from triton_ops.core.device import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_pow2, clamp, powers_of_2
-from triton_ops.ops.topk.configs import Block, Config, Nested, Prune, Radix, Sample, Selection, Tile
+from triton_ops.ops.topk.configs import Block, Config, Drop, Nested, Prune, Radix, Sample, Selection, Tile
 from triton_ops.ops.topk.heuristic import balanced_chunk, choose_config, group_of, radix_segments, sampling
 from triton_ops.ops.topk.operands import COPY_WARPS
 
 
 def candidates(problem: Selection) -> Iterator[Config]:
+    yield from map(Drop, (512, 1024, 2048) if problem.has_few_losers else ())
     yield from _tiles(problem)
     yield from map(Block, _warps(problem, ceil_pow2(problem.n)))
     yield from _prunes(problem)
@@ -48,8 +49,8 @@ def _tiles(problem: Selection) -> Iterator[Tile]:
 def _warps(problem: Selection, keys: int) -> list[int]:
     """Many rows want few warps, because every warp repeats the steps that are not per key."""
     fewest_keys, most_keys = (2, 32) if problem.is_latency_bound else (16, 128)
-    most = max(keys // (fewest_keys * WARP), (problem.network or 0) // WARP)
-    fewest = max(keys // most_keys, (problem.network or 0) // problem.most_places) // WARP
+    most = max(keys // (fewest_keys * WARP), (problem.sorted_width or 0) // WARP)
+    fewest = max(keys // most_keys, (problem.sorted_width or 0) // problem.most_places) // WARP
     return powers_of_2(min(fewest, MAX_WARPS), clamp(most, 1, MAX_WARPS))
 
 

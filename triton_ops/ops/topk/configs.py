@@ -8,13 +8,15 @@ import torch
 
 from triton_ops.core.device import WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, round_up
-from triton_ops.core.rows import VECTOR_BYTES, Rows, packed_rows
+from triton_ops.core.rows import VECTOR_BYTES, Rows, make_rows, packed_rows
 from triton_ops.kernels.topk.order import Order
 from triton_ops.kernels.topk.threshold import MARGIN
 
 MAX_TILE_BLOCK = 1024
 MAX_TILE_K = 32
+MAX_CANDIDATES = 16384  # in the list that one program selects from
 SCRATCH_LIMIT = 0.15
+WIDEST_NETWORK = 256  # a wider row is sorted with fewer instructions by its ranks
 
 
 class PerRow(NamedTuple):
@@ -36,6 +38,7 @@ class Selection:
     starts: PerRow | None = None
     index_dtype: torch.dtype = torch.int64
     spare_places: int = 0  # that follow the k of `dst`, where more are asked for than a row has elements
+    is_input_aligned: bool = False  # whether the first row is known to start on a 16-byte boundary
 
     @property
     def rows(self) -> int:
@@ -60,37 +63,62 @@ class Selection:
         return VECTOR_BYTES // self.dtype.itemsize
 
     @property
-    def max_block(self) -> int:
-        """The most keys that one program holds in registers."""
-        return 8192 if self.dtype.itemsize == 8 else 16384
+    def side_by_side(self) -> int:
+        """The strided rows whose elements of one column can be loaded as a vector."""
+        src = self.src
+        is_dense = (
+            src.lie_across and src.strides[0] == 1 and self.is_input_aligned and not (self.lengths or self.starts)
+        )
+        extents = (src.sizes[0], src.step, *src.strides[1:])
+        return self.vector if is_dense and all(each % self.vector == 0 for each in extents) else 1
 
     @property
-    def network(self) -> int | None:
-        """The width of the bitonic network that sorts the winners, if they are to be sorted and one can."""
-        # Any wider takes too long to compile.
-        widest = 256 if self.dtype.itemsize == 8 else 4096
-        if not self.sorted or self.k > widest:
+    def max_block(self) -> int:
+        """The most keys that one program holds in registers."""
+        return 8192 if self.dtype.itemsize == 8 else 32768
+
+    @property
+    def widest_sort(self) -> int:
+        """In one program. More would not fit in its shared memory."""
+        return 2048 if self.dtype.itemsize == 8 else 4096
+
+    @property
+    def sorts_whole_row(self) -> bool:
+        """Whether so many win that finding them first does not pay."""
+        return self.sorted and 4 * self.k > ceil_pow2(self.n) and self.n <= self.widest_sort
+
+    @property
+    def sorts_by_network(self) -> bool:
+        return self.sorts_whole_row and self.n <= WIDEST_NETWORK
+
+    @property
+    def sorted_width(self) -> int | None:
+        """How many the selecting program puts in order, if the winners are to be sorted and it can."""
+        if not self.sorted or self.k > self.widest_sort:
             return None
-        if 4 * self.k > ceil_pow2(self.n) and self.n <= widest:  # sorting the whole row beats finding its middle
-            return max(ceil_pow2(self.n), WARP)
-        # Slack spares the search its last rounds, but a wide network costs more than they do.
-        slack = self.k // 4 if self.k <= 256 else 0
-        return clamp(ceil_pow2(self.k + slack), WARP, widest)
+        slack = self.k // 4 if self.dtype.itemsize > 1 else 0  # beside one byte's input, its room could be too large
+        return clamp(ceil_pow2(self.n if self.sorts_whole_row else self.k + slack), WARP, self.widest_sort)
 
     @property
     def most_places(self) -> int:
-        """Of the network, in one thread."""
-        return 2 if self.dtype.itemsize == 8 else 16
+        """Of the `sorted_width`, in one thread."""
+        return 16 if self.dtype.itemsize < 8 else 2 if self.sorts_by_network else 8
+
+    @property
+    def has_few_losers(self) -> bool:
+        """Whether the winners are wanted in index order, and the others are far quicker to find."""
+        losers, is_plain = self.n - self.k, self.src.is_contiguous and not self.lengths and not self.starts
+        return not self.sorted and (losers == 0 or (is_plain and 32 * losers <= self.n <= 2**30))
 
     @property
     def shortlist(self) -> int:
         """The most keys that go on to the last step of a selection."""
-        return self.network or max(ceil_pow2(self.k + self.k // 3), WARP)
+        return self.sorted_width or max(ceil_pow2(self.k + self.k // 3), WARP)
 
     @property
     def copies_from_row(self) -> bool:
         """Whether so many win, in index order, that a block gains nothing by listing them first."""
-        return self.network is None and 4 * self.shortlist > ceil_pow2(self.n)
+        return self.sorted_width is None and 4 * self.shortlist > ceil_pow2(self.n)
 
     @property
     def suits_sampling(self) -> bool:
@@ -119,6 +147,12 @@ class Selection:
     def chunks(self, chunk: int) -> int:
         """Maxima stored for each row: room for any skew, and a multiple of 16 so that they load as vectors."""
         return round_up(ceil_div(self.n + self.max_skew, chunk), 16)
+
+    def among_losers(self) -> "Selection":
+        """The choice of the n - k worst. It reads each row backwards, so that ties go to the highest index."""
+        src = make_rows(self.n, -1, self.src.sizes, self.src.as_unaligned().strides)
+        dst = packed_rows(self.rows, self.n - self.k)
+        return replace(self, src=src, dst=dst, order=replace(self.order, largest=not self.order.largest))
 
     def among_maxima(self, chunk: int) -> "Selection":
         """The choice of k chunks, in index order."""
@@ -229,7 +263,7 @@ class Sample:
         return max(ceil_pow2(math.ceil(most * problem.n / self.size)), 64)
 
     def ends_in_radix(self, problem: Selection) -> bool:
-        return self.capacity(problem) > problem.max_block
+        return self.capacity(problem) > min(problem.max_block, MAX_CANDIDATES)
 
     def fits(self, problem: Selection) -> bool:
         has_room = self.split or not self.ends_in_radix(problem)
@@ -248,11 +282,21 @@ class Radix:
         return problem.n <= self.segments * 2**30  # a segment counts in 32 bits
 
 
-Config = Tile | Block | Prune | Nested | Sample | Radix
+@dataclass(frozen=True)
+class Drop:
+    """A top-k of the losers, planned anew, and then a copy of all else, `block` places a program."""
+
+    block: int
+
+    def fits(self, problem: Selection) -> bool:
+        return problem.has_few_losers
+
+
+Config = Tile | Block | Prune | Nested | Sample | Radix | Drop
 
 
 def can_sort(config: Block | Prune | Sample | Radix, problem: Selection) -> bool:
-    """Whether its own network can sort the winners. It is unrolled, so a thread takes only so many places."""
+    """Whether its own kernel can sort the winners. That is unrolled, so a thread takes only so many places."""
     if isinstance(config, Radix) or (isinstance(config, Sample) and config.ends_in_radix(problem)):
         return False
-    return problem.network is not None and problem.network <= problem.most_places * WARP * config.warps
+    return problem.sorted_width is not None and problem.sorted_width <= problem.most_places * WARP * config.warps

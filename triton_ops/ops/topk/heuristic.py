@@ -5,22 +5,31 @@ from dataclasses import replace
 
 from triton_ops.core.device import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2
-from triton_ops.ops.topk.configs import Block, Config, Nested, Prune, Radix, Sample, Selection, Tile
+from triton_ops.ops.topk.configs import Block, Config, Drop, Nested, Prune, Radix, Sample, Selection, Tile
 from triton_ops.ops.topk.operands import COPY_WARPS
 
 _BYTES_PER_THREAD = 128  # in flight while streaming; half as much costs 5 to 20%
 _MOST_TO_PRUNE = 1024  # above this k, chunks get so short that sampling is faster
+_MOST_KEYS_IN_WAVES = 16384  # more fill a multiprocessor, whose loads then stop while it selects
 
 
 def choose_config(problem: Selection) -> Config:
-    if problem.k > _MOST_TO_PRUNE and problem.n > (problem.max_block if problem.is_latency_bound else 8192):
+    if problem.has_few_losers and (problem.k == problem.n or problem.n > 8192):
+        return Drop(1024)
+    if problem.k > _MOST_TO_PRUNE and problem.n > (most_keys(problem) if problem.is_latency_bound else 8192):
         return _sample(problem) or _block(problem) or _radix(problem)
     return _in_registers(problem) or _nested(problem) or _sample(problem) or _radix(problem)
 
 
+def most_keys(problem: Selection) -> int:
+    """That a program should hold."""
+    is_one_wave = problem.rows <= problem.multiprocessors
+    return problem.max_block if is_one_wave else min(problem.max_block, _MOST_KEYS_IN_WAVES)
+
+
 def _in_registers(problem: Selection) -> Config | None:
     # Pruning for so large a k keeps much of the row, and only pays where many rows are sorted.
-    prefers_block = problem.k > 128 and (problem.network is None or problem.is_latency_bound)
+    prefers_block = problem.k > 128 and (problem.sorted_width is None or problem.is_latency_bound)
     return _tile(problem) or (prefers_block and _block(problem)) or _prune(problem) or _block(problem)
 
 
@@ -29,7 +38,7 @@ def _warps(problem: Selection, keys: int, per_thread: int) -> int:
     if problem.dtype.itemsize == 8:
         per_thread //= 2
     places = max(problem.most_places // 8, 1) if problem.is_latency_bound else problem.most_places
-    threads = max(keys // per_thread, (problem.network or 0) // places)
+    threads = max(keys // per_thread, (problem.sorted_width or 0) // places)
     fewest = clamp(threads // WARP, 1, MAX_WARPS)
     return max(fewest, clamp(keys // (WARP * 16), 1, 8)) if problem.is_latency_bound else fewest
 
@@ -52,8 +61,7 @@ def _block(problem: Selection) -> Block | None:
     block = ceil_pow2(problem.n)
     is_packed = problem.dtype.itemsize == 2 and problem.src.is_aligned and not problem.sorted and problem.k <= 512
     per_thread = 32 if problem.is_latency_bound or problem.copies_from_row else 128 if is_packed else 64
-    config = Block(_warps(problem, block, per_thread))
-    return config if config.fits(problem) else None
+    return Block(_warps(problem, block, per_thread)) if problem.n <= most_keys(problem) else None
 
 
 def balanced_chunk(problem: Selection, capacity: int) -> int:
@@ -92,7 +100,8 @@ def _prune(problem: Selection) -> Prune | None:
     if not split:
         warps = max(warps, 4)
     config = Prune(chunk, _group(problem, chunk, 4 if split else min(warps, 8)), headroom, warps, split)
-    return config if config.fits(problem) and 2 * problem.k * chunk <= capacity else None
+    pays = config.keys(problem) <= most_keys(problem) and 2 * problem.k * chunk <= capacity
+    return config if pays and config.fits(problem) else None
 
 
 def _nested(problem: Selection) -> Nested | None:

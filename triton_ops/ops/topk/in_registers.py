@@ -1,8 +1,7 @@
 """The launches of the algorithms whose rows, or whose rows' maxima, fit in one program."""
 
 from dataclasses import replace
-
-import torch
+from typing import Any
 
 from triton_ops.core.device import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2
@@ -12,43 +11,44 @@ from triton_ops.kernels.topk.maxima import maxima_across_kernel, maxima_along_ke
 from triton_ops.kernels.topk.prune import prune_kernel
 from triton_ops.kernels.topk.tile import tile_kernel
 from triton_ops.ops.topk.configs import Block, Nested, Prune, Selection, Tile
-from triton_ops.ops.topk.operands import COPY_WARPS, TopkBuffers, common_arguments
+from triton_ops.ops.topk.operands import COPY_WARPS, TopkBuffers, common_arguments, room_arguments
 
 _WORD = 32  # slots in a word of the shortlist's bit mask, and so the least that a block may hold
+_LANES_PER_WINNER = 4  # so many make the bound tight
 
 
 def tile_steps(problem: Selection, config: Tile, buffers: TopkBuffers) -> list[Step]:
     common = common_arguments(problem, buffers, BLOCK=ceil_pow2(problem.n), PLACES=ceil_pow2(problem.k))
     programs = ceil_div(problem.rows, config.rows)
-    return [launch(tile_kernel, programs, config.warps, common, ROWS=config.rows, SPAN=config.span)]
+    side = problem.side_by_side if config.rows >= problem.side_by_side and not buffers.partials_ptr else 1
+    return [launch(tile_kernel, programs, config.warps, common, ROWS=config.rows, SPAN=config.span, SIDE=side)]
 
 
-def _lanes(problem: Selection, block: int, warps: int, vector: int) -> dict[str, int]:
-    """Four lanes a winner make the bound tight; one a thread costs no more than fewer."""
-    lanes = min(max(4 * ceil_pow2(problem.k), WARP * warps), block)
-    return {"BLOCK": block, "LANES": lanes, "RUN": max(min(WARP * warps * vector, block) // lanes, 1)}
-
-
-def _shortlist(problem: Selection, keys: int, scratch: Scratch) -> tuple[Buffer, int]:
-    """The buffer and the `WIDTH` that `finish` needs."""
-    width = min(problem.shortlist, keys)
-    return scratch.take(torch.uint16, problem.rows * width, vectors=False), width
+def _lanes(problem: Selection, block: int, warps: int) -> dict[str, int]:
+    """One a thread costs no more than fewer."""
+    lanes = min(max(_LANES_PER_WINNER * ceil_pow2(problem.k), WARP * warps), block)
+    return {"BLOCK": block, "LANES": lanes}
 
 
 def block_steps(problem: Selection, config: Block, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:
     block = max(ceil_pow2(problem.n), _WORD)
-    if problem.copies_from_row:
-        slots, width = None, min(4 * WARP * config.warps, block)
-    elif problem.shortlist >= block:
-        slots, width = None, block
+    room: dict[str, Any] = {
+        "rooms_ptr": None,
+        "ROOM": None,
+        "BUCKETS": None,
+        "WIDTH": min(4 * WARP * config.warps, block),
+    }
+    if not (problem.sorts_by_network or problem.copies_from_row):
+        room = room_arguments(problem, problem.shortlist, config.warps, scratch)
+    is_listed = room["ROOM"] and room["WIDTH"] < block
+    if problem.sorted and not is_listed:
         buffers = buffers._replace(input_ptr=replace(buffers.input_ptr, alignment=0))  # see `Scratch.take`
-    else:
-        slots, width = _shortlist(problem, block, scratch)
-    common = common_arguments(problem, buffers, **_lanes(problem, block, config.warps, problem.src.align.value))
+    is_skewed = bool(is_listed) and not buffers.partials_ptr and 0 < problem.max_skew <= block - problem.n
+    common = common_arguments(problem, buffers, **_lanes(problem, block, config.warps), **room)
     per_thread = block // (WARP * config.warps)
     is_greedy = problem.dtype.itemsize == 2 and not problem.sorted and config.warps >= 4 and per_thread >= 64
     limit = per_thread if is_greedy else None  # ptxas would take up to half as many again, which costs 10 to 35%
-    return [launch(block_kernel, problem.rows, config.warps, common, max_registers=limit, slots_ptr=slots, WIDTH=width)]
+    return [launch(block_kernel, problem.rows, config.warps, common, max_registers=limit, SKEWED=is_skewed)]
 
 
 def take_maxima(problem: Selection, chunk: int, scratch: Scratch) -> Buffer:
@@ -62,19 +62,18 @@ def maxima_step(problem: Selection, config: Prune | Nested, buffers: TopkBuffers
         programs = problem.rows * ceil_div(chunks, config.group)
         return launch(maxima_along_kernel, programs, COPY_WARPS, common, GROUP=config.group)
     rows = min(ceil_pow2(problem.rows), 2 * WARP)
-    group = COPY_WARPS * WARP // rows
+    group = COPY_WARPS * WARP * problem.side_by_side // rows
     programs = ceil_div(problem.rows, rows) * ceil_div(chunks, group)
-    return launch(maxima_across_kernel, programs, COPY_WARPS, common, GROUP=group, ROWS=rows)
+    return launch(maxima_across_kernel, programs, COPY_WARPS, common, GROUP=group, ROWS=rows, SIDE=problem.side_by_side)
 
 
 def prune_steps(problem: Selection, config: Prune, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:
-    chosen = max(ceil_pow2(problem.k), _WORD // config.chunk)
+    chosen = max(ceil_pow2(problem.k), _WORD // config.chunk, 8)
     maxima = take_maxima(problem, config.chunk, scratch) if config.split else None
     block = max(config.block(problem), _WORD)
-    slots, width = _shortlist(problem, chosen * config.chunk, scratch)
-    chunks = scratch.take(torch.uint16, problem.rows * chosen, vectors=False)
-    common = common_arguments(problem, buffers, maxima_ptr=maxima, chunks_ptr=chunks, slots_ptr=slots, WIDTH=width)
-    common |= _lanes(problem, block, config.warps, problem.vector if config.split else 1)
+    room = room_arguments(problem, problem.shortlist, config.warps, scratch, reserved=2 * chosen)
+    common = common_arguments(problem, buffers, maxima_ptr=maxima, **room)
+    common |= _lanes(problem, block, config.warps)
     common |= {"chunks": problem.chunks(config.chunk), "CHUNK": config.chunk, "CHOSEN": chosen}
     is_greedy = problem.lengths and config.warps == MAX_WARPS and problem.dtype.itemsize <= 4
     limit = 64 if is_greedy else None  # or it takes so many that only one program fits, which costs a third

@@ -1,5 +1,6 @@
 """The launches of the algorithms for a large k."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from triton_ops.kernels.topk.radix import (
 )
 from triton_ops.kernels.topk.sample import sample_kernel
 from triton_ops.ops.topk.configs import Radix, Sample, Selection
-from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS, TopkBuffers, common_arguments
+from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS, TopkBuffers, common_arguments, room_arguments
 
 
 class _Lists(NamedTuple):
@@ -37,31 +38,31 @@ _WHOLE_ROWS = _Lists()
 
 def sample_steps(problem: Selection, config: Sample, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:
     rows, capacity = problem.rows, config.capacity(problem)
-    vectors = not config.split and (problem.network or 0) < capacity
+    vectors = not config.split and (problem.sorted_width or 0) < capacity
     column_dtype = torch.int32 if config.split else problem.column_dtype
     columns, candidates = (scratch.take(dtype, rows * capacity, vectors) for dtype in (column_dtype, problem.dtype))
     lists = _Lists(columns, candidates, scratch.take(torch.int32, rows) if config.split else None, capacity)
-    listing = _listing(problem, config, buffers, lists, scratch) if config.split else []
+    # The launches of a split one load vectors from any row, so one compilation serves every alignment.
+    reading = {"src": problem.src.as_unaligned(), "input_ptr": replace(buffers.input_ptr, alignment=0)}
+    given = lists._asdict() | (reading if config.split else {})
+    listing = _listing(problem, config, common_arguments(problem, buffers, **given), scratch) if config.split else []
     if config.ends_in_radix(problem):
         # More segments than a list needs, for the rare row that has none.
         radix = Radix(clamp(2 * problem.multiprocessors // rows, 1, 256), config.warps)
         return listing + radix_steps(problem, radix, buffers, scratch, lists)
 
-    threads, width = WARP * config.warps, problem.network and min(problem.network, capacity)
-    slots = scratch.take(torch.uint16, rows * width, vectors=False) if width else None
+    room = room_arguments(problem, problem.sorted_width or WARP, config.warps, scratch, least=2 * capacity)
     listed = packed_rows(rows, capacity, problem.vector if vectors else 1)
-    common = common_arguments(problem, buffers, **lists._asdict(), slots_ptr=slots, lists=listed, WIDTH=width)
+    common = common_arguments(problem, buffers, **given, **room, lists=listed)
     common |= {"SAMPLE": None if config.split else config.size, "RUN": config.run, "CAPACITY": capacity}
-    group, step = (16 * threads, 8 * threads) if config.split else (config.group, 4 * threads)
+    group = 16 * WARP * config.warps if config.split else config.group
     is_greedy = not config.split and problem.dtype.itemsize <= 4 and config.warps >= 4
     limit = 128 if is_greedy else None  # ptxas may spend 240 on the paths for a bad threshold
-    selecting = launch(
-        sample_kernel, rows, config.warps, common, max_registers=limit, GROUP=group, STEP=min(capacity, step)
-    )
+    selecting = launch(sample_kernel, rows, config.warps, common, max_registers=limit, GROUP=group)
     return [*listing, selecting]
 
 
-def _listing(problem: Selection, config: Sample, buffers: TopkBuffers, lists: _Lists, scratch: Scratch) -> list[Step]:
+def _listing(problem: Selection, config: Sample, common: dict[str, Any], scratch: Scratch) -> list[Step]:
     rows, extent, band = problem.rows, problem.n + problem.max_skew, BAND.value
     # Short segments fill the GPU and share out a sorted row's candidates. Long ones add up fewer counts.
     segment = max(clamp(ceil_pow2(rows * problem.n) // 2048, 4096, 16384), ceil_pow2(extent) // band**2, config.group)
@@ -72,7 +73,7 @@ def _listing(problem: Selection, config: Sample, buffers: TopkBuffers, lists: _L
         scratch.take(torch.uint32, rows * segments * words_in_segment),
     )
     cuts, counts, band_counts = (scratch.take(torch.int32, rows * each) for each in (1, segments, bands))
-    common = common_arguments(problem, buffers, **lists._asdict(), thresholds_ptr=thresholds, cuts_ptr=cuts)
+    common |= {"thresholds_ptr": thresholds, "cuts_ptr": cuts}
     common |= {"words_ptr": words, "counts_ptr": counts, "band_counts_ptr": band_counts, "segments": segments}
     guessing_warps, listing_programs = (
         clamp(config.size // (32 * WARP), 1, MAX_WARPS),

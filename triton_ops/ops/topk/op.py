@@ -163,7 +163,8 @@ class Topk(Tunable):
             for x in (self.lengths, self.starts)
         )
         order, results = Order(self.largest, self.by == "abs"), (self.index_dtype or torch.int64, self.k - dst.length)
-        return Selection(self.input.dtype, src, dst, order, self.sorted, multiprocessors, lengths, starts, *results)
+        rows = (self.input.dtype, src, dst, order, self.sorted, multiprocessors, lengths, starts)
+        return Selection(*rows, *results, is_input_aligned=not self.input.offset)
 
     def plan(self, problem: Selection, config: Config | None) -> Plan:
         return plan_topk(problem, config)

@@ -2,12 +2,21 @@
 
 from typing import Any, NamedTuple
 
-from triton_ops.core.plan import Buffer, Number
+import torch
+
+from triton_ops.core import device
+from triton_ops.core.device import WARP
+from triton_ops.core.integers import round_up
+from triton_ops.core.plan import Buffer, Number, Scratch
+from triton_ops.core.rows import VECTOR_BYTES
 from triton_ops.ops.topk.configs import Selection
 
 # For the kernels that only stream or move data.
 COPY_BLOCK = 512
 COPY_WARPS = 4
+
+_MOST_SHARED_BYTES = 40 * 1024  # of the 48 KB that a kernel may declare
+_BUCKETS_PER_PLACE, _ENOUGH_BUCKETS = 4, 2048
 
 
 class TopkBuffers(NamedTuple):
@@ -27,3 +36,25 @@ def common_arguments(problem: Selection, buffers: TopkBuffers, **more: Any) -> d
     """Those that any top-k kernel may take."""
     rows = {"src": problem.src, "dst": problem.dst, "lengths": problem.lengths and problem.lengths.rows, "k": problem.k}
     return {**buffers._asdict(), **rows, "ORDER": problem.order, "SORTED": problem.sorted, **more}
+
+
+def room_arguments(
+    problem: Selection, width: int, warps: int, scratch: Scratch, reserved: int = 0, least: int = 0, programs: int = 0
+) -> dict[str, Any]:
+    """For the `finish` of a shortlist of `width`. See `kernels/room.py`.
+
+    Its part of the room follows so many `reserved` bytes, and has at `least` so many. By default a row has one program.
+    """
+
+    def arguments(places: int, buckets: int) -> dict[str, Any]:
+        needed = max(problem.dtype.itemsize, 4) * places + 4 * (buckets + 1) if problem.sorted else 4 * places
+        nbytes = round_up(reserved + max(needed, least), VECTOR_BYTES)
+        return {"ROOM": nbytes, "WIDTH": places, "BUCKETS": buckets if problem.sorted else None}
+
+    places = max(width, WARP * warps)  # PTX that adds needs an entry for every thread
+    shared = arguments(places, max(min(_BUCKETS_PER_PLACE * places, _ENOUGH_BUCKETS), places))
+    if device.HAS_SHARED_ROOMS and shared["ROOM"] <= _MOST_SHARED_BYTES:
+        return {**shared, "rooms_ptr": None}
+    smallest = arguments(width, width)
+    rooms = scratch.take(torch.uint8, (programs or problem.rows) * smallest["ROOM"], vectors=False)
+    return {**smallest, "rooms_ptr": rooms}

@@ -6,21 +6,35 @@ from itertools import pairwise
 
 import torch
 
+from triton_ops.core.device import WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2
-from triton_ops.core.plan import Buffer, Launch, Plan, Scratch, Step, TorchCall, launch
-from triton_ops.core.rows import Rows, packed_rows, places_grid
-from triton_ops.core.tensors import as_bits, buffer_of, signed_like
+from triton_ops.core.plan import Buffer, Launch, Plan, Scratch, Step, launch
+from triton_ops.core.rows import VECTOR_BYTES, Rows, packed_rows, places_grid
+from triton_ops.core.tensors import as_bits, buffer_of
+from triton_ops.kernels.topk.drop import drop_kernel
 from triton_ops.kernels.topk.listing import threshold_kernel
 from triton_ops.kernels.topk.nested import gather_kernel, renumber_kernel
 from triton_ops.kernels.topk.pack import pack_kernel
 from triton_ops.kernels.topk.padding import padding_kernel, windows_kernel
-from triton_ops.kernels.topk.reorder import permute_kernel, sort_keys_kernel
-from triton_ops.ops.topk.configs import Block, Config, Nested, PerRow, Prune, Radix, Sample, Selection, Tile, can_sort
+from triton_ops.ops.topk.configs import (
+    Block,
+    Config,
+    Drop,
+    Nested,
+    PerRow,
+    Prune,
+    Radix,
+    Sample,
+    Selection,
+    Tile,
+    can_sort,
+)
 from triton_ops.ops.topk.heuristic import choose_config
 from triton_ops.ops.topk.in_registers import block_steps, maxima_step, prune_steps, take_maxima, tile_steps
 from triton_ops.ops.topk.large_k import radix_steps, sample_steps
 from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS, TopkBuffers, common_arguments
 from triton_ops.ops.topk.reference import unfilled_value
+from triton_ops.ops.topk.sorting import merge_sort_steps, merges, take_winners, torch_sort_steps
 
 _WIDE_BLOCK = 4 * COPY_BLOCK
 
@@ -55,6 +69,8 @@ def _clamp_windows(
 def topk_steps(problem: Selection, config: Config, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:
     if not config.fits(problem):
         raise ValueError(f"config {config} cannot take k = {problem.k} of n = {problem.n} {problem.dtype} elements")
+    if problem.side_by_side > 1:
+        buffers = buffers._replace(input_ptr=replace(buffers.input_ptr, alignment=VECTOR_BYTES))
     steps = _steps(problem, config, buffers, scratch)
     if problem.lengths:
         steps.append(_padding(problem, buffers))
@@ -90,6 +106,8 @@ def _steps(problem: Selection, config: Config, buffers: TopkBuffers, scratch: Sc
         return tile_steps(problem, config, buffers)
     if isinstance(config, Nested):
         return _nested(problem, config, buffers, scratch)
+    if isinstance(config, Drop):
+        return _drop(problem, config, buffers, scratch)
     if _packs(problem, config):
         return _pack_then_select(problem, config, buffers, scratch)
     if problem.sorted and not can_sort(config, problem):
@@ -120,10 +138,10 @@ def pack_step(problem: Selection, buffers: TopkBuffers, scratch: Scratch) -> tup
     """The launch that copies the rows to contiguous ones, and where those are."""
     copy = scratch.take(problem.dtype, problem.rows * problem.n)
     packed = packed_rows(problem.rows, problem.n, problem.vector)
-    rows = 1 if not problem.src.lie_across else 8 if problem.rows <= 16 else 64
-    width = _WIDE_BLOCK // rows
+    rows = 1 if not problem.src.lie_across else max(8, problem.side_by_side) if problem.rows <= 16 else 64
+    width = _WIDE_BLOCK * (2 if problem.dtype.itemsize < 4 and problem.side_by_side > 1 else 1) // rows
     programs = ceil_div(problem.rows, rows) * ceil_div(problem.n, width)
-    common = common_arguments(problem, buffers)
+    common = common_arguments(problem, buffers, SIDE=problem.side_by_side)
     packing = launch(pack_kernel, programs, COPY_WARPS, common, packed_ptr=copy, packed=packed, ROWS=rows, WIDTH=width)
     return packing, packed, copy
 
@@ -149,29 +167,30 @@ def _nested(problem: Selection, config: Nested, buffers: TopkBuffers, scratch: S
     ]
 
 
+def _drop(problem: Selection, config: Drop, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:
+    rows, steps, losers = 1, [], None
+    if problem.k < problem.n:
+        worst = problem.among_losers()
+        values, losers = (scratch.take(dtype, worst.rows * worst.k) for dtype in (problem.dtype, torch.int32))
+        last_column = replace(buffers.input_ptr.after(problem.n - 1), alignment=0)
+        steps = _steps(worst, choose_config(worst), TopkBuffers(last_column, values, losers), scratch)
+    elif problem.src.lie_across:
+        rows = min(ceil_pow2(problem.rows), 2 * WARP, config.block)
+    else:
+        rows = max(config.block // ceil_pow2(problem.k), 1)
+    width = config.block // rows
+    programs = ceil_div(problem.rows, rows) * ceil_div(problem.k, width)
+    common = common_arguments(problem, buffers, losers_ptr=losers, ROWS=rows, WIDTH=width)
+    return [*steps, launch(drop_kernel, programs, COPY_WARPS, common, ACROSS=problem.src.lie_across)]
+
+
 def _select_then_sort(problem: Selection, config: Config, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:
     """Selects in index order, so that a stable sort sends ties to the lowest index."""
-    rows, k = problem.rows, problem.k
-    if k >= 2**31:
-        raise RuntimeError(f"topk: k = {k} is too many to sort: the limit is 2**31 - 1, unless sorted=False")
-    total, key_type = rows * k, signed_like(problem.dtype)
-    winners, columns, keys, sorted_keys, order = (
-        scratch.take(dtype, total) for dtype in (problem.dtype, problem.column_dtype, key_type, key_type, torch.int64)
-    )
-    unsorted = replace(problem, dst=packed_rows(rows, k), sorted=False)
-    common = common_arguments(
-        problem, buffers, winners_ptr=winners, columns_ptr=columns, keys_ptr=keys, order_ptr=order
-    )
-    is_whole = k <= 4096 and not problem.is_latency_bound
-    block = max(ceil_pow2(k), COPY_BLOCK) if is_whole else COPY_BLOCK
-    warps = max(block // 256, COPY_WARPS)
-    return [
-        *_steps(unsorted, config, buffers._replace(values_ptr=winners, indices_ptr=columns), scratch),
-        launch(sort_keys_kernel, ceil_div(total, _WIDE_BLOCK), COPY_WARPS, common, total=total, BLOCK=_WIDE_BLOCK),
-        TorchCall(_sort_rows, (keys, sorted_keys, order, k)),
-        launch(permute_kernel, rows * ceil_div(k, block), warps, common, BLOCK=block, WHOLE=is_whole),
-    ]
-
-
-def _sort_rows(keys: torch.Tensor, sorted_keys: torch.Tensor, order: torch.Tensor, k: int) -> None:
-    torch.sort(keys.view(-1, k), dim=1, stable=True, out=(sorted_keys.view(-1, k), order.view(-1, k)))
+    if problem.k == problem.n and merges(problem):
+        return merge_sort_steps(problem, None, buffers, scratch)
+    values, columns = winners = take_winners(problem, scratch)
+    unsorted = replace(problem, dst=packed_rows(problem.rows, problem.k), sorted=False)
+    config = choose_config(unsorted) if unsorted.has_few_losers else config
+    with scratch.borrowed():
+        selecting = _steps(unsorted, config, buffers._replace(values_ptr=values, indices_ptr=columns), scratch)
+    return selecting + (merge_sort_steps if merges(problem) else torch_sort_steps)(problem, winners, buffers, scratch)

@@ -9,10 +9,12 @@ from triton_ops.core.integers import ceil_pow2
 from triton_ops.core.tensors import dtype_name
 from triton_ops.ops.topk.candidates import candidates
 from triton_ops.ops.topk.configs import (
+    MAX_CANDIDATES,
     MAX_TILE_K,
     SCRATCH_LIMIT,
     Block,
     Config,
+    Drop,
     Nested,
     Prune,
     Radix,
@@ -21,6 +23,7 @@ from triton_ops.ops.topk.configs import (
     Tile,
     can_sort,
 )
+from triton_ops.ops.topk.heuristic import most_keys
 from triton_ops.ops.topk.operands import COPY_WARPS
 from triton_ops.ops.topk.planning import plan_topk
 from triton_ops.tuning.space import Key, Space, why_malformed, why_overloaded
@@ -31,7 +34,13 @@ MAX_SEGMENTS = 1024
 def _key_of(problem: Selection) -> Key:
     # Putting so few winners in order costs next to nothing.
     like_sorted = problem.sorted or problem.k <= MAX_TILE_K
-    family = (problem.dtype.itemsize, problem.dtype.is_floating_point, problem.src.kind, like_sorted)
+    family = (
+        problem.dtype.itemsize,
+        problem.dtype.is_floating_point,
+        problem.src.kind,
+        like_sorted,
+        problem.has_few_losers,
+    )
     detail = (problem.dtype, problem.order, problem.sorted, bool(problem.lengths), bool(problem.starts))
     return Key(family, (problem.rows, problem.n, problem.k), detail)
 
@@ -40,7 +49,8 @@ def _outline(shape: tuple[int, ...], k: int, words: str) -> Key | None:
     dim = int(match[1]) if "--dim" in words and (match := re.search("--dim ([0-9]) ", words + " ")) else -1
     if dim >= len(shape) or (dim < 0 and "--dim" in words) or k > shape[dim]:
         return None
-    return Key((words, k <= MAX_TILE_K), (math.prod(shape) // shape[dim], shape[dim], k))
+    n = shape[dim]
+    return Key((words, k <= MAX_TILE_K, k == n, 32 * (n - k) <= n <= 2**30), (math.prod(shape) // n, n, k))
 
 
 def _why_illegal(config: Config, problem: Selection) -> str | None:
@@ -69,6 +79,8 @@ def _shares(config: Config, problem: Selection) -> Iterator[tuple[int, int]]:
         yield config.rows * ceil_pow2(problem.n), config.warps
     elif isinstance(config, Block):
         yield ceil_pow2(problem.n), config.warps
+    elif isinstance(config, Drop):
+        yield 4 * config.block, COPY_WARPS  # a column takes several registers
     elif isinstance(config, Nested):
         yield config.group * config.chunk, COPY_WARPS
     elif isinstance(config, Prune):
@@ -84,20 +96,23 @@ def _may_borrow(config: Config, problem: Selection) -> bool:
     """Not across the cliffs that lie between close shapes."""
     if isinstance(config, Tile):
         return max(WARP * config.warps // config.rows, 1) >= Tile.fewest_threads(problem)
-    if isinstance(config, Nested):
+    if isinstance(config, Nested | Drop):
         return True
-    if problem.network and not can_sort(config, problem):
+    if problem.sorted_width and not can_sort(config, problem):
         return False
     if isinstance(config, Block):
-        return not problem.is_latency_bound or problem.n <= 32 * WARP * config.warps
+        has_enough_warps = config.warps == MAX_WARPS or problem.n <= 32 * WARP * config.warps
+        return problem.n <= most_keys(problem) and (has_enough_warps or not problem.is_latency_bound)
     if isinstance(config, Radix):
         return True
     if not config.split and problem.rows < problem.multiprocessors:
         return False
     if isinstance(config, Prune):
-        return 2 * problem.k * config.chunk <= problem.n
-    return problem.suits_sampling and min(config.capacity(problem), problem.max_block) <= 32 * WARP * config.warps
+        return 2 * problem.k * config.chunk <= problem.n and config.keys(problem) <= most_keys(problem)
+    held = min(config.capacity(problem), problem.max_block, MAX_CANDIDATES)
+    return problem.suits_sampling and held <= 32 * WARP * config.warps
 
 
-_ALGORITHMS, _WEIGHTS = (Tile, Block, Prune, Nested, Sample, Radix), (0.5, 1, 1)  # rows only decide how full the GPU is
+_ALGORITHMS = (Tile, Block, Prune, Nested, Sample, Radix, Drop)
+_WEIGHTS = (0.5, 1, 1)  # rows only decide how full the GPU is
 TOPK = Space(2, _ALGORITHMS, _WEIGHTS, _key_of, _outline, _why_illegal, candidates, _may_borrow, lender="topk")
