@@ -23,6 +23,8 @@ from triton_ops.core.device import INTERPRETED
 ELSEWHERE = {
     "all_gather": "integrations/on_ranks.py",
     "break_graph": "fuse/test_outside_values.py",
+    "claim_shared_memory": "test_compile_ahead.py",
+    "declared_shared_memory": "test_compile_ahead.py",
     "entry_point": "every launch on a GPU",
     "kernel_builtin": "test_compile_ahead.py",
     "options_in_builtin": "test_compile_ahead.py",

@@ -36,6 +36,24 @@ def test_a_launch_overlaps_only_if_its_kernel_waits():
     assert result.stdout.split() == ["False", "False"], result.stderr
 
 
+def test_the_driver_is_asked_for_shared_memory_that_triton_does_not_count():
+    script = """if True:
+        import re
+        from compile_ahead import TARGETS
+        from topk_support import plan_for
+        from triton_ops.core import compilation
+        (launch,) = plan_for((4096, 512), 100).launches
+        for compilation._UNASKED_SHARED_BYTES in (48 * 1024, 1024):
+            binary = compilation.variant_of(launch).compile(TARGETS["sm_90"])
+            print(binary.metadata.shared, binary.packed_metadata[2])
+        print(sum(map(int, re.findall(r"room.(\\d+)", binary.asm["ptx"]))))
+    """
+    result = run_python("-c", script)
+    unclaimed, launched, claimed, still_launched, declared = map(int, result.stdout.split())
+    assert unclaimed == launched == still_launched
+    assert 1024 < declared <= claimed - launched < declared + 2048  # the system keeps 1 KB
+
+
 def test_rocm_is_not_given_more_threads_than_it_counts():
     (launch,) = plan_for((2**28, 256), 200, sorted=False).launches
     check_size(launch, TARGETS["sm_90"])

@@ -6,15 +6,16 @@ import random
 import pytest
 import torch
 from support import DEVICE
-from topk_support import assert_matches_oracle, is_exact
+from topk_support import assert_matches_oracle, check_forced, is_exact
 
 from triton_ops import topk
 from triton_ops.bench.workloads.topk import WORKLOADS
+from triton_ops.ops.topk.configs import Sample
 from triton_ops.tuning.data import DATA_KINDS, make_input
 
 pytestmark = pytest.mark.gpu
 
-# A shape and k for each algorithm, and for the sort in torch.
+# A shape and k for each algorithm, for the merge sort, and for the sort in torch.
 REGIMES = [
     ((500, 64), 4),
     ((300, 3000), 40),
@@ -25,6 +26,7 @@ REGIMES = [
     ((3, 200000), 2000),
     ((1, 2**22), 30000),
     ((2, 40000), 20000),
+    ((2, 140000), 70000),
 ]
 each_regime = pytest.mark.parametrize(("shape", "k"), REGIMES, ids=str)
 
@@ -57,6 +59,10 @@ def test_shapes_that_borrow_a_shipped_config_on_every_kind_of_data(seed):
 def test_strided_rows_that_are_packed_first(n, k):
     input = make_input("relu", (3, n, 135), torch.float16, 1, DEVICE)
     assert is_exact(topk(input, k, dim=1), input, k, 1, True, True)
+
+
+def test_a_kernel_whose_room_takes_it_past_48_kb_of_shared_memory():
+    check_forced(Sample(4096, 4096, 16, split=True), make_input("randn", (2, 32768), torch.int8, -1, DEVICE), 2967)
 
 
 @each_regime

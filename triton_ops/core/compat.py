@@ -7,6 +7,7 @@ import functools
 import hashlib
 import importlib
 import pathlib
+import struct
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -236,6 +237,19 @@ class KernelSource(ASTSource):  # type: ignore[misc]
 
     def hash(self) -> str:
         return hashlib.sha256(self._key.encode()).hexdigest()
+
+
+def declared_shared_memory(kernel: Any) -> int:
+    """The bytes that inline PTX declares, which Triton does not count: the cubin's ELF sections that hold no data."""
+    cubin, no_bits = kernel.asm["cubin"], 8
+    first, count = struct.unpack_from("<40xQ12xH", cubin)
+    sections = (struct.unpack_from("<4xI24xQ", cubin, first + 64 * each) for each in range(count))
+    return sum(size for kind, size in sections if kind == no_bits)
+
+
+def claim_shared_memory(kernel: Any, nbytes: int) -> None:
+    """What Triton asks the driver to allow when it loads the kernel. A launch still takes what it was compiled for."""
+    kernel.metadata = kernel.metadata._replace(shared=nbytes)
 
 
 def entry_point(kernel: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:

@@ -17,7 +17,15 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_ops.core.compat import KernelSource, hash_triton, options_for, source_digest, targets_hopper_or_later
+from triton_ops.core.compat import (
+    KernelSource,
+    claim_shared_memory,
+    declared_shared_memory,
+    hash_triton,
+    options_for,
+    source_digest,
+    targets_hopper_or_later,
+)
 from triton_ops.core.plan import Buffer, Launch, Number, View
 
 TRITON_DTYPES = {
@@ -38,6 +46,8 @@ TRITON_DTYPES = {
 
 # Eager torch rounds after every op and keeps denormals.
 _EXACT_ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+_UNASKED_SHARED_BYTES = 48 * 1024  # a launch with more fails, unless the driver was asked for it
 
 # Taken on import, as Triton takes the source, so that a later edit cannot file old code under a new key.
 _KERNELS_DIGEST = source_digest("kernels")
@@ -66,7 +76,12 @@ class Variant:
         """Triton keeps the result on disk."""
         options = {"num_warps": self.warps, "maxnreg": self.max_registers, **_EXACT_ARITHMETIC}
         options["launch_pdl"] = self.overlaps and targets_hopper_or_later(options_for(target))
-        return triton.compile(self.source, target, options | ({"num_stages": self.stages} if self.stages else {}))
+        binary = triton.compile(self.source, target, options | ({"num_stages": self.stages} if self.stages else {}))
+        if target.backend == "cuda":
+            total = binary.metadata.shared + declared_shared_memory(binary)
+            if binary.metadata.shared <= _UNASKED_SHARED_BYTES < total:
+                claim_shared_memory(binary, total)
+        return binary
 
 
 def compile_side_by_side(variants: Collection[Variant], target: Any) -> dict[Variant, Any]:
