@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 from elementwise_plans import plan_for as pointwise_plan
+from miscompilations import pads_with_wrong_integers, reduces_over_interleaved_threads
 from topk_support import plan_for
 from triton.backends.compiler import GPUTarget
 
@@ -26,7 +27,7 @@ from triton_ops.ops.log_softmax.backward import LogSoftmaxBackward
 from triton_ops.ops.log_softmax.op import GatherLogSoftmax, TopkLogSoftmax
 from triton_ops.ops.moe_route.backward import RouteBackward
 from triton_ops.ops.moe_route.op import MoeRoute
-from triton_ops.ops.topk.configs import Nested
+from triton_ops.ops.topk.configs import Nested, Prune
 from triton_ops.ops.topk.op import Topk
 from triton_ops.ops.topk.planning import plan_topk
 from triton_ops.ops.topk_mask import Keep
@@ -206,6 +207,7 @@ def main(target):
         plan_for((4096, 9001), 8, torch.bfloat16),
         plan_for((1, 65536), 40, torch.float16, largest=False, sorted=False, config=Nested(chunk=32, group=128)),
         plan_for((2, 2**16), 2**15, torch.int8),
+        plan_for((4096, 65536), 200, torch.int16, config=Prune(32, 256, headroom=1, warps=16, split=False)),
         plan_for((2, 5000), 5000),
         plan_for((2, 9000), 9000, sorted=False),
         plan_for((2**17, 32), 2048, dim=0, sorted=False),
@@ -227,6 +229,8 @@ def main(target):
         compiled.add(name := variant.kernel.__name__)
         if target.backend == "cuda":
             check_the_histograms(binary)
+            assert not reduces_over_interleaved_threads(binary), name
+            assert not pads_with_wrong_integers(binary), name
         if target.backend == "cuda" and name in STREAMING_KERNELS and variant not in narrow:
             assert re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", binary.asm["ptx"]), name
     assert compiled == all_kernel_names(), all_kernel_names() - compiled

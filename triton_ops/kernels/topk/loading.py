@@ -10,8 +10,15 @@ from triton_ops.kernels.topk.order import largest, worst_value
 
 
 @triton.jit
+def _padding(DTYPE: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
+    """Given a negative constant, Triton 3.8 fills most of a vector of narrow integers with -1. So it sees none."""
+    worst = worst_value(DTYPE, ORDER)
+    return worst | (tl.program_id(0) >> 31).to(DTYPE) if DTYPE.is_int() and DTYPE.primitive_bitwidth < 32 else worst
+
+
+@triton.jit
 def load_padded(row_start: tl.tensor, rows: Rows, column: tl.tensor, mask: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
-    return tl.load(at(row_start, rows, column), mask, other=worst_value(row_start.dtype.element_ty, ORDER))
+    return tl.load(at(row_start, rows, column), mask, other=_padding(row_start.dtype.element_ty, ORDER))
 
 
 @triton.jit
@@ -30,7 +37,7 @@ def load_across(
     """
     offset = row_offset(rows, tl.minimum(row, rows.total - SIDE)) + tl.cast(column, tl.int64) * rows.step
     start = input_ptr + (offset >> log2(SIDE) << log2(SIDE))  # already so, but now the compiler knows
-    worst = worst_value(input_ptr.dtype.element_ty, ORDER)
+    worst = _padding(input_ptr.dtype.element_ty, ORDER)
     return tl.load(start[:, None] + tl.arange(0, SIDE)[None, :], mask[:, None], other=worst)
 
 

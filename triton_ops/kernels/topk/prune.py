@@ -35,7 +35,7 @@ def _streamed_maxima(
         best = spread(group_maxima(origin, skew, length, src, group * GROUP, HAS_LENGTHS, ORDER, CHUNK, GROUP))
         maxima = tl.where(tl.arange(0, BLOCK // GROUP)[:, None] == group, best[None, :], maxima)
         group += 1
-    return tl.reshape(maxima, (BLOCK,))
+    return spread(maxima)
 
 
 @triton.jit

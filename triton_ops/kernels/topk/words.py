@@ -60,7 +60,7 @@ def words_above(
         return spread(_word_of_each_row(tl.reshape(x, (x.numel // BITS, BITS)), key, ORDER))
     else:
         by_thread = tl.permute(tl.reshape(x, (DEPTH, SIDE, THREADS, FIELD)), (0, 2, 1, 3))
-        own = _word_of_each_row(tl.reshape(by_thread, (DEPTH * THREADS, BITS)), key, ORDER)
+        own = spread(_word_of_each_row(tl.reshape(by_thread, (DEPTH * THREADS, BITS)), key, ORDER))
         return spread(tl.permute(tl.reshape(_transposed(own, FIELD, SIDE), (DEPTH, THREADS // SIDE, SIDE)), (0, 2, 1)))
 
 
