@@ -147,6 +147,14 @@ def test_extremes_of_size(shape, k):
     check_student(logits, some_indices(logits, k))
 
 
+@pytest.mark.parametrize("k", [4150, 4200])
+def test_nearly_all_of_a_row_that_is_too_long_to_sort_in_one_program(k):
+    logits = torch.randn(2, 4200, device=DEVICE)
+    log_probs, indices = topk_log_softmax(logits, k)
+    assert torch.equal(indices, logits.argsort(descending=True, stable=True)[:, :k])
+    torch.testing.assert_close(log_probs, logits.log_softmax(-1).gather(-1, indices))
+
+
 def test_the_gradient_of_a_sum_is_expanded():
     logits = torch.randn(3, 50, device=DEVICE, requires_grad=True)
     log_probs, indices = topk_log_softmax(logits, 4)

@@ -89,7 +89,7 @@ def _overlapping(step: Step) -> Step:
 
 def takes_partials(problem: Selection, config: Config) -> bool:
     """Whether the algorithm can take a softmax's partials as it reads a row. A `Prune` must be split."""
-    return isinstance(config, Tile | Block) or not (isinstance(config, Sample | Radix) or problem.src.lie_across)
+    return isinstance(config, Tile | Block) or not (isinstance(config, Sample | Radix | Drop) or problem.src.lie_across)
 
 
 def _padding(problem: Selection, buffers: TopkBuffers) -> Step:
@@ -186,11 +186,12 @@ def _drop(problem: Selection, config: Drop, buffers: TopkBuffers, scratch: Scrat
 
 def _select_then_sort(problem: Selection, config: Config, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:
     """Selects in index order, so that a stable sort sends ties to the lowest index."""
-    if problem.k == problem.n and merges(problem):
+    keeps_config = buffers.partials_ptr is not None  # whose kernel takes them
+    if problem.k == problem.n and merges(problem) and not keeps_config:
         return merge_sort_steps(problem, None, buffers, scratch)
     values, columns = winners = take_winners(problem, scratch)
     unsorted = replace(problem, dst=packed_rows(problem.rows, problem.k), sorted=False)
-    config = choose_config(unsorted) if unsorted.has_few_losers else config
+    config = choose_config(unsorted) if unsorted.has_few_losers and not keeps_config else config
     with scratch.borrowed():
         selecting = _steps(unsorted, config, buffers._replace(values_ptr=values, indices_ptr=columns), scratch)
     return selecting + (merge_sort_steps if merges(problem) else torch_sort_steps)(problem, winners, buffers, scratch)
