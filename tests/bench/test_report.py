@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -35,6 +36,14 @@ def _in_a_folder_with_results(tmp_path, monkeypatch):
         Result("topk", "crashed", {}, "", "failed", error=HOSTILE),
     ]
     save_run(Run(HOSTILE, results, {"topk": {OURS: 16.5, HOSTILE: 1}}, copy_tb_per_s=2.0), Path("my run.json"))
+    elsewhere = [
+        Result("fuse", "tied", {}, "", "wrong"),
+        Result("fuse", "loser", {}, HOSTILE, "exact", 10**9, {OURS: 100, TORCH: 50}),
+        Result("fuse", "loser", {"another": "shape"}, "", "exact", 10**9, {OURS: 7, TORCH: 7}),
+        replace(results[0], gpu_us={OURS: 1}),
+        results[3],
+    ]
+    save_run(Run("H200 " + HOSTILE, elsewhere), Path("other.json"))
     runs = {"torch": ([4.0, 2.0], 10, 100), "torch compiled": ([4.0, 2.0], 4, 50), HOSTILE: ([4.0, 2.5], 5, 25)}
     runs = {name: dict(zip(("losses", "step_ms", "peak_mb"), run, strict=True)) for name, run in runs.items()}
     training = {"format_version": 1, "versions": {}, "gpu": HOSTILE, "tasks": {"sae": runs}}
@@ -78,9 +87,23 @@ def test_training_steps_come_first_with_their_losses():
     assert not re.search(r"(?<!\\)<script|\x07", page)
 
 
+def test_another_gpu_stands_beside_the_workloads_that_both_runs_have():
+    assert report("my run.json", "--beside", "other.json", "--output", "page.md").exit_code == 0
+    page = Path("page.md").read_text(encoding="utf-8")
+    section = page.split("\n## Beside another GPU\n")[1].split("\n## ")[0]
+    assert re.search(r"On H200.* is 2\.00 times as fast .* from 1\.00 to 4\.00 times", section)
+    figures = [line.split(" | ")[-4:] for line in section.splitlines()[-3:]]
+    assert figures == [
+        ["1.0", "32.00x", "1.0", " |"],
+        ["400.0", "2.25x", "100.0", "0.50x (slower) |"],
+        ["101.0", "0.99x (slower)", "wrong", " |"],
+    ]
+    assert not re.search(r"(?<!\\)<script|\x07", page)
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_page_in_a_wide_and_a_narrow_browser(tmp_path):
-    assert report("my run.json", "--training", "steps.json").exit_code == 0
+    assert report("my run.json", "--training", "steps.json", "--beside", "other.json").exit_code == 0
     page = Path("my run.html").read_text(encoding="utf-8")
     assert not re.search(r'(src|href)="(?!data:|#)', page)
     frames = "".join(f'<iframe width={width} srcdoc="{html.escape(page)}"></iframe>' for width in (1300, 360))
@@ -126,7 +149,9 @@ def test_older_files_and_runs_with_no_gpu():
         (["my run.json", "--output", "my run.json"], "must end in .html or .md"),
         (["my run.json", "--output", "no/folder.md"], "cannot write no/folder"),
         (["my run.json", "--training", "my run.json"], "results of `python bench/training`: it has no tasks"),
+        (["my run.json", "--beside", FORMAT_1], "has none of the workloads that my run.json timed"),
         (["saved.html"], "is the results file"),
+        (["my run.json", "--beside", "saved.html", "--output", "saved.html"], "is the results file"),
     ],
 )
 def test_bad_files_are_named_and_nothing_is_lost(arguments, message):

@@ -35,6 +35,10 @@ class Result:
     baseline_errors: Mapping[str, str] = field(default_factory=dict)  # of those that could not run
 
     @property
+    def title(self) -> str:
+        return f"{self.name}: {self.summary}"
+
+    @property
     def group(self) -> str:
         """Cases that belong in one mean."""
         is_hard = self.parameters.get("data", "randn") not in ("randn", "given")

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from triton_ops.bench.report.beside import shared_workloads
 from triton_ops.bench.results_file import load_run, load_training
 from triton_ops.cli.terminal import new_console, refusing_bad_input, say
 
@@ -18,6 +19,9 @@ def report(
     training: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Results of `python bench/training`, to open the report with.")
     ] = None,
+    beside: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Results from another GPU, to show beside the same workloads.")
+    ] = None,
 ) -> None:
     """Write a benchmark run as one HTML page, or as Markdown with SVG charts. Needs no GPU."""
     logging.getLogger("matplotlib").setLevel(logging.ERROR)  # its notes on fonts and caches, which begin on import
@@ -28,11 +32,13 @@ def report(
         write = {".html": pages.write_html, ".md": pages.write_markdown}.get(output.suffix.lower())
         if write is None:
             raise ValueError(f"--output must end in .html or .md, which {output} does not")
-        loops = load_training(training) if training else None
-        if output.exists() and any(map(output.samefile, filter(None, (results, training)))):
+        loops, other = load_training(training) if training else None, load_run(beside) if beside else None
+        if other and not shared_workloads(run, other):
+            raise ValueError(f"--beside {beside} has none of the workloads that {results} timed")
+        if output.exists() and any(map(output.samefile, filter(None, (results, training, beside)))):
             raise ValueError(f"--output {output} is the results file")
         try:
-            write(f"triton-ops on {run.gpu or 'no GPU'}", content.sections_of(run, loops), output)
+            write(f"triton-ops on {run.gpu or 'no GPU'}", content.sections_of(run, loops, other), output)
         except OSError as error:
             raise ValueError(f"cannot write {error.filename}: {error.strerror}") from None
     say(new_console(), f"The report is in {output}")

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 from triton_ops.bench.labels import label_of
-from triton_ops.bench.report import charts, grid, steps
+from triton_ops.bench.report import beside, charts, grid, steps
 from triton_ops.bench.report.blocks import Block, Chart, Section, Table
 from triton_ops.bench.results import OURS, TORCH, Result, Run, Training, mean_lead
 
@@ -24,7 +24,7 @@ _METHOD = (
 )
 
 
-def sections_of(run: Run, training: Training | None = None) -> list[Section]:
+def sections_of(run: Run, training: Training | None = None, other: Run | None = None) -> list[Section]:
     """Only those for which the run has something."""
     groups = run.compared()
     timed = [result for results in groups.values() for result in results]
@@ -33,6 +33,7 @@ def sections_of(run: Run, training: Training | None = None) -> list[Section]:
         "Whole training steps": steps.steps(training) if training else (),
         "Verdict": _verdict(run, timed, groups),
         "Speed-up for each workload": _speedups(groups),
+        "Beside another GPU": beside.side_by_side(run, other) if other else (),
         "Bandwidth": _bandwidth(groups, run.copy_tb_per_s),
         "Time against n and k": grid.scaling(cells),
         "The grid": grid.heat_maps(cells),
@@ -62,15 +63,15 @@ def _verdict(run: Run, timed: Sequence[Result], groups: dict[str, list[Result]])
     if run.unfinished:
         yield "The run was interrupted, so its last cases are missing."
     if troubled := [result for result in run.results if result.status != "exact" or result.error]:
-        outcomes = [[_title(r), "timed again" if r.status == "exact" else r.status, r.error] for r in troubled]
+        outcomes = [[r.title, "timed again" if r.status == "exact" else r.status, r.error] for r in troubled]
         yield Table(["Case", "Outcome", "Error"], [], outcomes)
-    if rows := [[_title(r), *failure] for r in run.results for failure in r.baseline_errors.items()]:
+    if rows := [[r.title, *failure] for r in run.results for failure in r.baseline_errors.items()]:
         yield "Baselines that could not run, and so count nowhere:"
         yield Table(["Case", "Baseline", "Error"], [], rows)
     if losses:
         yield "Every case where it is slower, the worst first:"
         rows = [
-            [_title(r), _shortfall(r), r.fastest_baseline, _time(r, OURS), _time(r, r.fastest_baseline)] for r in losses
+            [r.title, _shortfall(r), r.fastest_baseline, _time(r, OURS), _time(r, r.fastest_baseline)] for r in losses
         ]
         yield Table(["Case"], ["Ours takes", "Than", "Ours, µs", "Its µs"], rows)
 
@@ -93,10 +94,6 @@ def _means(groups: dict[str, list[Result]], baselines: Sequence[str]) -> Table:
     return Table(["Group"], ["Cases", "Speed-up", "Least", *map(label_of, baselines)], rows)
 
 
-def _title(result: Result) -> str:
-    return f"{result.name}: {result.summary}"
-
-
 def _loses_beyond_noise(result: Result) -> bool:
     return result.timing_of(result.fastest_baseline).beats(result.timing_of(OURS))
 
@@ -112,7 +109,7 @@ def _time(result: Result, name: str) -> str:
 def _speedups(groups: dict[str, list[Result]]) -> Iterator[Block]:
     def bar(result: Result) -> charts.Bar:
         over_torch = result.lead_over(TORCH) if TORCH in result.gpu_us else result.lead
-        label = label_of(_title(result).removesuffix(", with backward"))  # the axis says so
+        label = label_of(result.title.removesuffix(", with backward"))  # the axis says so
         return charts.Bar(label, result.lead, label_of(result.fastest_baseline), over_torch)
 
     for name, results in groups.items():
@@ -159,7 +156,7 @@ def _figures(groups: dict[str, list[Result]], copy_rate: float | None) -> Iterat
     def row(result: Result, baselines: Sequence[str]) -> list[str]:
         pair, megabytes = [OURS, result.fastest_baseline], {name: n / 1e6 for name, n in result.peak_bytes.items()}
         return [
-            *(_title(result), _time(result, OURS), *_cells(result.gpu_us, baselines), f"{result.lead:.2f}x"),
+            *(result.title, _time(result, OURS), *_cells(result.gpu_us, baselines), f"{result.lead:.2f}x"),
             f"{result.tb_per_s / copy_rate:.0%}" if result.tb_per_s and copy_rate else "",
             *(" / ".join(_cells(each, pair)) if each else "" for each in (result.wall_us, megabytes)),
         ]
@@ -173,5 +170,5 @@ def _figures(groups: dict[str, list[Result]], copy_rate: float | None) -> Iterat
 
 
 def _plans(timed: Sequence[Result]) -> Iterator[Block]:
-    if rows := [[_title(r), plan["config"], plan["origin"]] for r in timed if r.name != "grid" for plan in r.plans]:
+    if rows := [[r.title, plan["config"], plan["origin"]] for r in timed if r.name != "grid" for plan in r.plans]:
         yield Table(["Case", "Config", "From"], [], rows)
