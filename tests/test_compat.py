@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from support import DEVICE, ROOT
+from topk_support import plan_for
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import BaseTorchFunctionMode
@@ -17,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from triton.backends.compiler import GPUTarget
 
 from triton_ops.core import compat
+from triton_ops.core.compilation import variant_of
 from triton_ops.core.device import INTERPRETED
 
 # These need a compiler, a GPU or several ranks, and have their tests there.
@@ -25,7 +27,6 @@ ELSEWHERE = {
     "break_graph": "fuse/test_outside_values.py",
     "claim_shared_memory": "test_compile_ahead.py",
     "declared_shared_memory": "test_compile_ahead.py",
-    "entry_point": "every launch on a GPU",
     "kernel_builtin": "test_compile_ahead.py",
     "options_in_builtin": "test_compile_ahead.py",
     "KernelSource": "test_compile_ahead.py",
@@ -213,3 +214,11 @@ def test_the_current_device_stream_and_target():
         compat.spin_gpu(10**8)
         assert not other.query()
     assert compat.current_target().backend == ("hip" if torch.version.hip else "cuda")
+
+
+@pytest.mark.gpu
+def test_build_launcher():
+    """A failure in a thread would only make the first call slower."""
+    binary = variant_of(plan_for((4, 64), 2).launches[0]).compile(compat.current_target())
+    compat.build_launcher(binary)
+    assert callable(compat.entry_point(binary)[0])

@@ -20,12 +20,23 @@ VARIANTS = list(dict.fromkeys(map(variant_of, PLAN.launches)))
 @pytest.fixture(autouse=True)
 def _on_two_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 1})
+    monkeypatch.setattr(compat, "build_launcher", lambda binary: None)
 
 
 def test_two_kernels_compile_at_once(monkeypatch):
     both = threading.Barrier(2, timeout=10)
     monkeypatch.setattr(Variant, "compile", lambda variant, target: (both.wait(), variant, target)[1:])
     assert compile_side_by_side(VARIANTS[:2], "sm_90") == {each: (each, "sm_90") for each in VARIANTS[:2]}
+
+
+def test_launchers_are_built_side_by_side_too(monkeypatch):
+    both, built = threading.Barrier(2, timeout=10), set()
+    monkeypatch.setattr(execution, "_binaries", {})
+    monkeypatch.setattr(Variant, "compile", lambda variant, target: variant)
+    monkeypatch.setattr(compat, "current_target", lambda: GPUTarget("cuda", 90, 32))
+    monkeypatch.setattr(compat, "build_launcher", lambda binary: (both.wait(), built.add(binary)))
+    execution._load(PLAN.launches[:2], torch.device("cuda", 0))
+    assert built == set(VARIANTS[:2])
 
 
 def test_what_fails_in_a_thread_is_compiled_again(monkeypatch):

@@ -252,6 +252,11 @@ def claim_shared_memory(kernel: Any, nbytes: int) -> None:
     kernel.metadata = kernel.metadata._replace(shared=nbytes)
 
 
+def build_launcher(kernel: Any) -> None:
+    """Into Triton's cache. Triton 3.6 runs a C compiler for each signature, which takes a quarter of a second."""
+    triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+
+
 def entry_point(kernel: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """What starts a compiled kernel without hooks. It takes the grid, the stream, these settings and the arguments."""
     launcher, without_hooks = kernel.run, (kernel.packed_metadata, None, None, None)

@@ -8,7 +8,7 @@ import contextlib
 import math
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -84,19 +84,27 @@ class Variant:
         return binary
 
 
-def compile_side_by_side(variants: Collection[Variant], target: Any) -> dict[Variant, Any]:
+def compile_side_by_side(
+    variants: Collection[Variant], target: Any, warm_up: Callable[[Any], None] = lambda binary: None
+) -> dict[Variant, Any]:
     """In threads, because Triton's passes and the assembler run without Python's lock.
 
     What fails in a thread is compiled again in this one, which then raises any error that is real. Before Python
     3.11.8, two threads that parse source at once can fail, and no pool starts once the main thread has ended.
+    Only the threads call `warm_up`, which is for work that would otherwise be done later.
     """
+
+    def job(variant: Variant) -> Any:
+        warm_up(binary := variant.compile(target))
+        return binary
+
     jobs, threads = {}, min(len(variants), len(os.sched_getaffinity(0)))
     if threads > 1:
         hash_triton()  # or each thread would work it out
         # Triton 3.6 swaps the filters of warnings as it compiles, and threads could leave the wrong ones in place.
         with contextlib.suppress(RuntimeError), warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
-            jobs = {each: pool.submit(each.compile, target) for each in variants}
-    compiled = {each: job.result() for each, job in jobs.items() if not job.exception()}
+            jobs = {each: pool.submit(job, each) for each in variants}
+    compiled = {each: done.result() for each, done in jobs.items() if not done.exception()}
     return {each: compiled.get(each) or each.compile(target) for each in variants}
 
 

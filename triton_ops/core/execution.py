@@ -135,7 +135,7 @@ def _load(launches: Sequence[Launch], device: torch.device) -> list[Any]:
     for launch in launches:
         check_size(launch, target)
     missing = [each for each in dict.fromkeys(variants) if (each, device) not in _binaries]
-    for variant, binary in compile_side_by_side(missing, target).items():
+    for variant, binary in compile_side_by_side(missing, target, compat.build_launcher).items():
         _binaries.setdefault((variant, device), binary)
     return [_binaries[each, device] for each in variants]
 
