@@ -159,8 +159,8 @@ def test_strided_rows_that_lie_side_by_side(config, n, k, sorted, dtype, largest
 @pytest.mark.parametrize("sorted", [True, False], ids=["sorted", "unsorted"])
 def test_a_block_reads_unaligned_rows_from_the_boundary_below(sorted):
     """Each row has another skew. What lies there is better than the row, and where it is padding it ties."""
-    memory = torch.full((8, 505), torch.inf, dtype=torch.bfloat16, device=DEVICE)
-    rows = memory[:, :497].normal_()
+    memory = torch.full((8, 1105), torch.inf, dtype=torch.bfloat16, device=DEVICE)
+    rows = memory[:, :1097].normal_()
     rows[::2, 3:] = -torch.inf
     assert plan_topk(selection_of(rows, 9, -1, True, sorted), Block(warps=1)).launches[0].named["SKEWED"]
     check_forced(Block(warps=1), rows, 9, sorted=sorted)

@@ -7,7 +7,7 @@ from topk_support import check_forced, oracle_indices, plan_for
 
 import triton_ops
 from triton_ops.ops.topk import planning
-from triton_ops.ops.topk.configs import Block, Radix
+from triton_ops.ops.topk.configs import Block, Prune, Radix, Sample
 
 DTYPES = [torch.int8, torch.bfloat16, torch.float32, torch.float64]
 
@@ -24,6 +24,22 @@ def _rows_for_every_path(n, dtype):
 @pytest.mark.parametrize(("n", "k"), [(1000, 1000), (600, 599), (2000, 400), (2000, 60)])
 def test_in_one_program(n, k, dtype):
     check_forced(Block(warps=4), _rows_for_every_path(n, dtype), k, largest=n != 600)
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype", "n", "k"),
+    [
+        (Block(warps=1), torch.int8, 700, 20),
+        (Block(warps=2), torch.float32, 1000, 150),
+        (Block(warps=2), torch.float16, 500, 300),
+        (Prune(chunk=16, group=32, headroom=1, warps=4, split=False), torch.bfloat16, 1201, 13),
+        (Sample(size=256, group=512, warps=1, split=False), torch.float16, 1201, 40),
+    ],
+    ids=str,
+)
+def test_by_the_network_as_for_many_rows(config, dtype, n, k):
+    assert plan_for((4096, n), k, dtype, config=config).launches[0].named["BUCKETS"] is None
+    check_forced(config, _rows_for_every_path(n, dtype), k, multiprocessors=1)
 
 
 @pytest.mark.parametrize(

@@ -78,4 +78,4 @@ def block_kernel(
         room = own_room(rooms_ptr, ROOM)
         low, high = bounds(x, k, WIDTH, ORDER, LANES, VECTOR)
         count, low = shortlist(x, (low, high), k, WIDTH, skew, room, ORDER, VECTOR)
-        finish(count, (low, high), source, src, room, winners, dst, ORDER, WIDTH, BUCKETS)
+        finish(count, (low, high), source, src, room, winners, dst, ORDER, SORTED, WIDTH, BUCKETS)

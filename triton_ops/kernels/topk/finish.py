@@ -6,6 +6,7 @@ import triton.language as tl
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.room import get, put
 from triton_ops.kernels.target import threads
+from triton_ops.kernels.topk.bitonic import LAST_SLOT, best_first
 from triton_ops.kernels.topk.collect import Source, Winners, store_winners
 from triton_ops.kernels.topk.loading import load_padded
 from triton_ops.kernels.topk.order import to_key
@@ -95,11 +96,12 @@ def finish(
     winners: Winners,
     dst: Rows,
     ORDER: tl.constexpr,
+    SORTED: tl.constexpr,
     WIDTH: tl.constexpr,
     BUCKETS: tl.constexpr,
     CHUNK: tl.constexpr = None,
 ) -> None:
-    """Writes the k best of a shortlist, whose keys the `bounds` enclose. With `BUCKETS`, they are sorted.
+    """Writes the k best of a shortlist, whose keys the `bounds` enclose. With no `BUCKETS`, the network sorts them.
 
     Any shortlist that fits in `WIDTH` will do, because its surplus is far cheaper to drop here than among all keys.
     If the source's length is below k, it has padding among its best.
@@ -107,9 +109,14 @@ def finish(
     k, place = dst.length, tl.arange(0, WIDTH)
     slot = get(room, place, tl.uint16)
     values, columns = _fetch(slot, place < count, source, src, ORDER, CHUNK)
-    if BUCKETS is None:
+    if not SORTED:
         shortlist_of_keys(to_key(values, ORDER), bounds, k, k, room + 2 * WIDTH, 1)
         copy_listed(room, room + 2 * WIDTH, k, source, src, winners, dst, ORDER, WIDTH, CHUNK)
+    elif BUCKETS is None:
+        slot = tl.where(place < count, slot, LAST_SLOT)
+        slot = best_first(to_key(values, ORDER), slot, values.dtype.primitive_bitwidth)
+        values, columns = _fetch(slot, place < k, source, src, ORDER, CHUNK)
+        store_winners(winners, dst, place, values, columns, place < k)
     else:
         rank = ranks(to_key(values, ORDER), count, bounds, room, BUCKETS)
         _write_ranked((slot, values, columns), rank, count, k, source, src, room, winners, dst, ORDER, CHUNK)

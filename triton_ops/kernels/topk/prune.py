@@ -51,6 +51,7 @@ def prune_kernel(
     dst: Rows,
     chunks: tl.tensor,
     ORDER: tl.constexpr,
+    SORTED: tl.constexpr,
     CHUNK: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -95,4 +96,4 @@ def prune_kernel(
     first = tl.where(get(chosen, tl.zeros_like(skew), tl.uint16) == 0, skew, 0)
     count, low = shortlist(tl.ravel(x), (low, high), k, WIDTH, first, room, ORDER, LOAD)
     source, winners = Source(row_start, length, None, skew, chosen), Winners(values_ptr, indices_ptr, row)
-    finish(count, (low, high), source, src, room, winners, dst, ORDER, WIDTH, BUCKETS, CHUNK)
+    finish(count, (low, high), source, src, room, winners, dst, ORDER, SORTED, WIDTH, BUCKETS, CHUNK)

@@ -133,6 +133,7 @@ def sample_kernel(
     lists: Rows,
     dst: Rows,
     ORDER: tl.constexpr,
+    SORTED: tl.constexpr,
     SAMPLE: tl.constexpr,
     RUN: tl.constexpr,
     GROUP: tl.constexpr,
@@ -143,7 +144,7 @@ def sample_kernel(
 ) -> None:
     """With `totals_ptr`, earlier launches have listed the candidates; otherwise this program streams the row itself.
 
-    It also streams a row that they left with no list. With `BUCKETS`, the winners are sorted.
+    It also streams a row that they left with no list.
     """
     await_previous_launch()
     row, k = tl.program_id(0), dst.length
@@ -163,8 +164,8 @@ def sample_kernel(
         )
 
     candidates, winners = Source(candidates_ptr, count, columns_ptr), Winners(values_ptr, indices_ptr, row)
-    if BUCKETS is None:
+    if not SORTED:
         _keep_best(candidates, lists, k, room, winners, dst, ORDER, CAPACITY)
     else:
         count, bounds = _shortlist(candidates, lists, k, WIDTH, room, ORDER, CAPACITY)
-        finish(count, bounds, candidates, lists, room, winners, dst, ORDER, WIDTH, BUCKETS)
+        finish(count, bounds, candidates, lists, room, winners, dst, ORDER, SORTED, WIDTH, BUCKETS)

@@ -44,7 +44,7 @@ def by_probes(
     Any probe between the two ends will do. Interpolating takes half the rounds that bisecting does, and bisecting
     bounds the worst case.
     """
-    probe = low + ((high - low) >> 4)
+    probe = tl.where(over > 4 * most, low, low + ((high - low) >> 4))  # so many are most likely ties
     over, under, rounds = over + tl.zeros((), tl.int32), 0, 0
     while low < high:
         above = count_above(x, probe, ORDER)
@@ -94,5 +94,5 @@ def bounds(
     If k lanes have a maximum that reaches a bound, so do k elements; and the maxima are far cheaper to search.
     """
     maxima, worst, best = lane_maxima(x, k, ORDER, LANES, VECTOR)
-    key, above = by_histograms(maxima, worst, best, k, k + tl.maximum(most - k, 0) // 3)
+    key, above = by_histograms(maxima, worst, best, k, k + tl.minimum((most - k) // 3, LANES // 16))
     return key + (above >= k).to(key.dtype), best

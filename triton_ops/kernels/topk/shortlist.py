@@ -18,7 +18,7 @@ from triton_ops.kernels.topk.words import (
     low_bits,
     tally,
     words_above,
-    words_passing,
+    words_reaching,
 )
 
 
@@ -47,13 +47,13 @@ def shortlist(
     """
     BITS: tl.constexpr = bits_in_word(x.numel, threads())
     low, high = bounds
-    words = words_passing(x, low, True, ORDER, VECTOR, BITS)
+    words = words_reaching(x, low, ORDER, VECTOR, BITS)
     tallied = tally(words)
     if (tallied[1] > most) | (low == 0):
         low, above = by_probes(x, low, high, tallied[1], k, most, ORDER)
         words = words_above(x, low, ORDER, VECTOR, BITS)
         if above < k:
-            words = _with_first_ties(words, words_passing(x, low, True, ORDER, VECTOR, BITS), k - above, first, BITS)
+            words = _with_first_ties(words, words_reaching(x, low, ORDER, VECTOR, BITS), k - above, first, BITS)
         tallied = tally(words)
     list_bits(words, tallied, 0, room, tl.uint16, BITS)
     return tallied[1], low
@@ -74,6 +74,6 @@ def shortlist_of_keys(
     low, above = by_histograms(as_held(keys, VECTOR), low, high, k, most)
     words = words_above(keys, low, largest(), VECTOR, BITS)
     if above < k:
-        words = _with_first_ties(words, words_passing(keys, low, True, largest(), VECTOR, BITS), k - above, 0, BITS)
+        words = _with_first_ties(words, words_reaching(keys, low, largest(), VECTOR, BITS), k - above, 0, BITS)
     list_bits(words, tally(words), 0, room, tl.uint16, BITS)
     return tl.maximum(above, k), low + (above >= k).to(low.dtype)

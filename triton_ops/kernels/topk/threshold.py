@@ -14,7 +14,7 @@ from triton_ops.core.rows import Rows
 from triton_ops.kernels.topk.loading import load_between
 from triton_ops.kernels.topk.order import key_type, to_key
 from triton_ops.kernels.topk.search import by_histograms, lane_maxima
-from triton_ops.kernels.topk.words import low_bits, words_above, words_passing
+from triton_ops.kernels.topk.words import low_bits, words_above, words_reaching
 
 # Standard deviations by which the threshold errs on the low side. About one row in 30,000 then has too few candidates.
 MARGIN = tl.constexpr(4)
@@ -96,7 +96,10 @@ def mark(
     """The words of what passes between `begin` and `end`, in the group at `start`."""
     VECTOR: tl.constexpr = 128 // x.dtype.primitive_bitwidth
     word_start = start + tl.arange(0, x.numel // 32) * 32
-    words = words_passing(x, threshold, cut > start, ORDER, VECTOR, 32)
-    if (cut > start) & (cut < start + x.numel):
-        words = (words & low_bits(cut - word_start)) | words_above(x, threshold, ORDER, VECTOR, 32)
+    if cut > start:
+        words = words_reaching(x, threshold, ORDER, VECTOR, 32)
+        if cut < start + x.numel:
+            words = (words & low_bits(cut - word_start)) | words_above(x, threshold, ORDER, VECTOR, 32)
+    else:
+        words = words_above(x, threshold, ORDER, VECTOR, 32)
     return words & low_bits(end - word_start) & (low_bits(begin - word_start) ^ 0xFFFFFFFF)

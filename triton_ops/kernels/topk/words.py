@@ -65,11 +65,10 @@ def words_above(
 
 
 @triton.jit
-def words_passing(
-    x: tl.tensor, key: tl.tensor, with_ties: tl.tensor, ORDER: tl.constexpr, VECTOR: tl.constexpr, BITS: tl.constexpr
+def words_reaching(
+    x: tl.tensor, key: tl.tensor, ORDER: tl.constexpr, VECTOR: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
-    above = words_above(x, tl.where(with_ties, key - 1, key), ORDER, VECTOR, BITS)
-    return tl.where((key == 0) & with_ties, tl.full((), 2**BITS - 1, tl.uint32), above)
+    return tl.where(key == 0, tl.full((), 2**BITS - 1, tl.uint32), words_above(x, key - 1, ORDER, VECTOR, BITS))
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from triton_ops.core.device import WARP
-from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, round_up
+from triton_ops.core.integers import ceil_div, ceil_pow2, round_up
 from triton_ops.core.rows import VECTOR_BYTES, Rows, make_rows, packed_rows
 from triton_ops.kernels.topk.order import Order
 from triton_ops.kernels.topk.threshold import MARGIN
@@ -16,7 +16,6 @@ MAX_TILE_BLOCK = 1024
 MAX_TILE_K = 32
 MAX_CANDIDATES = 16384  # in the list that one program selects from
 SCRATCH_LIMIT = 0.15
-WIDEST_NETWORK = 256  # a wider row is sorted with fewer instructions by its ranks
 
 
 class PerRow(NamedTuple):
@@ -89,15 +88,32 @@ class Selection:
 
     @property
     def sorts_by_network(self) -> bool:
-        return self.sorts_whole_row and self.n <= WIDEST_NETWORK
+        """Rather than by ranks, which take far fewer steps one after another, but twice the registers.
+
+        So it serves many rows, as far as it compiles quickly. In 32 bits it takes more instructions than ranks do, and
+        only pays where the list, and not the row, would decide the registers.
+        """
+        if self.sorts_whole_row and self.n <= 256:
+            return True
+        if not self.sorted or self.is_latency_bound or self.dtype.itemsize == 8:
+            return False
+        width = self._width(by_network=True)
+        return width <= 2048 if self.dtype.itemsize <= 2 else 256 <= width <= 1024 and self.n <= 4 * width
 
     @property
     def sorted_width(self) -> int | None:
         """How many the selecting program puts in order, if the winners are to be sorted and it can."""
         if not self.sorted or self.k > self.widest_sort:
             return None
-        slack = self.k // 4 if self.dtype.itemsize > 1 else 0  # beside one byte's input, its room could be too large
-        return clamp(ceil_pow2(self.n if self.sorts_whole_row else self.k + slack), WARP, self.widest_sort)
+        return min(self._width(self.sorts_by_network), self.widest_sort)
+
+    def _width(self, by_network: bool) -> int:
+        """Slack spares the search its last rounds.
+
+        But a wide network costs more than they do, and beside bytes a room in scratch memory could break its limit.
+        """
+        has_slack = self.k <= 256 if by_network else self.dtype.itemsize > 1
+        return max(ceil_pow2(self.n if self.sorts_whole_row else self.k + self.k // 4 * has_slack), WARP)
 
     @property
     def most_places(self) -> int:

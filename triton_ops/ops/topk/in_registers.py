@@ -14,7 +14,6 @@ from triton_ops.ops.topk.configs import Block, Nested, Prune, Selection, Tile
 from triton_ops.ops.topk.operands import COPY_WARPS, TopkBuffers, common_arguments, room_arguments
 
 _WORD = 32  # slots in a word of the shortlist's bit mask, and so the least that a block may hold
-_LANES_PER_WINNER = 4  # so many make the bound tight
 
 
 def tile_steps(problem: Selection, config: Tile, buffers: TopkBuffers) -> list[Step]:
@@ -25,29 +24,34 @@ def tile_steps(problem: Selection, config: Tile, buffers: TopkBuffers) -> list[S
 
 
 def _lanes(problem: Selection, block: int, warps: int) -> dict[str, int]:
-    """One a thread costs no more than fewer."""
-    lanes = min(max(_LANES_PER_WINNER * ceil_pow2(problem.k), WARP * warps), block)
-    return {"BLOCK": block, "LANES": lanes}
+    """Four lanes a winner make the bound tight, and two do for a list of 2 k. One a thread costs no more than fewer."""
+    k, threads = ceil_pow2(problem.k), WARP * warps
+    lanes = 2 * k if problem.shortlist > k > threads else 4 * k
+    return {"BLOCK": block, "LANES": min(max(lanes, threads), block)}
+
+
+def _block_registers(problem: Selection, per_thread: int, warps: int) -> int | None:
+    """ptxas would take up to half as many again, so that fewer programs fit, which costs 10 to 35%."""
+    if problem.dtype.itemsize == 2 and not problem.sorted and warps >= 4 and per_thread >= 64:
+        return per_thread
+    if problem.dtype.itemsize != 4 or warps == MAX_WARPS or problem.shortlist > 4 * WARP * warps:
+        return None
+    return {64: 128, 128: 168}.get(per_thread)
 
 
 def block_steps(problem: Selection, config: Block, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:
-    block = max(ceil_pow2(problem.n), _WORD)
-    room: dict[str, Any] = {
-        "rooms_ptr": None,
-        "ROOM": None,
-        "BUCKETS": None,
-        "WIDTH": min(4 * WARP * config.warps, block),
-    }
-    if not (problem.sorts_by_network or problem.copies_from_row):
+    block, threads = max(ceil_pow2(problem.n), _WORD), WARP * config.warps
+    room: dict[str, Any] = {"rooms_ptr": None, "ROOM": None, "BUCKETS": None, "WIDTH": min(4 * threads, block)}
+    if not (problem.copies_from_row or (problem.sorts_by_network and problem.shortlist >= block)):
         room = room_arguments(problem, problem.shortlist, config.warps, scratch)
-    is_listed = room["ROOM"] and room["WIDTH"] < block
+    is_listed = bool(room["ROOM"]) and room["WIDTH"] < block
     if problem.sorted and not is_listed:
         buffers = buffers._replace(input_ptr=replace(buffers.input_ptr, alignment=0))  # see `Scratch.take`
-    is_skewed = bool(is_listed) and not buffers.partials_ptr and 0 < problem.max_skew <= block - problem.n
+    # For wide elements or a short row, patching in its two ends takes more instructions than vectors save.
+    gains_by_vectors = problem.dtype.itemsize <= 2 and block >= 2048 and is_listed and not buffers.partials_ptr
+    is_skewed = gains_by_vectors and 0 < problem.max_skew <= block - problem.n
     common = common_arguments(problem, buffers, **_lanes(problem, block, config.warps), **room)
-    per_thread = block // (WARP * config.warps)
-    is_greedy = problem.dtype.itemsize == 2 and not problem.sorted and config.warps >= 4 and per_thread >= 64
-    limit = per_thread if is_greedy else None  # ptxas would take up to half as many again, which costs 10 to 35%
+    limit = _block_registers(problem, block // threads, config.warps)
     return [launch(block_kernel, problem.rows, config.warps, common, max_registers=limit, SKEWED=is_skewed)]
 
 
@@ -67,6 +71,20 @@ def maxima_step(problem: Selection, config: Prune | Nested, buffers: TopkBuffers
     return launch(maxima_across_kernel, programs, COPY_WARPS, common, GROUP=group, ROWS=rows, SIDE=problem.side_by_side)
 
 
+def _prune_registers(problem: Selection, config: Prune, width: int) -> int | None:
+    """Unless enough programs fit on a multiprocessor, no other row's loads hide one's selection."""
+    threads = WARP * config.warps
+    if problem.dtype.itemsize == 8:
+        return None
+    if problem.lengths and config.warps == MAX_WARPS:
+        return 64
+    if config.split or config.keys(problem) > 64 * threads:
+        return None
+    if problem.is_latency_bound:
+        return 128
+    return 64 if config.keys(problem) <= 32 * threads and width <= 2 * threads else None
+
+
 def prune_steps(problem: Selection, config: Prune, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:
     chosen = max(ceil_pow2(problem.k), _WORD // config.chunk, 8)
     maxima = take_maxima(problem, config.chunk, scratch) if config.split else None
@@ -75,8 +93,7 @@ def prune_steps(problem: Selection, config: Prune, buffers: TopkBuffers, scratch
     common = common_arguments(problem, buffers, maxima_ptr=maxima, **room)
     common |= _lanes(problem, block, config.warps)
     common |= {"chunks": problem.chunks(config.chunk), "CHUNK": config.chunk, "CHOSEN": chosen}
-    is_greedy = problem.lengths and config.warps == MAX_WARPS and problem.dtype.itemsize <= 4
-    limit = 64 if is_greedy else None  # or it takes so many that only one program fits, which costs a third
+    limit = _prune_registers(problem, config, room["WIDTH"])
     group = None if config.split else min(config.group, block)
     step = launch(prune_kernel, problem.rows, config.warps, common, max_registers=limit, GROUP=group)
     return [maxima_step(problem, config, buffers, maxima), step] if maxima else [step]

@@ -16,7 +16,7 @@ COPY_BLOCK = 512
 COPY_WARPS = 4
 
 _MOST_SHARED_BYTES = 40 * 1024  # of the 48 KB that a kernel may declare
-_BUCKETS_PER_PLACE, _ENOUGH_BUCKETS = 4, 2048
+_ENOUGH_BUCKETS = 2048
 
 
 class TopkBuffers(NamedTuple):
@@ -39,22 +39,25 @@ def common_arguments(problem: Selection, buffers: TopkBuffers, **more: Any) -> d
 
 
 def room_arguments(
-    problem: Selection, width: int, warps: int, scratch: Scratch, reserved: int = 0, least: int = 0, programs: int = 0
+    problem: Selection, width: int, warps: int, scratch: Scratch, reserved: int = 0, least: int = 0, runs: int = 0
 ) -> dict[str, Any]:
-    """For the `finish` of a shortlist of `width`. See `kernels/room.py`.
+    """For the `finish` of a shortlist of `width`, or to sort so many `runs` of a row. See `kernels/room.py`.
 
-    Its part of the room follows so many `reserved` bytes, and has at `least` so many. By default a row has one program.
+    Its part of the room follows so many `reserved` bytes, and has at `least` so many.
     """
+    by_network = problem.sorts_by_network and not runs
+    by_ranks = problem.sorted and not by_network
 
     def arguments(places: int, buckets: int) -> dict[str, Any]:
-        needed = max(problem.dtype.itemsize, 4) * places + 4 * (buckets + 1) if problem.sorted else 4 * places
+        needed = max(problem.dtype.itemsize, 4) * places + 4 * (buckets + 1) if by_ranks else 4 * places
         nbytes = round_up(reserved + max(needed, least), VECTOR_BYTES)
-        return {"ROOM": nbytes, "WIDTH": places, "BUCKETS": buckets if problem.sorted else None}
+        return {"ROOM": nbytes, "WIDTH": places, "BUCKETS": buckets if by_ranks else None}
 
-    places = max(width, WARP * warps)  # PTX that adds needs an entry for every thread
-    shared = arguments(places, max(min(_BUCKETS_PER_PLACE * places, _ENOUGH_BUCKETS), places))
+    places = width if by_network else max(width, WARP * warps)  # PTX that adds needs an entry for every thread
+    buckets = places * (4 if problem.is_latency_bound else 2)  # more take fewer rounds, and more registers
+    shared = arguments(places, max(min(buckets, _ENOUGH_BUCKETS), places))
     if device.HAS_SHARED_ROOMS and shared["ROOM"] <= _MOST_SHARED_BYTES:
         return {**shared, "rooms_ptr": None}
     smallest = arguments(width, width)
-    rooms = scratch.take(torch.uint8, (programs or problem.rows) * smallest["ROOM"], vectors=False)
+    rooms = scratch.take(torch.uint8, problem.rows * max(runs, 1) * smallest["ROOM"], vectors=False)
     return {**smallest, "rooms_ptr": rooms}

@@ -45,7 +45,7 @@ def merge_sort_steps(
     values, columns = winners or (replace(buffers.input_ptr, alignment=0), None)  # see `Scratch.take`
     common = common_arguments(problem, buffers, input_ptr=values, columns_ptr=columns, BLOCK=COPY_BLOCK)
     common |= {"src": packed, "lengths_ptr": None, "lengths": None} if winners else {}
-    room = room_arguments(problem, run, warps, scratch, programs=programs)
+    room = room_arguments(problem, run, warps, scratch, runs=ceil_div(k, run))
     steps: list[Step] = [launch(sort_runs_kernel, programs, warps, common | room | into[0])]
     for each, (runs, columns, _) in enumerate(targets[:-1]):
         given = {"runs_ptr": runs, "columns_ptr": columns, "run": run << each, **into[each + 1]}
