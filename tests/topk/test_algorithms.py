@@ -9,7 +9,6 @@ from topk_support import ALGORITHMS, check_forced, selection_of
 
 from triton_ops.core.checks import REAL_DTYPES
 from triton_ops.ops.topk.configs import Block, Drop, Nested, Prune, Radix, Sample, Tile
-from triton_ops.ops.topk.planning import plan_topk
 from triton_ops.tuning.data import DATA_KINDS, make_input
 
 each_algorithm = pytest.mark.parametrize("case", ALGORITHMS.values(), ids=ALGORITHMS)
@@ -154,16 +153,6 @@ def test_strided_rows_that_lie_side_by_side(config, n, k, sorted, dtype, largest
     rows = drawn_from(torch.cat([special_values(dtype), torch.randn(40, dtype=dtype)]), (3, n, 16 // dtype.itemsize))
     assert selection_of(rows, k, 1, largest, sorted).side_by_side == rows.shape[-1]
     check_forced(config, rows, k, 1, largest, sorted)
-
-
-@pytest.mark.parametrize("sorted", [True, False], ids=["sorted", "unsorted"])
-def test_a_block_reads_unaligned_rows_from_the_boundary_below(sorted):
-    """Each row has another skew. What lies there is better than the row, and where it is padding it ties."""
-    memory = torch.full((8, 1105), torch.inf, dtype=torch.bfloat16, device=DEVICE)
-    rows = memory[:, :1097].normal_()
-    rows[::2, 3:] = -torch.inf
-    assert plan_topk(selection_of(rows, 9, -1, True, sorted), Block(warps=1)).launches[0].named["SKEWED"]
-    check_forced(Block(warps=1), rows, 9, sorted=sorted)
 
 
 @both_directions

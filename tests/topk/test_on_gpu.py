@@ -26,7 +26,7 @@ REGIMES = [
     ((3, 200000), 2000),
     ((1, 2**22), 30000),
     ((2, 40000), 20000),
-    ((2, 140000), 70000),
+    ((2, 280000), 140000),
 ]
 each_regime = pytest.mark.parametrize(("shape", "k"), REGIMES, ids=str)
 

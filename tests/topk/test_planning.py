@@ -84,8 +84,8 @@ def test_a_config_with_too_few_warps_leaves_the_sort_to_another_launch():
     assert len(plan_for((2, 8192), 3000, config=Block(warps=8)).steps) == 1
 
 
-@pytest.mark.parametrize(("dtype", "most"), [(torch.bfloat16, 16384), (torch.float32, 65536)], ids=str)
-def test_torch_sorts_only_where_it_takes_fewer_passes(dtype, most):
+@pytest.mark.parametrize(("dtype", "most"), [(torch.int8, 8192), (torch.float32, 131072)], ids=str)
+def test_torch_sorts_only_the_longest_results(dtype, most):
     assert "in torch" not in str(plan_for((2, 2**20), most, dtype))
     assert "in torch" in str(plan_for((2, 2**20), most + 1, dtype))
 

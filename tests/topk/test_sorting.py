@@ -30,7 +30,7 @@ def test_in_one_program(n, k, dtype):
     ("config", "dtype", "n", "k"),
     [
         (Block(warps=1), torch.int8, 700, 20),
-        (Block(warps=2), torch.float32, 1000, 150),
+        (Block(warps=2), torch.int16, 1000, 150),
         (Block(warps=2), torch.float16, 500, 300),
         (Prune(chunk=16, group=32, headroom=1, warps=4, split=False), torch.bfloat16, 1201, 13),
         (Sample(size=256, group=512, warps=1, split=False), torch.float16, 1201, 40),

@@ -8,7 +8,7 @@ from triton_ops.kernels.exponentials import SPAN, capped, of_row, partials_of, s
 from triton_ops.kernels.layout import as_held
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.room import own_room
-from triton_ops.kernels.rows import aligned_start, readable_length, row_offset
+from triton_ops.kernels.rows import readable_length, row_offset
 from triton_ops.kernels.topk.bitonic import best_first
 from triton_ops.kernels.topk.collect import Source, Winners, copy_winners, store_winners
 from triton_ops.kernels.topk.finish import finish, sort_all
@@ -38,23 +38,21 @@ def block_kernel(
     WIDTH: tl.constexpr,
     BUCKETS: tl.constexpr,
     ROOM: tl.constexpr,
-    SKEWED: tl.constexpr,
 ) -> None:
     """Bounds the k-th best key from a few maxima, lists what passes, and sorts only that.
 
     The bound is only a starting point: `shortlist` counts every key against it and searches on until the list fits.
     With no `ROOM`, too many win for a list to pay: the network takes the whole row, or the winners are copied straight
-    from it, `WIDTH` elements at a time. A `SKEWED` block begins at the row's `aligned_start`.
+    from it, `WIDTH` elements at a time.
     """
     await_previous_launch(LETS_NEXT_START=lengths_ptr is not None or partials_ptr is not None)
     row, k = tl.program_id(0), dst.length
     length = readable_length(src, lengths_ptr, lengths, row)
     row_start = input_ptr + row_offset(src, row)
     columns = tl.arange(0, BLOCK)
-    VECTOR: tl.constexpr = 128 // input_ptr.dtype.element_ty.primitive_bitwidth if SKEWED else src.align
-    origin, skew = aligned_start(row_start, src) if SKEWED else (row_start, 0)
+    VECTOR: tl.constexpr = src.align
     if VECTOR > 1:
-        x = load_between(origin, src, columns, True, skew, length + skew, lengths_ptr is not None, ORDER)
+        x = load_between(row_start, src, columns, True, 0, length, lengths_ptr is not None, ORDER)
     else:
         x = load_padded(row_start, src, columns, columns < length, ORDER)
     if partials_ptr is not None:
@@ -62,7 +60,7 @@ def block_kernel(
         partials = partials_of(spans, of_row(inverse_temperature, row, src.total))
         span, parts = tl.arange(0, spans.shape[0])[:, None], tl.cdiv(length, SPAN)
         store_partials(partials_ptr, row, span, parts, partials, span < parts)
-    source, winners = Source(row_start, length, None, skew), Winners(values_ptr, indices_ptr, row)
+    source, winners = Source(row_start, length, None), Winners(values_ptr, indices_ptr, row)
     if ROOM is None and SORTED:
         wins, best = columns < k, best_first(to_key(x, ORDER), columns, x.dtype.primitive_bitwidth)
         values = load_padded(row_start, src, best, wins & (best < length), ORDER)
@@ -77,5 +75,5 @@ def block_kernel(
     else:
         room = own_room(rooms_ptr, ROOM)
         low, high = bounds(x, k, WIDTH, ORDER, LANES, VECTOR)
-        count, low = shortlist(x, (low, high), k, WIDTH, skew, room, ORDER, VECTOR)
+        count, low = shortlist(x, (low, high), k, WIDTH, 0, room, ORDER, VECTOR)
         finish(count, (low, high), source, src, room, winners, dst, ORDER, SORTED, WIDTH, BUCKETS)

@@ -5,7 +5,6 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
-from triton_ops.kernels.portable import prefetch
 from triton_ops.kernels.room import own_room
 from triton_ops.kernels.rows import aligned_start, readable_length, row_offset
 from triton_ops.kernels.topk.collect import Source, Winners
@@ -102,8 +101,6 @@ def _list_row(
     while done < end:
         start = done // 32 * 32
         x = load_group(origin, src, start, skew, end, HAS_LENGTHS, ORDER, GROUP)
-        if start + 2 * GROUP <= end:  # or nothing would be on its way while this group is listed
-            prefetch(origin + start + GROUP, GROUP * x.dtype.primitive_bitwidth // 8)
         words = mark(x, start, done, end, threshold, cut + skew, ORDER)
         count = _append(words, start - skew, row.start, Source(full.start, count, full.columns_ptr), CAPACITY)
         done = start + GROUP

@@ -41,7 +41,7 @@ def tile_kernel(
     the guess is the right set unless a better key was left out, and the whole keys then put it in order. A tile that
     guessed wrong repeats the rounds on 64 bits. int32, whose values differ mostly in their low bits, starts there.
     """
-    await_previous_launch(LETS_NEXT_START=lengths_ptr is not None or partials_ptr is not None)
+    await_previous_launch()
     DTYPE: tl.constexpr = input_ptr.dtype.element_ty
     k, first_row = dst.length, widened(tl.program_id(0), src.total) * ROWS
 

@@ -90,15 +90,14 @@ class Selection:
     def sorts_by_network(self) -> bool:
         """Rather than by ranks, which take far fewer steps one after another, but twice the registers.
 
-        So it serves many rows, as far as it compiles quickly. In 32 bits it takes more instructions than ranks do, and
-        only pays where the list, and not the row, would decide the registers.
+        So it serves many rows of 8 or 16 bits, where the list is short or the row is not much longer.
         """
         if self.sorts_whole_row and self.n <= 256:
             return True
-        if not self.sorted or self.is_latency_bound or self.dtype.itemsize == 8:
+        if not self.sorted or self.is_latency_bound or self.dtype.itemsize > 2:
             return False
         width = self._width(by_network=True)
-        return width <= 2048 if self.dtype.itemsize <= 2 else 256 <= width <= 1024 and self.n <= 4 * width
+        return width <= 256 or self.n <= 4 * width <= 8192
 
     @property
     def sorted_width(self) -> int | None:

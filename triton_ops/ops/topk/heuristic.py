@@ -14,7 +14,7 @@ _MOST_KEYS_IN_WAVES = 16384  # more fill a multiprocessor, whose loads then stop
 
 
 def choose_config(problem: Selection) -> Config:
-    if problem.has_few_losers and (problem.k == problem.n or problem.n > 8192):
+    if problem.has_few_losers and (problem.k == problem.n or (problem.n > 8192 and not problem.is_latency_bound)):
         return Drop(1024)
     if problem.k > _MOST_TO_PRUNE and problem.n > (most_keys(problem) if problem.is_latency_bound else 8192):
         return _sample(problem) or _block(problem) or _radix(problem)
@@ -37,7 +37,7 @@ def _warps(problem: Selection, keys: int, per_thread: int) -> int:
     """As few as the registers allow, because every warp repeats the steps that are not per key."""
     if problem.dtype.itemsize == 8:
         per_thread //= 2
-    places = max(problem.most_places // 8, 1) if problem.is_latency_bound else problem.most_places
+    places = max(problem.most_places // 4, 1) if problem.is_latency_bound else problem.most_places
     threads = max(keys // per_thread, (problem.sorted_width or 0) // places)
     fewest = clamp(threads // WARP, 1, MAX_WARPS)
     return max(fewest, clamp(keys // (WARP * 16), 1, 8)) if problem.is_latency_bound else fewest
@@ -53,14 +53,15 @@ def _tile(problem: Selection) -> Tile | None:
     else:
         warps = 4  # more neighbouring rows, which are what shares a cache line
     config = Tile.sharing(block, problem.src, threads, warps)
-    has_few_rounds = block * problem.k <= 5120 and (problem.k <= 16 or block <= 32)
+    most_work = 5120 if problem.is_latency_bound or problem.dtype.itemsize < 4 else 4096
+    has_few_rounds = block * problem.k <= most_work and (problem.k <= 16 or block <= 32)
     return config if has_few_rounds and config.fits(problem) else None
 
 
 def _block(problem: Selection) -> Block | None:
     block = ceil_pow2(problem.n)
     is_packed = problem.dtype.itemsize == 2 and problem.src.is_aligned and not problem.sorted and problem.k <= 512
-    per_thread = 32 if problem.is_latency_bound or problem.copies_from_row else 128 if is_packed else 64
+    per_thread = 32 if problem.copies_from_row else 128 if is_packed and not problem.is_latency_bound else 64
     return Block(_warps(problem, block, per_thread)) if problem.n <= most_keys(problem) else None
 
 

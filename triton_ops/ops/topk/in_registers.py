@@ -33,7 +33,7 @@ def _lanes(problem: Selection, block: int, warps: int) -> dict[str, int]:
 def _block_registers(problem: Selection, per_thread: int, warps: int) -> int | None:
     """ptxas would take up to half as many again, so that fewer programs fit, which costs 10 to 35%."""
     if problem.dtype.itemsize == 2 and not problem.sorted and warps >= 4 and per_thread >= 64:
-        return per_thread
+        return min(per_thread, 96)
     if problem.dtype.itemsize != 4 or warps == MAX_WARPS or problem.shortlist > 4 * WARP * warps:
         return None
     return {64: 128, 128: 168}.get(per_thread)
@@ -47,12 +47,9 @@ def block_steps(problem: Selection, config: Block, buffers: TopkBuffers, scratch
     is_listed = bool(room["ROOM"]) and room["WIDTH"] < block
     if problem.sorted and not is_listed:
         buffers = buffers._replace(input_ptr=replace(buffers.input_ptr, alignment=0))  # see `Scratch.take`
-    # For wide elements or a short row, patching in its two ends takes more instructions than vectors save.
-    gains_by_vectors = problem.dtype.itemsize <= 2 and block >= 2048 and is_listed and not buffers.partials_ptr
-    is_skewed = gains_by_vectors and 0 < problem.max_skew <= block - problem.n
     common = common_arguments(problem, buffers, **_lanes(problem, block, config.warps), **room)
     limit = _block_registers(problem, block // threads, config.warps)
-    return [launch(block_kernel, problem.rows, config.warps, common, max_registers=limit, SKEWED=is_skewed)]
+    return [launch(block_kernel, problem.rows, config.warps, common, max_registers=limit)]
 
 
 def take_maxima(problem: Selection, chunk: int, scratch: Scratch) -> Buffer:

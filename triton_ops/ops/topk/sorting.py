@@ -15,11 +15,12 @@ from triton_ops.ops.topk.configs import Selection
 from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS, TopkBuffers, common_arguments, room_arguments
 
 _SHORTEST_RUN, _LONGEST_RUN = 512, 4096
+_MOST_MERGED = {1: 2**13, 2: 2**17, 4: 2**17, 8: 2**19}  # by the bytes of an element
 
 
 def merges(problem: Selection) -> bool:
-    """Whether that takes no more passes than `torch.sort`: one for each doubling, against one for each byte."""
-    return problem.k <= problem.widest_sort << problem.dtype.itemsize
+    """Or else `torch.sort` is faster. It takes a pass for each byte, where merging takes one for each doubling."""
+    return problem.k <= _MOST_MERGED[problem.dtype.itemsize]
 
 
 def take_winners(problem: Selection, scratch: Scratch) -> tuple[Buffer, Buffer]:

@@ -101,7 +101,7 @@ def _may_borrow(config: Config, problem: Selection) -> bool:
     if problem.sorted_width and not can_sort(config, problem):
         return False
     if isinstance(config, Block):
-        has_enough_warps = config.warps == MAX_WARPS or problem.n <= 32 * WARP * config.warps
+        has_enough_warps = config.warps == MAX_WARPS or problem.n <= 64 * WARP * config.warps
         return problem.n <= most_keys(problem) and (has_enough_warps or not problem.is_latency_bound)
     if isinstance(config, Radix):
         return True
