@@ -14,7 +14,6 @@ from triton_ops.kernels.topk.threshold import MARGIN
 
 MAX_TILE_BLOCK = 1024
 MAX_TILE_K = 32
-MAX_CANDIDATES = 16384  # in the list that one program selects from
 SCRATCH_LIMIT = 0.15
 
 
@@ -75,6 +74,11 @@ class Selection:
     def max_block(self) -> int:
         """The most keys that one program holds in registers."""
         return 8192 if self.dtype.itemsize == 8 else 32768
+
+    @property
+    def max_candidates(self) -> int:
+        """In a sampled row's list, if one program is to select from it."""
+        return min(self.max_block, 16384)
 
     @property
     def widest_sort(self) -> int:
@@ -278,7 +282,7 @@ class Sample:
         return max(ceil_pow2(math.ceil(most * problem.n / self.size)), 64)
 
     def ends_in_radix(self, problem: Selection) -> bool:
-        return self.capacity(problem) > min(problem.max_block, MAX_CANDIDATES)
+        return self.capacity(problem) > problem.max_candidates
 
     def fits(self, problem: Selection) -> bool:
         has_room = self.split or not self.ends_in_radix(problem)

@@ -14,7 +14,7 @@ from triton_ops.kernels.topk.reorder import permute_kernel, sort_keys_kernel
 from triton_ops.ops.topk.configs import Selection
 from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS, TopkBuffers, common_arguments, room_arguments
 
-_SHORTEST_RUN, _LONGEST_RUN = 512, 4096
+_SHORTEST_RUN = 512
 _MOST_MERGED = {1: 2**13, 2: 2**17, 4: 2**17, 8: 2**19}  # by the bytes of an element
 
 
@@ -34,7 +34,7 @@ def merge_sort_steps(
 ) -> list[Step]:
     """Of `winners` in index order, or else of whole rows."""
     rows, k, packed = problem.rows, problem.k, packed_rows(problem.rows, problem.k)
-    run = clamp(ceil_pow2(k), _SHORTEST_RUN, min(problem.widest_sort, _LONGEST_RUN))
+    run = clamp(ceil_pow2(k), _SHORTEST_RUN, problem.widest_sort)
     programs, warps, passes = rows * ceil_div(k, run), run // (8 * WARP), (ceil_div(k, run) - 1).bit_length()
     # The passes go back and forth between two places, and the last one writes the result.
     places = [take_winners(problem, scratch)] if passes else []

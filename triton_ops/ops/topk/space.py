@@ -9,7 +9,6 @@ from triton_ops.core.integers import ceil_pow2
 from triton_ops.core.tensors import dtype_name
 from triton_ops.ops.topk.candidates import candidates
 from triton_ops.ops.topk.configs import (
-    MAX_CANDIDATES,
     MAX_TILE_K,
     SCRATCH_LIMIT,
     Block,
@@ -101,7 +100,7 @@ def _may_borrow(config: Config, problem: Selection) -> bool:
     if problem.sorted_width and not can_sort(config, problem):
         return False
     if isinstance(config, Block):
-        has_enough_warps = config.warps == MAX_WARPS or problem.n <= 64 * WARP * config.warps
+        has_enough_warps = problem.n <= 64 * WARP * config.warps
         return problem.n <= most_keys(problem) and (has_enough_warps or not problem.is_latency_bound)
     if isinstance(config, Radix):
         return True
@@ -109,7 +108,7 @@ def _may_borrow(config: Config, problem: Selection) -> bool:
         return False
     if isinstance(config, Prune):
         return 2 * problem.k * config.chunk <= problem.n and config.keys(problem) <= most_keys(problem)
-    held = min(config.capacity(problem), problem.max_block, MAX_CANDIDATES)
+    held = min(config.capacity(problem), problem.max_candidates)
     return problem.suits_sampling and held <= 32 * WARP * config.warps
 
 
