@@ -44,7 +44,7 @@ def drop_kernel(
 ) -> None:
     """Neighbouring threads take neighbouring places, or `ACROSS` neighbouring rows. With losers, `ROWS` is 1."""
     await_previous_launch(LETS_NEXT_START=False)
-    band, part = row_and_part(tl.cdiv(dst.length, WIDTH))
+    band, part = row_and_part((dst.length - 1) // WIDTH + 1)  # `tl.cdiv` would overflow just below 2**31
     flat, first = tl.max_contiguous(tl.arange(0, ROWS * WIDTH), 1), widened(part, src.length) * WIDTH
     row = band if ROWS == 1 else widened(band, src.total) * ROWS + (flat % ROWS if ACROSS else flat // WIDTH)
     place = first + (flat // ROWS if ACROSS else flat % WIDTH)
