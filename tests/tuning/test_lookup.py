@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import torch
-from store_support import GPU, edit, looked_up, store
+from store_support import GPU, call_of, edit, looked_up, store
 from support import DEVICE, assert_same_bits
 from topk_support import assert_matches_oracle
 
@@ -15,6 +15,7 @@ from triton_ops.core.device import Gpu
 from triton_ops.ops.elementwise.configs import Flat, Tiled
 from triton_ops.ops.topk.configs import Block, Prune, Tile
 from triton_ops.tuning import files, tunable
+from triton_ops.tuning.sweeps.ledger import Ledger
 
 LINE = "topk --shape 3x512 --k 4"
 pytestmark = pytest.mark.filterwarnings("error::triton_ops.ConfigWarning")
@@ -152,6 +153,14 @@ def test_an_unreadable_file_gives_a_warning_and_the_heuristic(folder, content):
     (path := store(folder, LINE, Block(4))).write_bytes(content)
     with pytest.warns(ConfigWarning, match=str(path)):
         run_topk()
+
+
+def test_an_entry_of_the_released_kernels_serves_until_a_sweep_replaces_it(folder):
+    store(folder, LINE, Block(4), revision=2)
+    assert config_for(LINE) == Block(4)
+    assert not Ledger(folder, GPU).finished([call_of(LINE)])
+    store(folder, LINE, Block(2))
+    assert Ledger(folder, GPU).finished([call_of(LINE)])
 
 
 def test_good_entries_beside_a_damaged_one_are_used(folder):

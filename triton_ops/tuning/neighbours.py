@@ -46,7 +46,7 @@ def point_of(space: Space, key: Key) -> tuple[float, ...]:
 @functools.lru_cache(maxsize=64)
 def why_outdated(revision: int, version: str, space: Space, shipped: bool = False) -> str | None:
     """The shipped entries refine the heuristic, which has the same origin, so they serve under any Triton."""
-    if revision != space.revision:
+    if revision not in (space.revision, *space.still_serving):
         return f"it was measured on revision {revision} of the kernels, and these are revision {space.revision}"
     if version.split(".")[:2] != triton.__version__.split(".")[:2] and not shipped:
         return f"it was measured with Triton {quoted(version)}, and this is {quoted(triton.__version__)}"

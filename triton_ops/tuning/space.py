@@ -35,6 +35,7 @@ class Space:
     candidates: Callable[[Any], Iterable[Any]]  # worth trying for a problem; some may be illegal
     may_borrow: Callable[[Any, Any], bool] = lambda config, problem: True  # a neighbour's legal config
     lender: str | None = None  # the op whose entries also serve the others
+    still_serving: tuple[int, ...] = ()  # earlier revisions, whose entries are used until a sweep replaces them
 
     def decode(self, fields: object) -> Any:
         """The inverse of `encode`."""

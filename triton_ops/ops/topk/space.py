@@ -114,4 +114,15 @@ def _may_borrow(config: Config, problem: Selection) -> bool:
 
 _ALGORITHMS = (Tile, Block, Prune, Nested, Sample, Radix, Drop)
 _WEIGHTS = (0.5, 1, 1)  # rows only decide how full the GPU is
-TOPK = Space(2, _ALGORITHMS, _WEIGHTS, _key_of, _outline, _why_illegal, candidates, _may_borrow, lender="topk")
+TOPK = Space(
+    3,
+    _ALGORITHMS,
+    _WEIGHTS,
+    _key_of,
+    _outline,
+    _why_illegal,
+    candidates,
+    _may_borrow,
+    lender="topk",
+    still_serving=(2,),
+)

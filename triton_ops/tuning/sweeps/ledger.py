@@ -43,6 +43,7 @@ class Ledger:
             for call in calls
             if (entry := stored[call.function].get(self.key_of(call)))
             and entry.complete
+            and entry.revision == call.space.revision
             and not why_outdated(entry.revision, entry.triton, call.space)
         }
 
