@@ -203,6 +203,8 @@ def main(target):
     device.HAS_SHARED_ROOMS = target.backend == "cuda"
     plans = [
         plan_for((4096, 64), 4),
+        plan_for((4096, 256), 8),
+        plan_for((4096, 512), 4, torch.int8),
         plan_for((4096, 256), 20, torch.float64, largest=False),
         plan_for((4096, 9001), 8, torch.bfloat16),
         plan_for((1, 65536), 40, torch.float16, largest=False, sorted=False, config=Nested(chunk=32, group=128)),

@@ -1,5 +1,7 @@
 """Each algorithm, forced, against the oracle. The configs are small so that small inputs span several programs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -74,7 +76,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
-def test_a_block_that_copies_its_winners_straight_from_a_strided_row(dtype):
+def test_a_block_that_lists_only_the_winners_of_a_strided_row(dtype):
     check_forced(Block(warps=1), random_bits((60, 3), dtype), 40, dim=0, sorted=False)
 
 
@@ -176,6 +178,29 @@ def test_tile_guess_is_corrected_by_the_dropped_bits(sorted):
     winners_alike = torch.where(last_bits < 6, all_alike, 0)
     for row in (all_alike, winners_alike):
         check_forced(Tile(rows=1, span=32, warps=1), row.to(DEVICE), 6, sorted=sorted)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "n", "k", "largest", "sorted"),
+    [
+        (torch.float32, 128, 3, True, True),
+        (torch.float32, 200, 8, False, False),
+        (torch.bfloat16, 264, 5, False, True),
+        (torch.float16, 256, 4, True, False),
+        (torch.int32, 100, 3, False, True),
+        (torch.int8, 496, 4, True, True),
+    ],
+    ids=str,
+)
+def test_a_tile_that_prunes(dtype, n, k, largest, sorted):
+    """It takes many rows to a multiprocessor. In the last ones, only bits that a guess drops tell the chunks apart."""
+    rows = [make_input(kind, (2, n), dtype, -1, DEVICE) for kind in DATA_KINDS]
+    rows += [drawn_from(special_values(dtype), (8, n)), random_bits((3, n), dtype)]
+    rows += [special_values(dtype)[:, None].expand(-1, n).to(DEVICE)]
+    rows += [(torch.randint(16, (4, n), dtype=torch.int32) + 0x3F800000).view(torch.float32).to(DEVICE, dtype)]
+    input, vector = torch.cat(rows), 16 // dtype.itemsize
+    assert Tile.chunk(replace(selection_of(input, k, -1, largest, sorted), multiprocessors=1)) == vector
+    check_forced(Tile(rows=4, span=8 * vector, warps=1), input, k, -1, largest, sorted, multiprocessors=1)
 
 
 @pytest.mark.parametrize("name", ["block", "prune-fused"])

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.gpu
 # A shape and k for each algorithm, for the merge sort, and for the sort in torch.
 REGIMES = [
     ((500, 64), 4),
+    ((4000, 256), 7),
     ((300, 3000), 40),
     ((5, 70001), 50),
     ((1100, 9000), 50),
@@ -123,8 +124,8 @@ def test_peak_memory(shape):
 
 def test_more_than_2_to_the_31_elements():
     """One test, so that only one process holds this much memory."""
-    if torch.cuda.mem_get_info()[0] < 8e9:
-        pytest.skip("needs 8 GB of GPU memory")
+    if torch.cuda.mem_get_info()[0] < 40e9:
+        pytest.skip("needs 40 GB of GPU memory")
     memory = torch.zeros(2**31 + 2**16, dtype=torch.float16, device=DEVICE)
     row = memory[: 2**31 + 2]
     row[-1] = 1
@@ -137,7 +138,17 @@ def test_more_than_2_to_the_31_elements():
     for n in (64, 4096, 65536):
         assert topk(memory.view(-1, n), 1).indices[-1].item() == n - 1
         assert topk(memory.view(n, -1), 1, dim=0).indices[0, -1].item() == n - 1
-    del memory, row
+
+    # Drop, and the merge sort, with results past that offset too.
+    for n, k, sorted in ((2**16, 2**16 - 1, False), (2**13, 2**13, True)):
+        values, indices = topk(memory.view(-1, n), k, sorted=sorted, index_dtype=torch.int32)
+        place = 0 if sorted else -1
+        assert (values[-1, place].item(), indices[-1, place].item()) == (2, n - 1)
+        del values, indices
+    # Counting the programs must not overflow either.
+    whole = topk(memory[: 2**31 - 1], 2**31 - 1, sorted=False, index_dtype=torch.int32).indices
+    assert whole[-2:].tolist() == [2**31 - 3, 2**31 - 2]
+    del memory, row, whole
     torch.cuda.empty_cache()
 
 

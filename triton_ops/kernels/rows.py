@@ -74,6 +74,12 @@ def row_and_part(parts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def parts_in(length: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """For a positive length. `tl.cdiv` would overflow just below 2**31."""
+    return (length - 1) // WIDTH + 1
+
+
+@triton.jit
 def widened(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """`x` in a type that can count to `limit`. Size arguments have 64 bits only when they need them."""
     return x.to(limit.dtype)
@@ -82,6 +88,6 @@ def widened(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
 @triton.jit
 def places_of(rows: Rows, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """This program's rows as a column and its places in them as a row, where each program has `ROWS` by `WIDTH`."""
-    band, part = row_and_part(tl.cdiv(rows.length, WIDTH))
+    band, part = row_and_part(parts_in(rows.length, WIDTH))
     row = widened(band, rows.total) * ROWS + tl.arange(0, ROWS)[:, None]
     return row, widened(part, rows.length) * WIDTH + tl.arange(0, WIDTH)[None, :]

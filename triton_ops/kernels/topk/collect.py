@@ -72,9 +72,9 @@ def copy_winners(
     dst: Rows,
     ORDER: tl.constexpr,
     STEP: tl.constexpr,
-    first: tl.tensor = 0,
-    written: tl.tensor = 0,
-    is_list: tl.tensor = True,
+    first: tl.tensor,
+    written: tl.tensor,
+    is_list: tl.tensor,
 ) -> None:
     """Copies the winners among `count` elements from the `first` to the places from `written` on.
 

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
-from triton_ops.kernels.rows import readable_length, row_and_part, start_of, widened
+from triton_ops.kernels.rows import parts_in, readable_length, row_and_part, start_of, widened
 from triton_ops.kernels.topk.collect import Winners, store_winners
 from triton_ops.kernels.topk.loading import load_padded
 
@@ -44,7 +44,7 @@ def drop_kernel(
 ) -> None:
     """Neighbouring threads take neighbouring places, or `ACROSS` neighbouring rows. With losers, `ROWS` is 1."""
     await_previous_launch(LETS_NEXT_START=False)
-    band, part = row_and_part((dst.length - 1) // WIDTH + 1)  # `tl.cdiv` would overflow just below 2**31
+    band, part = row_and_part(parts_in(dst.length, WIDTH))
     flat, first = tl.max_contiguous(tl.arange(0, ROWS * WIDTH), 1), widened(part, src.length) * WIDTH
     row = band if ROWS == 1 else widened(band, src.total) * ROWS + (flat % ROWS if ACROSS else flat // WIDTH)
     place = first + (flat // ROWS if ACROSS else flat % WIDTH)

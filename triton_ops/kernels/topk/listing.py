@@ -61,6 +61,7 @@ def mark_kernel(
     """Stores the words of a segment of `groups`, and how many of its elements pass.
 
     It reads the input while the threshold is still being chosen, which is safe as `threshold_kernel` never overlaps.
+    The input leaves the cache first, so that the words stay there.
     """
     row, segment = row_and_part(segments)
     origin, skew = aligned_start(input_ptr + row_offset(src, row), src)
@@ -69,7 +70,7 @@ def mark_kernel(
     counts, group = tl.zeros((GROUP // 32,), tl.int32), 0
     while group < groups:
         start = (segment * groups + group) * GROUP
-        x = load_group(origin, src, start, skew, end, lengths_ptr is not None, ORDER, GROUP)
+        x = load_group(origin, src, start, skew, end, lengths_ptr is not None, ORDER, GROUP, EVICT_FIRST=True)
         await_previous_launch()
         words = mark(x, start, skew, end, as_key(tl.load(thresholds_ptr + row)), tl.load(cuts_ptr + row) + skew, ORDER)
         tl.store(words_ptr + group * (GROUP // 32) + tl.arange(0, GROUP // 32), words)
@@ -96,12 +97,12 @@ def list_kernel(
     STEP: tl.constexpr,
 ) -> None:
     """Lists a segment's candidates. A row with too few or too many gets no list, and a total of 0."""
-    await_previous_launch()
     bands, others = tl.cdiv(segments, BAND), tl.arange(0, BAND)
     row, part = row_and_part(bands * tl.minimum(segments, BAND))
     # A sorted row has all its candidates in a few neighbouring segments, which should not share a multiprocessor.
     band, place_in_band = part % bands, part // bands
     segment = band * BAND + place_in_band
+    await_previous_launch()  # only now, so that the divisions above run while it waits
     if segment < segments:
         words = tl.load(words_ptr + (row * segments + segment).to(tl.int64) * WORDS + tl.arange(0, WORDS))
         counts = tl.load(counts_ptr + row * segments + band * BAND + others, others < place_in_band, other=0)

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.exponentials import SPAN, capped, of_row, partials_of, store_partials
 from triton_ops.kernels.overlap import await_previous_launch
-from triton_ops.kernels.rows import aligned_start, at, readable_length, row_and_part, row_length, row_offset
+from triton_ops.kernels.rows import aligned_start, at, parts_in, readable_length, row_and_part, row_length, row_offset
 from triton_ops.kernels.topk.loading import load_across, load_between, rotated_spans
 from triton_ops.kernels.topk.order import best_key, key_type, largest
 
@@ -95,7 +95,7 @@ def maxima_along_kernel(
         x, spans, exists = _load_logits(origin, skew, src, group * GROUP, CHUNK, GROUP)
         best = best_key(x, 1, ORDER)
         partials = partials_of(capped(spans, exists, softcap), of_row(inverse_temperature, row, src.total))
-        span, parts = group * spans.shape[0] + tl.arange(0, spans.shape[0])[:, None], (src.length - 1) // SPAN + 1
+        span, parts = group * spans.shape[0] + tl.arange(0, spans.shape[0])[:, None], parts_in(src.length, SPAN)
         store_partials(partials_ptr, row, span, parts, partials, span < parts)
     chunk = group * GROUP + tl.arange(0, GROUP)
     tl.store(maxima_ptr + row.to(tl.int64) * chunks + chunk, best, chunk < chunks)

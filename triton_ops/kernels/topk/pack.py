@@ -5,7 +5,7 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
-from triton_ops.kernels.rows import readable_length, row_and_part, row_length, row_offset, widened
+from triton_ops.kernels.rows import parts_in, readable_length, row_and_part, row_length, row_offset, widened
 from triton_ops.kernels.topk.loading import load_across
 from triton_ops.kernels.topk.order import largest
 
@@ -24,7 +24,7 @@ def pack_kernel(
 ) -> None:
     """Neighbouring threads read neighbouring rows, and write neighbouring columns."""
     await_previous_launch()
-    band, part = row_and_part(tl.cdiv(src.length, WIDTH))
+    band, part = row_and_part(parts_in(src.length, WIDTH))
     first_row, first_column = widened(band, src.total) * ROWS, widened(part, src.length) * WIDTH
     flat = tl.arange(0, ROWS * WIDTH // SIDE) * SIDE
     row, column = first_row + flat % ROWS, first_column + flat // ROWS

@@ -149,6 +149,8 @@ def radix_count_kernel(
     row_start, start, length, readable = _segment(
         input_ptr, candidates_ptr, totals_ptr, lengths_ptr, src, lengths, k, capacity, segments
     )
+    if totals_ptr is not None and length == 0:  # a list needs few of the segments
+        return
     own_ptr += program * OWN_KEYS
     tallies_ptr += program * TALLY_SIZE
     row_tallies_ptr += (row.to(tl.int64) * BYTES + byte) * BUCKETS
@@ -210,6 +212,8 @@ def radix_collect_kernel(
     row_start, start, length, readable = _segment(
         input_ptr, candidates_ptr, totals_ptr, lengths_ptr, src, lengths, k, capacity, segments
     )
+    if length == 0:
+        return
     row_tallies_ptr += row.to(tl.int64) * (input_ptr.dtype.element_ty.primitive_bitwidth // 8 * BUCKETS)
     top = tl.load(own_ptr + program * OWN_KEYS)
     bucket, _ = _narrow(row_tallies_ptr, k)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
-from triton_ops.kernels.rows import row_and_part
+from triton_ops.kernels.rows import parts_in, row_and_part
 from triton_ops.kernels.topk.collect import Winners, store_winners
 from triton_ops.kernels.topk.order import to_key
 
@@ -37,7 +37,7 @@ def permute_kernel(
 ) -> None:
     await_previous_launch()
     k = dst.length
-    row, part = row_and_part(tl.cdiv(k, BLOCK))
+    row, part = row_and_part(parts_in(k, BLOCK))
     place = part.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row_start = row.to(tl.int64) * k
     source = tl.load(order_ptr + row_start + place, place < k, other=0)

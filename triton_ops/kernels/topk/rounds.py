@@ -23,14 +23,25 @@ def tile_coordinates(ROWS: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr
 
 
 @triton.jit
+def columns_of(keys: tl.tensor) -> tl.tensor:
+    SPAN: tl.constexpr = keys.shape[2]
+    return tl.arange(0, keys.shape[0])[:, None, None] * SPAN + tl.arange(0, SPAN)[None, None, :]
+
+
+@triton.jit
 def best_columns(keys: tl.tensor, k: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
-    """Each row's k best columns, best first; the other places repeat the best. The keys must leave room for a column.
+    """Each row's k best columns, best first; the other places repeat the best. Keys must leave room for a column."""
+    return best_among(keys, columns_of(keys), k, keys.shape[0] * keys.shape[2] - 1, PLACES)
+
+
+@triton.jit
+def best_among(
+    keys: tl.tensor, columns: tl.tensor, k: tl.tensor, LAST: tl.constexpr, PLACES: tl.constexpr
+) -> tl.tensor:
+    """The same for keys from any `columns` up to the `LAST`, whose bits are all ones.
 
     Each element becomes one distinct integer:  | key | last column - column |
     """
-    SPAN: tl.constexpr = keys.shape[2]
-    LAST: tl.constexpr = keys.shape[0] * SPAN - 1
-    columns = tl.arange(0, keys.shape[0])[:, None, None] * SPAN + tl.arange(0, SPAN)[None, None, :]
     shifted = keys.to(tl.uint32) << 16 if keys.dtype == tl.uint16 else keys << log2(LAST + 1)
     packed = shifted | (columns ^ LAST).to(shifted.dtype)
     best = tl.max(tl.max(packed, 0), 1, keep_dims=True)

@@ -16,6 +16,8 @@ from triton_ops.kernels.topk.shortlist import shortlist_of_keys
 from triton_ops.kernels.topk.threshold import guess_threshold, load_group, mark
 from triton_ops.kernels.topk.words import pop_bit, tally
 
+_AT_ONCE = tl.constexpr(4)  # loads in flight for each word
+
 
 @triton.jit
 def _append(
@@ -28,11 +30,17 @@ def _append(
     before, count, rounds = tally(words)
     place = listed.length + before
     while rounds != 0:
-        slot, rest = pop_bit(words, 32)
-        column, fits = first_column + slot, (words != 0) & (place < CAPACITY)
-        tl.store(listed.columns_ptr + place, column, fits)
-        tl.store(listed.start + place, tl.load(row_start + column, fits), fits)
-        words, place, rounds = rest, place + 1, rounds >> 1
+        fetched: tl.tuple = ()
+        for each in tl.static_range(_AT_ONCE):
+            fits = (words != 0) & (place + each < CAPACITY)
+            slot, words = pop_bit(words, 32)
+            column = first_column + slot
+            fetched += ((column, tl.load(row_start + column, fits), fits),)
+        for each in tl.static_range(_AT_ONCE):
+            column, value, fits = fetched[each]
+            tl.store(listed.columns_ptr + place + each, column, fits)
+            tl.store(listed.start + place + each, value, fits)
+        place, rounds = place + _AT_ONCE, rounds >> _AT_ONCE
     tl.debug_barrier()
     return listed.length + count
 

@@ -72,11 +72,12 @@ def load_group(
     HAS_LENGTHS: tl.constexpr,
     ORDER: tl.constexpr,
     GROUP: tl.constexpr,
+    EVICT_FIRST: tl.constexpr = False,
 ) -> tl.tensor:
     """From `start`, a multiple of 32. Positions count from the row's `aligned_start`, here and in `mark`."""
     origin += tl.multiple_of(start, 32)
     if (start >= skew) & (start + GROUP <= end):
-        x = tl.load(origin + tl.arange(0, GROUP))
+        x = tl.load(origin + tl.arange(0, GROUP), eviction_policy="evict_first" if EVICT_FIRST else "")
     else:
         first, last = tl.where(start == 0, skew, 0), tl.maximum(tl.minimum(end - start, GROUP), 0)
         x = load_between(origin, src, tl.arange(0, GROUP), True, first, last, HAS_LENGTHS, ORDER)

@@ -9,10 +9,63 @@ from triton_ops.kernels.layout import pinned, spread
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import readable_length, start_of, widened
 from triton_ops.kernels.topk.bitonic import log2
-from triton_ops.kernels.topk.collect import Winners, store_winners
+from triton_ops.kernels.topk.collect import Source, Winners, store_winners
 from triton_ops.kernels.topk.loading import load_across, load_padded
-from triton_ops.kernels.topk.order import order_bits
-from triton_ops.kernels.topk.rounds import best_columns, missed_any, rank, tile_coordinates
+from triton_ops.kernels.topk.order import best_key, order_bits
+from triton_ops.kernels.topk.rounds import best_among, columns_of, missed_any, rank, tile_coordinates
+
+
+@triton.jit
+def _keys_of_chunks(x: tl.tensor, ORDER: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    if CHUNK == 1:
+        return order_bits(x, ORDER)
+    else:
+        keys = best_key(tl.reshape(x, (x.numel // CHUNK, CHUNK)), 1, ORDER)
+        return keys if x.dtype.primitive_bitwidth == 32 else keys.to(tl.uint16)
+
+
+@triton.jit
+def _load_chunks(chunks: tl.tensor, rows: Source, src: Rows, ORDER: tl.constexpr, CHUNK: tl.constexpr) -> tl.tuple:
+    """Their elements and those elements' columns."""
+    if CHUNK == 1:
+        return load_padded(rows.start, src, chunks, chunks < rows.length, ORDER), chunks
+    else:
+        columns = chunks[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
+        return load_padded(rows.start[:, None], src, columns, columns < rows.length, ORDER), columns
+
+
+@triton.jit
+def _best_chunks(
+    keys: tl.tensor,
+    chunks: tl.tensor,
+    k: tl.tensor,
+    rows: Source,
+    src: Rows,
+    ORDER: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PLACES: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tuple:
+    """Loads the k best of the `chunks`, which may be single elements.
+
+    Rounds on 32 bits cost a third of those on 64, but a 32-bit key leaves no room there for its column. So float32
+    drops low bits, and its winners are a guess. Equal keys stay equal and are taken in column order; hence the guess is
+    the right set unless a better key was left out. A tile that guessed wrong repeats the rounds on 64 bits. int32,
+    whose values differ mostly in their low bits, starts there.
+    """
+    DTYPE: tl.constexpr = rows.start.dtype.element_ty
+    LAST: tl.constexpr = BLOCK // CHUNK - 1
+    if DTYPE == tl.float32:
+        chosen = best_among(keys >> log2(LAST + 1), chunks, k, LAST, PLACES)
+    elif DTYPE.primitive_bitwidth == 32:
+        chosen = best_among(keys.to(tl.uint64), chunks, k, LAST, PLACES)
+    else:
+        chosen = best_among(keys, chunks, k, LAST, PLACES)
+    x, columns = _load_chunks(chosen, rows, src, ORDER, CHUNK)
+    if DTYPE == tl.float32:
+        if missed_any(keys, tl.reshape(_keys_of_chunks(x, ORDER, CHUNK), (keys.shape[1], PLACES)), k):
+            x, columns = _load_chunks(best_among(keys.to(tl.uint64), chunks, k, LAST, PLACES), rows, src, ORDER, CHUNK)
+    return x, columns
 
 
 @triton.jit
@@ -34,15 +87,10 @@ def tile_kernel(
     SPAN: tl.constexpr,
     PLACES: tl.constexpr,
     SIDE: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
-    """Rounds on 32 bits cost a third of those on 64, but a 32-bit key leaves no room there for its column.
-
-    So float32 drops low bits, and its winners are a guess. Equal keys stay equal and are taken in column order; hence
-    the guess is the right set unless a better key was left out, and the whole keys then put it in order. A tile that
-    guessed wrong repeats the rounds on 64 bits. int32, whose values differ mostly in their low bits, starts there.
-    """
+    """With a `CHUNK` above 1 it prunes as `prune_kernel` does: first the k best chunks, and then the k best in them."""
     await_previous_launch()
-    DTYPE: tl.constexpr = input_ptr.dtype.element_ty
     k, first_row = dst.length, widened(tl.program_id(0), src.total) * ROWS
 
     if SIDE > 1:  # strided rows are read in vectors across the rows, and change threads in shared memory
@@ -59,27 +107,21 @@ def tile_kernel(
             logits = tl.reshape(capped(x, column < length, softcap), (BLOCK // SPAN, ROWS, SPAN))
             partials = partials_of(logits, of_row(inverse_temperature, row, src.total))
             store_partials(partials_ptr, row, 0, 1, partials, row < src.total)
-        keys = order_bits(x, ORDER)
-    keys = tl.reshape(keys, (BLOCK // SPAN, ROWS, SPAN))
-
-    if DTYPE == tl.float32:
-        winners = best_columns(keys >> log2(BLOCK), k, PLACES)
-    elif DTYPE.primitive_bitwidth == 32:
-        winners = best_columns(keys.to(tl.uint64), k, PLACES)
-    else:
-        winners = best_columns(keys, k, PLACES)
+        keys = _keys_of_chunks(x, ORDER, CHUNK)
+    keys = tl.reshape(keys, (BLOCK // SPAN, ROWS, SPAN // CHUNK))
 
     row, place = first_row + tl.arange(0, ROWS * PLACES) // PLACES, tl.arange(0, ROWS * PLACES) % PLACES
-    row_start, length = start_of(input_ptr, src, row), readable_length(src, lengths_ptr, lengths, row)
-    values = load_padded(row_start, src, winners, winners < length, ORDER)
-    if DTYPE == tl.float32:
-        if missed_any(keys, tl.reshape(order_bits(values, ORDER), (ROWS, PLACES)), k):
-            winners = best_columns(keys.to(tl.uint64), k, PLACES)
-            values = load_padded(row_start, src, winners, winners < length, ORDER)
+    rows = Source(start_of(input_ptr, src, row), readable_length(src, lengths_ptr, lengths, row), None)
+    values, winners = _best_chunks(keys, columns_of(keys), k, rows, src, ORDER, BLOCK, PLACES, CHUNK)
+    if CHUNK > 1:
+        is_chosen = place[:, None] < k
+        keys = tl.reshape(tl.where(is_chosen, order_bits(values, ORDER), 0), (1, ROWS, PLACES * CHUNK))
+        columns = tl.reshape(tl.where(is_chosen, winners, BLOCK - 1), keys.shape)
+        values, winners = _best_chunks(keys, columns, k, rows, src, ORDER, BLOCK, PLACES, 1)
 
     wanted = (row < src.total) & (place < k)
     if not SORTED:
         place = rank(-winners, k, PLACES)
-    elif DTYPE == tl.float32:
+    elif values.dtype == tl.float32:  # the guess may have the wrong order
         place = rank(order_bits(values, ORDER), k, PLACES)
     store_winners(Winners(values_ptr, indices_ptr, row), dst, place, values, winners, wanted)

@@ -7,7 +7,14 @@ from dataclasses import replace
 from triton_ops.core.device import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_pow2, clamp, powers_of_2
 from triton_ops.ops.topk.configs import Block, Config, Drop, Nested, Prune, Radix, Sample, Selection, Tile
-from triton_ops.ops.topk.heuristic import balanced_chunk, choose_config, group_of, radix_segments, sampling
+from triton_ops.ops.topk.heuristic import (
+    SMALL_INPUT_BYTES,
+    balanced_chunk,
+    choose_config,
+    group_of,
+    radix_segments,
+    sampling,
+)
 from triton_ops.ops.topk.operands import COPY_WARPS
 
 
@@ -60,8 +67,8 @@ def _chunks(problem: Selection) -> list[int]:
 
 
 def _groups(problem: Selection, chunk: int, warps: int) -> list[int]:
-    """For each number of bytes that a thread has in flight. A small input needs small groups to fill the GPU."""
-    is_small = problem.rows * problem.n * problem.dtype.itemsize < 2**24
+    """For each number of bytes that a thread has in flight."""
+    is_small = problem.rows * problem.n * problem.dtype.itemsize < SMALL_INPUT_BYTES
     choices = (32, 128) if is_small else (128, 256)
     return [group_of(chunk, warps, nbytes // problem.dtype.itemsize) for nbytes in choices]
 

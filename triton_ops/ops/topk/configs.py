@@ -135,9 +135,9 @@ class Selection:
         return self.sorted_width or max(ceil_pow2(self.k + self.k // 3), WARP)
 
     @property
-    def copies_from_row(self) -> bool:
-        """Whether so many win, in index order, that a block gains nothing by listing them first."""
-        return self.sorted_width is None and 4 * self.shortlist > ceil_pow2(self.n)
+    def lists_only_winners(self) -> bool:
+        """Whether so many win, in index order, that a block gains nothing from a longer shortlist."""
+        return not self.sorted and 4 * self.shortlist >= ceil_pow2(self.n)
 
     @property
     def suits_sampling(self) -> bool:
@@ -204,6 +204,14 @@ class Tile:
     def fewest_threads(problem: Selection) -> int:
         """For a row. One thread that ranks 32 winners by itself spills, and takes up to four times as long."""
         return 4 if problem.k > 16 else 1
+
+    @staticmethod
+    def chunk(problem: Selection) -> int:
+        """A vector, where pruning pays. It saves steps, but doubles the rounds, so there must be many rows."""
+        loads_vectors = problem.src.is_aligned and not (problem.lengths or problem.starts)
+        leaves_little = 8 * ceil_pow2(problem.k) * problem.vector <= ceil_pow2(problem.n)
+        is_busy = problem.k > 2 and problem.rows > 24 * problem.multiprocessors
+        return problem.vector if loads_vectors and leaves_little and is_busy else 1
 
     def fits(self, problem: Selection) -> bool:
         short = self.span <= ceil_pow2(problem.n) <= MAX_TILE_BLOCK

@@ -8,8 +8,11 @@ from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2
 from triton_ops.ops.topk.configs import Block, Config, Drop, Nested, Prune, Radix, Sample, Selection, Tile
 from triton_ops.ops.topk.operands import COPY_WARPS
 
+SMALL_INPUT_BYTES = 2**24  # below this, only small groups fill the GPU
 _BYTES_PER_THREAD = 128  # in flight while streaming; half as much costs 5 to 20%
 _MOST_TO_PRUNE = 1024  # above this k, chunks get so short that sampling is faster
+_MOST_LISTED = 16384  # in shared memory
+_FILLING_THREADS = 384  # on a multiprocessor; with fewer, short rows wait for each step
 _MOST_KEYS_IN_WAVES = 16384  # more fill a multiprocessor, whose loads then stop while it selects
 
 
@@ -17,7 +20,8 @@ def choose_config(problem: Selection) -> Config:
     if problem.has_few_losers and (problem.k == problem.n or (problem.n > 8192 and not problem.is_latency_bound)):
         return Drop(1024)
     if problem.k > _MOST_TO_PRUNE and problem.n > (most_keys(problem) if problem.is_latency_bound else 8192):
-        return _sample(problem) or _block(problem) or _radix(problem)
+        pruning = problem.sorted and problem.is_latency_bound and _prune(problem)
+        return pruning or _sample(problem) or _block(problem) or _radix(problem)
     return _in_registers(problem) or _nested(problem) or _sample(problem) or _radix(problem)
 
 
@@ -37,32 +41,39 @@ def _warps(problem: Selection, keys: int, per_thread: int) -> int:
     """As few as the registers allow, because every warp repeats the steps that are not per key."""
     if problem.dtype.itemsize == 8:
         per_thread //= 2
-    places = max(problem.most_places // 4, 1) if problem.is_latency_bound else problem.most_places
-    threads = max(keys // per_thread, (problem.sorted_width or 0) // places)
-    fewest = clamp(threads // WARP, 1, MAX_WARPS)
-    return max(fewest, clamp(keys // (WARP * 16), 1, 8)) if problem.is_latency_bound else fewest
+    width = problem.sorted_width or 0
+    threads = max(keys // per_thread, width // problem.most_places)
+    if problem.is_latency_bound:
+        for_keys = max(min(keys // 16, 4 * WARP), min(keys // 32, 8 * WARP))
+        threads = max(threads, for_keys, min(width // 2, 8 * WARP), 4 * width // problem.most_places)
+    return clamp(threads // WARP, 1, MAX_WARPS)
 
 
 def _tile(problem: Selection) -> Tile | None:
-    block = ceil_pow2(problem.n)
-    threads = clamp(block // (4 if problem.is_latency_bound else 32), Tile.fewest_threads(problem), WARP)
+    block, chunk = ceil_pow2(problem.n), Tile.chunk(problem)
+    filling = floor_pow2(problem.rows * block // (_FILLING_THREADS * problem.multiprocessors))
+    per_thread = 8 * chunk if chunk > 1 else clamp(filling, 4 if problem.is_latency_bound else 8, 32)
+    threads = clamp(block // per_thread, Tile.fewest_threads(problem), WARP)
     if problem.is_latency_bound:
         warps = 1
     elif problem.src.is_contiguous:
-        warps = clamp(32 // block, 1, 4)
+        warps = clamp(32 // block, 1, 4) if filling > 8 else 1
     else:
         warps = 4  # more neighbouring rows, which are what shares a cache line
     config = Tile.sharing(block, problem.src, threads, warps)
+    # A round on chunks does less for each shuffle, so it counts twice.
+    keys = block if chunk == 1 else 2 * (block // chunk + ceil_pow2(problem.k) * chunk)
     most_work = 5120 if problem.is_latency_bound or problem.dtype.itemsize < 4 else 4096
-    has_few_rounds = block * problem.k <= most_work and (problem.k <= 16 or block <= 32)
+    has_few_rounds = keys * problem.k <= most_work and (problem.k <= 16 or block <= 32)
     return config if has_few_rounds and config.fits(problem) else None
 
 
 def _block(problem: Selection) -> Block | None:
     block = ceil_pow2(problem.n)
     is_packed = problem.dtype.itemsize == 2 and problem.src.is_aligned and not problem.sorted and problem.k <= 512
-    per_thread = 32 if problem.copies_from_row else 128 if is_packed and not problem.is_latency_bound else 64
-    return Block(_warps(problem, block, per_thread)) if problem.n <= most_keys(problem) else None
+    per_thread = 32 if problem.lists_only_winners else 128 if is_packed and not problem.is_latency_bound else 64
+    fits = problem.n <= most_keys(problem) and problem.k <= _MOST_LISTED
+    return Block(_warps(problem, block, per_thread)) if fits else None
 
 
 def balanced_chunk(problem: Selection, capacity: int) -> int:
@@ -75,8 +86,8 @@ def group_of(chunk: int, warps: int, per_thread: int) -> int:
     return max(warps * WARP * per_thread // chunk, 1)
 
 
-def _group(problem: Selection, chunk: int, warps: int) -> int:
-    return group_of(chunk, warps, min(_BYTES_PER_THREAD // problem.dtype.itemsize, 64))
+def _group(problem: Selection, chunk: int, warps: int, nbytes: int = _BYTES_PER_THREAD) -> int:
+    return group_of(chunk, warps, min(nbytes // problem.dtype.itemsize, 64))
 
 
 def with_split_pass(problem: Selection, config: Config, least: int) -> Config:
@@ -89,9 +100,12 @@ def with_split_pass(problem: Selection, config: Config, least: int) -> Config:
 
 
 def _prune(problem: Selection) -> Prune | None:
-    if problem.n <= min(8192, problem.max_block):
+    if problem.n <= min(16384 if problem.is_latency_bound else 8192, problem.max_block):
         return None
-    split = problem.rows < 8 * problem.multiprocessors or not problem.src.is_contiguous
+    # With few programs, a long row that starts last would run alone for too long.
+    is_few = problem.rows < 8 * problem.multiprocessors
+    is_long = problem.n * problem.dtype.itemsize > 2**18
+    split = problem.is_latency_bound or (is_few and is_long) or not problem.src.is_contiguous
     capacity = ceil_pow2(problem.n + problem.max_skew)
     # Split, there are two kernels to compile for each size, so half as many sizes.
     headroom = 2 if split and capacity in (2**14, 2**16) else 1
@@ -99,8 +113,10 @@ def _prune(problem: Selection) -> Prune | None:
     chunk = balanced_chunk(problem, capacity)
     warps = _warps(problem, max(capacity // chunk, ceil_pow2(problem.k) * chunk), 32)
     if not split:
-        warps = max(warps, 4)
-    config = Prune(chunk, _group(problem, chunk, 4 if split else min(warps, 8)), headroom, warps, split)
+        warps = max(warps, 8 if is_few else 4)
+    is_small = split and problem.rows * capacity * problem.dtype.itemsize < SMALL_INPUT_BYTES
+    group = _group(problem, chunk, 4 if split else min(warps, 8), 32 if is_small else _BYTES_PER_THREAD)
+    config = Prune(chunk, group, headroom, warps, split)
     pays = config.keys(problem) <= most_keys(problem) and 2 * problem.k * chunk <= capacity
     return config if pays and config.fits(problem) else None
 
@@ -118,6 +134,8 @@ def sampling(problem: Selection, size: int, split: bool) -> Sample:
         return config
     fewest = MAX_WARPS if problem.rows < 3 * problem.multiprocessors else 4
     warps = max(_warps(problem, config.capacity(problem), 32), fewest)
+    if not problem.sorted and problem.dtype.itemsize == 4 and warps < MAX_WARPS:
+        per_thread = 32  # so that more programs fit
     return replace(config, warps=warps, group=config.group if split else min(warps, 8) * WARP * per_thread)
 
 

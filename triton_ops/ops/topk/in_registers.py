@@ -20,7 +20,8 @@ def tile_steps(problem: Selection, config: Tile, buffers: TopkBuffers) -> list[S
     common = common_arguments(problem, buffers, BLOCK=ceil_pow2(problem.n), PLACES=ceil_pow2(problem.k))
     programs = ceil_div(problem.rows, config.rows)
     side = problem.side_by_side if config.rows >= problem.side_by_side and not buffers.partials_ptr else 1
-    return [launch(tile_kernel, programs, config.warps, common, ROWS=config.rows, SPAN=config.span, SIDE=side)]
+    common |= {"ROWS": config.rows, "SPAN": config.span, "SIDE": side, "CHUNK": min(Tile.chunk(problem), config.span)}
+    return [launch(tile_kernel, programs, config.warps, common)]
 
 
 def _lanes(problem: Selection, block: int, warps: int) -> dict[str, int]:
@@ -41,14 +42,18 @@ def _block_registers(problem: Selection, per_thread: int, warps: int) -> int | N
 
 def block_steps(problem: Selection, config: Block, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:
     block, threads = max(ceil_pow2(problem.n), _WORD), WARP * config.warps
-    room: dict[str, Any] = {"rooms_ptr": None, "ROOM": None, "BUCKETS": None, "WIDTH": min(4 * threads, block)}
-    if not (problem.copies_from_row or (problem.sorts_by_network and problem.shortlist >= block)):
+    room: dict[str, Any] = {"rooms_ptr": None, "ROOM": None, "BUCKETS": None, "WIDTH": block}
+    if problem.lists_only_winners:
+        room = room_arguments(problem, WARP, config.warps, scratch, least=2 * ceil_pow2(problem.k))
+        room["WIDTH"] = max(ceil_pow2(problem.k), threads)
+    elif not (problem.sorts_by_network and problem.shortlist >= block):
         room = room_arguments(problem, problem.shortlist, config.warps, scratch)
     is_listed = bool(room["ROOM"]) and room["WIDTH"] < block
     if problem.sorted and not is_listed:
         buffers = buffers._replace(input_ptr=replace(buffers.input_ptr, alignment=0))  # see `Scratch.take`
     common = common_arguments(problem, buffers, **_lanes(problem, block, config.warps), **room)
-    limit = _block_registers(problem, block // threads, config.warps)
+    common["ONLY_WINNERS"] = problem.lists_only_winners
+    limit = None if problem.lists_only_winners else _block_registers(problem, block // threads, config.warps)
     return [launch(block_kernel, problem.rows, config.warps, common, max_registers=limit)]
 
 

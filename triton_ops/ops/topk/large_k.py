@@ -56,10 +56,18 @@ def sample_steps(problem: Selection, config: Sample, buffers: TopkBuffers, scrat
     common = common_arguments(problem, buffers, **given, **room, lists=listed)
     common |= {"SAMPLE": None if config.split else config.size, "RUN": config.run, "CAPACITY": capacity}
     group = 16 * WARP * config.warps if config.split else config.group
-    is_greedy = not config.split and problem.dtype.itemsize <= 4 and config.warps >= 4
-    limit = 128 if is_greedy else None  # ptxas may spend 240 on the paths for a bad threshold
+    limit = _sample_registers(problem, config)
     selecting = launch(sample_kernel, rows, config.warps, common, max_registers=limit, GROUP=group)
     return [*listing, selecting]
+
+
+def _sample_registers(problem: Selection, config: Sample) -> int | None:
+    """ptxas may spend 240 on the paths for a bad threshold."""
+    threads = WARP * config.warps
+    if config.split or problem.dtype.itemsize == 8 or config.warps < 4:
+        return None
+    held = max(4 * config.capacity(problem), config.group * max(problem.dtype.itemsize, 2))  # bytes in registers
+    return 80 if held <= 128 * threads and not problem.sorted and config.warps < MAX_WARPS else 128
 
 
 def _listing(problem: Selection, config: Sample, common: dict[str, Any], scratch: Scratch) -> list[Step]:
