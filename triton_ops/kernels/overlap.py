@@ -12,7 +12,7 @@ def await_previous_launch(LETS_NEXT_START: tl.constexpr = True) -> None:
 
     It also lets the next launch start early, which hides about 0.6 µs between the two. Nothing spins: the hardware
     starts that launch only when all programs of this one have started. A launch of very many short programs should
-    not let it, because that takes an H100 about 2 ns for each program, one after another.
+    not let it, because that takes an H100 1 to 2 ns for each program, one after another.
     """
     if is_hopper_or_later():
         if LETS_NEXT_START:

@@ -90,7 +90,7 @@ def tile_kernel(
     CHUNK: tl.constexpr,
 ) -> None:
     """With a `CHUNK` above 1 it prunes as `prune_kernel` does: first the k best chunks, and then the k best in them."""
-    await_previous_launch()
+    await_previous_launch(LETS_NEXT_START=lengths_ptr is not None or partials_ptr is not None)
     k, first_row = dst.length, widened(tl.program_id(0), src.total) * ROWS
 
     if SIDE > 1:  # strided rows are read in vectors across the rows, and change threads in shared memory

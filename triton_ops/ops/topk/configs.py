@@ -61,6 +61,15 @@ class Selection:
         return VECTOR_BYTES // self.dtype.itemsize
 
     @property
+    def loads_whole_vectors(self) -> bool:
+        return self.src.is_aligned and not (self.lengths or self.starts)
+
+    @property
+    def compares_pairs(self) -> bool:
+        """Whether 16-bit elements stay two to a register, so that a thread can hold twice as many."""
+        return self.dtype.itemsize == 2 and self.loads_whole_vectors
+
+    @property
     def side_by_side(self) -> int:
         """The strided rows whose elements of one column can be loaded as a vector."""
         src = self.src
@@ -208,10 +217,9 @@ class Tile:
     @staticmethod
     def chunk(problem: Selection) -> int:
         """A vector, where pruning pays. It saves steps, but doubles the rounds, so there must be many rows."""
-        loads_vectors = problem.src.is_aligned and not (problem.lengths or problem.starts)
         leaves_little = 8 * ceil_pow2(problem.k) * problem.vector <= ceil_pow2(problem.n)
         is_busy = problem.k > 2 and problem.rows > 24 * problem.multiprocessors
-        return problem.vector if loads_vectors and leaves_little and is_busy else 1
+        return problem.vector if problem.loads_whole_vectors and leaves_little and is_busy else 1
 
     def fits(self, problem: Selection) -> bool:
         short = self.span <= ceil_pow2(problem.n) <= MAX_TILE_BLOCK

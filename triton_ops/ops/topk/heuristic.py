@@ -1,4 +1,4 @@
-"""Picks a config from the shape. The thresholds come from sweeps on an H100."""
+"""Picks a config from the shape. The thresholds come from sweeps on an H100 and an H200."""
 
 import math
 from dataclasses import replace
@@ -19,9 +19,9 @@ _MOST_KEYS_IN_WAVES = 16384  # more fill a multiprocessor, whose loads then stop
 def choose_config(problem: Selection) -> Config:
     if problem.has_few_losers and (problem.k == problem.n or (problem.n > 8192 and not problem.is_latency_bound)):
         return Drop(1024)
-    if problem.k > _MOST_TO_PRUNE and problem.n > (most_keys(problem) if problem.is_latency_bound else 8192):
-        pruning = problem.sorted and problem.is_latency_bound and _prune(problem)
-        return pruning or _sample(problem) or _block(problem) or _radix(problem)
+    if problem.k > _MOST_TO_PRUNE:
+        may_prune = problem.is_latency_bound and (problem.sorted or problem.dtype.itemsize == 2)
+        return _block(problem) or (may_prune and _prune(problem)) or _sample(problem) or _radix(problem)
     return _in_registers(problem) or _nested(problem) or _sample(problem) or _radix(problem)
 
 
@@ -32,8 +32,8 @@ def most_keys(problem: Selection) -> int:
 
 
 def _in_registers(problem: Selection) -> Config | None:
-    # Pruning for so large a k keeps much of the row, and only pays where many rows are sorted.
-    prefers_block = problem.k > 128 and (problem.sorted_width is None or problem.is_latency_bound)
+    """Pruning reads long rows faster, and is steadier on tied data. But for a large k it keeps much of the row."""
+    prefers_block = problem.k > 128 or problem.n <= (16384 if problem.is_latency_bound else 8192)
     return _tile(problem) or (prefers_block and _block(problem)) or _prune(problem) or _block(problem)
 
 
@@ -42,7 +42,8 @@ def _warps(problem: Selection, keys: int, per_thread: int) -> int:
     if problem.dtype.itemsize == 8:
         per_thread //= 2
     width = problem.sorted_width or 0
-    threads = max(keys // per_thread, width // problem.most_places)
+    places = problem.most_places if problem.sorts_by_network else 4 if problem.sorts_whole_row else 8
+    threads = max(keys // per_thread, width // places)
     if problem.is_latency_bound:
         for_keys = max(min(keys // 16, 4 * WARP), min(keys // 32, 8 * WARP))
         threads = max(threads, for_keys, min(width // 2, 8 * WARP), 4 * width // problem.most_places)
@@ -52,28 +53,38 @@ def _warps(problem: Selection, keys: int, per_thread: int) -> int:
 def _tile(problem: Selection) -> Tile | None:
     block, chunk = ceil_pow2(problem.n), Tile.chunk(problem)
     filling = floor_pow2(problem.rows * block // (_FILLING_THREADS * problem.multiprocessors))
-    per_thread = 8 * chunk if chunk > 1 else clamp(filling, 4 if problem.is_latency_bound else 8, 32)
+    per_thread = 8 * chunk if chunk > 1 else clamp(filling, 2 if problem.is_latency_bound else 8, 32)
     threads = clamp(block // per_thread, Tile.fewest_threads(problem), WARP)
     if problem.is_latency_bound:
         warps = 1
-    elif problem.src.is_contiguous:
-        warps = clamp(32 // block, 1, 4) if filling > 8 else 1
-    else:
+    elif not problem.src.is_contiguous:
         warps = 4  # more neighbouring rows, which are what shares a cache line
+    else:
+        warps = 2 if problem.k <= 2 and problem.rows * threads > 8 * WARP * problem.multiprocessors else 1
     config = Tile.sharing(block, problem.src, threads, warps)
+    return config if _has_few_rounds(problem) and config.fits(problem) else None
+
+
+def _has_few_rounds(problem: Selection) -> bool:
+    """Whether a tile's k rounds over its keys are faster than a block's search and sort."""
+    block, chunk, k = ceil_pow2(problem.n), Tile.chunk(problem), problem.k
     # A round on chunks does less for each shuffle, so it counts twice.
-    keys = block if chunk == 1 else 2 * (block // chunk + ceil_pow2(problem.k) * chunk)
-    most_work = 5120 if problem.is_latency_bound or problem.dtype.itemsize < 4 else 4096
-    has_few_rounds = keys * problem.k <= most_work and (problem.k <= 16 or block <= 32)
-    return config if has_few_rounds and config.fits(problem) else None
+    work = k * (block if chunk == 1 else 2 * (block // chunk + ceil_pow2(k) * chunk))
+    is_narrow = problem.dtype.itemsize < 4
+    if problem.is_latency_bound:
+        return work <= (8192 if is_narrow else 5120) and k <= (4 if block <= (16 if is_narrow else 32) else 16)
+    is_full = is_narrow and problem.rows > 64 * problem.multiprocessors
+    return work <= (5120 if is_narrow else 4096) and (k <= 16 or block <= (128 if is_full else 32))
 
 
 def _block(problem: Selection) -> Block | None:
-    block = ceil_pow2(problem.n)
-    is_packed = problem.dtype.itemsize == 2 and problem.src.is_aligned and not problem.sorted and problem.k <= 512
-    per_thread = 32 if problem.lists_only_winners else 128 if is_packed and not problem.is_latency_bound else 64
-    fits = problem.n <= most_keys(problem) and problem.k <= _MOST_LISTED
-    return Block(_warps(problem, block, per_thread)) if fits else None
+    if problem.n > most_keys(problem) or problem.k > _MOST_LISTED:
+        return None
+    if problem.lists_only_winners:
+        per_thread = 32 if problem.is_latency_bound or 4 * problem.k > problem.n else 64
+    else:
+        per_thread = 128 if problem.compares_pairs and not problem.is_latency_bound else 64
+    return Block(_warps(problem, ceil_pow2(problem.n), per_thread))
 
 
 def balanced_chunk(problem: Selection, capacity: int) -> int:
@@ -100,25 +111,27 @@ def with_split_pass(problem: Selection, config: Config, least: int) -> Config:
 
 
 def _prune(problem: Selection) -> Prune | None:
-    if problem.n <= min(16384 if problem.is_latency_bound else 8192, problem.max_block):
-        return None
+    capacity = ceil_pow2(problem.n + problem.max_skew)
     # With few programs, a long row that starts last would run alone for too long.
     is_few = problem.rows < 8 * problem.multiprocessors
-    is_long = problem.n * problem.dtype.itemsize > 2**18
-    split = problem.is_latency_bound or (is_few and is_long) or not problem.src.is_contiguous
-    capacity = ceil_pow2(problem.n + problem.max_skew)
+    is_spread = problem.rows <= problem.multiprocessors or (is_few and capacity * problem.dtype.itemsize > 2**19)
+    is_crowded = _keys(problem, capacity, balanced_chunk(problem, capacity)) > most_keys(problem)
+    split = is_spread or is_crowded or not problem.src.is_contiguous
     # Split, there are two kernels to compile for each size, so half as many sizes.
     headroom = 2 if split and capacity in (2**14, 2**16) else 1
     capacity *= headroom
     chunk = balanced_chunk(problem, capacity)
-    warps = _warps(problem, max(capacity // chunk, ceil_pow2(problem.k) * chunk), 32)
-    if not split:
-        warps = max(warps, 8 if is_few else 4)
+    keys = _keys(problem, capacity, chunk)
+    fewest = clamp(keys // (16 * WARP), 1, 8) if split and problem.is_latency_bound else 1 if split else 8 if is_few else 4
+    warps = max(_warps(problem, keys, 64 if problem.compares_pairs and not split else 32), fewest)
     is_small = split and problem.rows * capacity * problem.dtype.itemsize < SMALL_INPUT_BYTES
     group = _group(problem, chunk, 4 if split else min(warps, 8), 32 if is_small else _BYTES_PER_THREAD)
     config = Prune(chunk, group, headroom, warps, split)
-    pays = config.keys(problem) <= most_keys(problem) and 2 * problem.k * chunk <= capacity
-    return config if pays and config.fits(problem) else None
+    return config if 2 * problem.k * chunk <= capacity and config.fits(problem) else None
+
+
+def _keys(problem: Selection, capacity: int, chunk: int) -> int:
+    return max(capacity // chunk, ceil_pow2(problem.k) * chunk)
 
 
 def _nested(problem: Selection) -> Nested | None:
@@ -132,9 +145,9 @@ def sampling(problem: Selection, size: int, split: bool) -> Sample:
     config = Sample(size, group=COPY_WARPS * WARP * per_thread // 2, warps=8, split=split)
     if config.ends_in_radix(problem):
         return config
-    fewest = MAX_WARPS if problem.rows < 3 * problem.multiprocessors else 4
+    fewest = MAX_WARPS if split else 8 if problem.rows < 3 * problem.multiprocessors else 4
     warps = max(_warps(problem, config.capacity(problem), 32), fewest)
-    if not problem.sorted and problem.dtype.itemsize == 4 and warps < MAX_WARPS:
+    if not problem.sorted and problem.dtype.itemsize == 4 and fewest == 4:
         per_thread = 32  # so that more programs fit
     return replace(config, warps=warps, group=config.group if split else min(warps, 8) * WARP * per_thread)
 

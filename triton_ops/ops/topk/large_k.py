@@ -55,7 +55,9 @@ def sample_steps(problem: Selection, config: Sample, buffers: TopkBuffers, scrat
     listed = packed_rows(rows, capacity, problem.vector if vectors else 1)
     common = common_arguments(problem, buffers, **given, **room, lists=listed)
     common |= {"SAMPLE": None if config.split else config.size, "RUN": config.run, "CAPACITY": capacity}
-    group = 16 * WARP * config.warps if config.split else config.group
+    group = config.group
+    if config.split:  # if it were the capacity, Triton would lay the list out as a row's vectors, at great cost
+        group = WARP * config.warps * (8 if capacity == 16 * WARP * config.warps else 16)
     limit = _sample_registers(problem, config)
     selecting = launch(sample_kernel, rows, config.warps, common, max_registers=limit, GROUP=group)
     return [*listing, selecting]
