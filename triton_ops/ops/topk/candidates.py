@@ -35,7 +35,7 @@ def candidates(problem: Selection) -> Iterator[Config]:
 
 
 def _samples(problem: Selection) -> Iterator[Sample]:
-    if problem.rows < 8 * problem.multiprocessors:
+    if problem.has_few_waves:
         for config in (sampling(problem, size, split=True) for size in (4096, 8192)):
             yield from (replace(config, warps=warps) for warps in (8, 16))
     if problem.rows >= problem.multiprocessors:
@@ -78,11 +78,11 @@ def _prunes(problem: Selection) -> Iterator[Prune]:
     for chunk in _chunks(problem) if problem.n > 4096 else ():
         keys = Prune(chunk, 1, 1, 1, split=True).keys(problem)
         usual = clamp(keys // (32 * WARP), 1, MAX_WARPS)
-        if problem.rows < 8 * problem.multiprocessors or not problem.src.is_contiguous:
+        if problem.has_few_waves or not problem.src.is_contiguous:
             for warps, group in itertools.product((usual, 2 * usual), _groups(problem, chunk, COPY_WARPS)):
                 yield Prune(chunk, group, 1, warps, True)
         # One program streams a whole row, so there must be rows for every multiprocessor.
         if problem.rows >= problem.multiprocessors and problem.src.is_contiguous:
-            fewest = 8 if problem.rows < 8 * problem.multiprocessors else clamp(usual // 2, 2, 8)
+            fewest = 8 if problem.has_few_waves else clamp(usual // 2, 2, 8)
             for warps in (fewest, 2 * fewest):
                 yield Prune(chunk, _groups(problem, chunk, warps)[0], 1, warps, False)

@@ -56,6 +56,11 @@ class Selection:
         return self.rows <= 2 * self.multiprocessors
 
     @property
+    def has_few_waves(self) -> bool:
+        """With a program for each row, too few to even out which multiprocessor gets the last ones."""
+        return self.rows < 8 * self.multiprocessors
+
+    @property
     def vector(self) -> int:
         """Elements in the widest load."""
         return VECTOR_BYTES // self.dtype.itemsize

@@ -33,7 +33,10 @@ def most_keys(problem: Selection) -> int:
 
 def _in_registers(problem: Selection) -> Config | None:
     """Pruning reads long rows faster, and is steadier on tied data. But for a large k it keeps much of the row."""
-    prefers_block = problem.k > 128 or problem.n <= (16384 if problem.is_latency_bound else 8192)
+    if problem.is_latency_bound:
+        prefers_block = problem.n <= 16384 or problem.k > 128
+    else:
+        prefers_block = problem.n <= 8192 or (problem.k > 128 and not problem.lengths)
     return _tile(problem) or (prefers_block and _block(problem)) or _prune(problem) or _block(problem)
 
 
@@ -59,6 +62,8 @@ def _tile(problem: Selection) -> Tile | None:
         warps = 1
     elif not problem.src.is_contiguous:
         warps = 4  # more neighbouring rows, which are what shares a cache line
+    elif threads == WARP and problem.dtype.itemsize < 4:
+        warps = 4  # which never wait for each other, and fewer programs start sooner
     else:
         warps = 2 if problem.k <= 2 and problem.rows * threads > 8 * WARP * problem.multiprocessors else 1
     config = Tile.sharing(block, problem.src, threads, warps)
@@ -112,26 +117,32 @@ def with_split_pass(problem: Selection, config: Config, least: int) -> Config:
 
 def _prune(problem: Selection) -> Prune | None:
     capacity = ceil_pow2(problem.n + problem.max_skew)
-    # With few programs, a long row that starts last would run alone for too long.
-    is_few = problem.rows < 8 * problem.multiprocessors
-    is_spread = problem.rows <= problem.multiprocessors or (is_few and capacity * problem.dtype.itemsize > 2**19)
-    is_crowded = _keys(problem, capacity, balanced_chunk(problem, capacity)) > most_keys(problem)
-    split = is_spread or is_crowded or not problem.src.is_contiguous
+    split = _splits(problem, capacity)
     # Split, there are two kernels to compile for each size, so half as many sizes.
     headroom = 2 if split and capacity in (2**14, 2**16) else 1
     capacity *= headroom
-    chunk = balanced_chunk(problem, capacity)
-    keys = _keys(problem, capacity, chunk)
-    fewest = clamp(keys // (16 * WARP), 1, 8) if split and problem.is_latency_bound else 1 if split else 8 if is_few else 4
-    warps = max(_warps(problem, keys, 64 if problem.compares_pairs and not split else 32), fewest)
-    is_small = split and problem.rows * capacity * problem.dtype.itemsize < SMALL_INPUT_BYTES
-    group = _group(problem, chunk, 4 if split else min(warps, 8), 32 if is_small else _BYTES_PER_THREAD)
+    chunk, keys = balanced_chunk(problem, capacity), _pruned_keys(problem, capacity)
+    if split:
+        warps = max(_warps(problem, keys, 32), clamp(keys // (16 * WARP), 1, 8) if problem.is_latency_bound else 1)
+        is_small = problem.rows * capacity * problem.dtype.itemsize < SMALL_INPUT_BYTES
+        group = _group(problem, chunk, COPY_WARPS, 32 if is_small else _BYTES_PER_THREAD)
+    else:
+        warps = max(_warps(problem, keys, 64 if problem.compares_pairs else 32), 8 if problem.has_few_waves else 4)
+        group = _group(problem, chunk, min(warps, 8))
     config = Prune(chunk, group, headroom, warps, split)
     return config if 2 * problem.k * chunk <= capacity and config.fits(problem) else None
 
 
-def _keys(problem: Selection, capacity: int, chunk: int) -> int:
+def _pruned_keys(problem: Selection, capacity: int) -> int:
+    chunk = balanced_chunk(problem, capacity)
     return max(capacity // chunk, ceil_pow2(problem.k) * chunk)
+
+
+def _splits(problem: Selection, capacity: int) -> bool:
+    """Whether one program should not stream a whole row. In few waves, a long row that starts last would run alone."""
+    is_long = problem.has_few_waves and capacity * problem.dtype.itemsize > 2**19
+    is_crowded = _pruned_keys(problem, capacity) > most_keys(problem)
+    return problem.rows <= problem.multiprocessors or is_long or is_crowded or not problem.src.is_contiguous
 
 
 def _nested(problem: Selection) -> Nested | None:

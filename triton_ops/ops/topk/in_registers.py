@@ -33,8 +33,8 @@ def _lanes(problem: Selection, block: int, warps: int) -> dict[str, int]:
 
 def _block_registers(problem: Selection, per_thread: int, warps: int) -> int | None:
     """ptxas would take up to half as many again, so that fewer programs fit, which costs 10 to 35%."""
-    if problem.compares_pairs and not problem.sorted and warps >= 4 and per_thread >= 64:
-        return min(per_thread, 96)
+    if problem.dtype.itemsize == 2 and not problem.sorted and warps >= 4:
+        return {64: 64, 128: 96 if problem.compares_pairs else None}.get(per_thread)
     if problem.dtype.itemsize != 4 or warps == MAX_WARPS or problem.shortlist > 4 * WARP * warps:
         return None
     return {64: 128, 128: 168}.get(per_thread)

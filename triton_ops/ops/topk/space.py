@@ -107,7 +107,9 @@ def _may_borrow(config: Config, problem: Selection) -> bool:
     if not config.split and problem.rows < problem.multiprocessors:
         return False
     if isinstance(config, Prune):
-        return 2 * problem.k * config.chunk <= problem.n and (config.split or config.keys(problem) <= most_keys(problem))
+        return 2 * problem.k * config.chunk <= problem.n and (
+            config.split or config.keys(problem) <= most_keys(problem)
+        )
     held = min(config.capacity(problem), problem.max_candidates)
     return problem.suits_sampling and held <= 32 * WARP * config.warps
 
