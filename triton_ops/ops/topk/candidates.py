@@ -58,7 +58,7 @@ def _warps(problem: Selection, keys: int) -> list[int]:
     fewest_keys, most_keys = (2, 32) if problem.is_latency_bound else (16, 128)
     most = max(keys // (fewest_keys * WARP), (problem.sorted_width or 0) // WARP)
     fewest = max(keys // most_keys, (problem.sorted_width or 0) // problem.most_places) // WARP
-    return powers_of_2(min(fewest, MAX_WARPS), clamp(most, 1, MAX_WARPS))
+    return powers_of_2(min(fewest, MAX_WARPS // 2), clamp(most, 1, MAX_WARPS))
 
 
 def _chunks(problem: Selection) -> list[int]:
@@ -68,7 +68,7 @@ def _chunks(problem: Selection) -> list[int]:
 
 def _groups(problem: Selection, chunk: int, warps: int) -> list[int]:
     """For each number of bytes that a thread has in flight."""
-    is_small = problem.rows * problem.n * problem.dtype.itemsize < SMALL_INPUT_BYTES
+    is_small = problem.rows * problem.n * problem.dtype.itemsize <= SMALL_INPUT_BYTES
     choices = (32, 128) if is_small else (128, 256)
     return [group_of(chunk, warps, nbytes // problem.dtype.itemsize) for nbytes in choices]
 

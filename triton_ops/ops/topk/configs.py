@@ -128,8 +128,10 @@ class Selection:
         """Slack spares the search its last rounds.
 
         But a wide network costs more than they do, and beside bytes a room in scratch memory could break its limit.
+        The last rounds on a long row's candidates are cheaper than ranking 4096 entries.
         """
-        has_slack = self.k <= 256 if by_network else self.dtype.itemsize > 1
+        is_sampled = self.k > 1024 and self.n > (2**17 if self.is_latency_bound else 2**14)
+        has_slack = self.k <= 256 if by_network else self.dtype.itemsize > 1 and not is_sampled
         return max(ceil_pow2(self.n if self.sorts_whole_row else self.k + self.k // 4 * has_slack), WARP)
 
     @property

@@ -8,7 +8,7 @@ from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2
 from triton_ops.ops.topk.configs import Block, Config, Drop, Nested, Prune, Radix, Sample, Selection, Tile
 from triton_ops.ops.topk.operands import COPY_WARPS
 
-SMALL_INPUT_BYTES = 2**24  # below this, only small groups fill the GPU
+SMALL_INPUT_BYTES = 2**24  # up to this, only small groups fill the GPU
 _BYTES_PER_THREAD = 128  # in flight while streaming; half as much costs 5 to 20%
 _MOST_TO_PRUNE = 1024  # above this k, chunks get so short that sampling is faster
 _MOST_LISTED = 16384  # in shared memory
@@ -20,9 +20,14 @@ def choose_config(problem: Selection) -> Config:
     if problem.has_few_losers and (problem.k == problem.n or (problem.n > 8192 and not problem.is_latency_bound)):
         return Drop(1024)
     if problem.k > _MOST_TO_PRUNE:
-        may_prune = problem.is_latency_bound and (problem.sorted or problem.dtype.itemsize == 2)
-        return _block(problem) or (may_prune and _prune(problem)) or _sample(problem) or _radix(problem)
+        return _block(problem) or (_still_prunes(problem) and _prune(problem)) or _sample(problem) or _radix(problem)
     return _in_registers(problem) or _nested(problem) or _sample(problem) or _radix(problem)
+
+
+def _still_prunes(problem: Selection) -> bool:
+    """On few rows, its two launches beat Sample's four a little longer."""
+    is_light = problem.dtype.itemsize == 2 or (problem.sorted and problem.n <= 2**17)
+    return is_light and problem.is_latency_bound and problem.k <= 2 * _MOST_TO_PRUNE
 
 
 def most_keys(problem: Selection) -> int:
@@ -45,21 +50,22 @@ def _warps(problem: Selection, keys: int, per_thread: int) -> int:
     if problem.dtype.itemsize == 8:
         per_thread //= 2
     width = problem.sorted_width or 0
-    places = problem.most_places if problem.sorts_by_network else 4 if problem.sorts_whole_row else 8
+    is_brief = problem.sorts_whole_row or (problem.has_few_waves and width <= 1024)
+    places = problem.most_places if problem.sorts_by_network else 4 if is_brief else 8
     threads = max(keys // per_thread, width // places)
     if problem.is_latency_bound:
         for_keys = max(min(keys // 16, 4 * WARP), min(keys // 32, 8 * WARP))
-        threads = max(threads, for_keys, min(width // 2, 8 * WARP), 4 * width // problem.most_places)
+        threads = max(threads, for_keys, min(width // 2, 8 * WARP), min(4 * width // problem.most_places, width))
     return clamp(threads // WARP, 1, MAX_WARPS)
 
 
 def _tile(problem: Selection) -> Tile | None:
     block, chunk = ceil_pow2(problem.n), Tile.chunk(problem)
     filling = floor_pow2(problem.rows * block // (_FILLING_THREADS * problem.multiprocessors))
-    per_thread = 8 * chunk if chunk > 1 else clamp(filling, 2 if problem.is_latency_bound else 8, 32)
+    per_thread = 8 * chunk if chunk > 1 else clamp(filling, 8, 32)
     threads = clamp(block // per_thread, Tile.fewest_threads(problem), WARP)
     if problem.is_latency_bound:
-        warps = 1
+        threads, warps = WARP if block >= WARP else max(block // 2, 1), 1  # a whole warp takes a maximum in one step
     elif not problem.src.is_contiguous:
         warps = 4  # more neighbouring rows, which are what shares a cache line
     elif threads == WARP and problem.dtype.itemsize < 4:
@@ -124,10 +130,14 @@ def _prune(problem: Selection) -> Prune | None:
     chunk, keys = balanced_chunk(problem, capacity), _pruned_keys(problem, capacity)
     if split:
         warps = max(_warps(problem, keys, 32), clamp(keys // (16 * WARP), 1, 8) if problem.is_latency_bound else 1)
-        is_small = problem.rows * capacity * problem.dtype.itemsize < SMALL_INPUT_BYTES
-        group = _group(problem, chunk, COPY_WARPS, 32 if is_small else _BYTES_PER_THREAD)
+        is_small = problem.rows * capacity * problem.dtype.itemsize <= SMALL_INPUT_BYTES
+        group = max(_group(problem, chunk, COPY_WARPS, 32 if is_small else _BYTES_PER_THREAD), 4)
     else:
-        warps = max(_warps(problem, keys, 64 if problem.compares_pairs else 32), 8 if problem.has_few_waves else 4)
+        if problem.compares_pairs and chunk <= 16 and 4 * problem.k * chunk <= problem.n and keys < most_keys(problem):
+            chunk *= 2  # the chosen chunks take half the registers that as many maxima do
+            keys = max(capacity // chunk, ceil_pow2(problem.k) * chunk)
+        per_thread = 64 if problem.compares_pairs or problem.is_latency_bound else 32
+        warps = max(_warps(problem, keys, per_thread), 8 if problem.has_few_waves else 4)
         group = _group(problem, chunk, min(warps, 8))
     config = Prune(chunk, group, headroom, warps, split)
     return config if 2 * problem.k * chunk <= capacity and config.fits(problem) else None
@@ -140,7 +150,8 @@ def _pruned_keys(problem: Selection, capacity: int) -> int:
 
 def _splits(problem: Selection, capacity: int) -> bool:
     """Whether one program should not stream a whole row. In few waves, a long row that starts last would run alone."""
-    is_long = problem.has_few_waves and capacity * problem.dtype.itemsize > 2**19
+    is_one_full_wave = problem.is_latency_bound and 4 * problem.rows >= 7 * problem.multiprocessors
+    is_long = problem.has_few_waves and not is_one_full_wave and capacity * problem.dtype.itemsize > 2**19
     is_crowded = _pruned_keys(problem, capacity) > most_keys(problem)
     return problem.rows <= problem.multiprocessors or is_long or is_crowded or not problem.src.is_contiguous
 
@@ -158,8 +169,6 @@ def sampling(problem: Selection, size: int, split: bool) -> Sample:
         return config
     fewest = MAX_WARPS if split else 8 if problem.rows < 3 * problem.multiprocessors else 4
     warps = max(_warps(problem, config.capacity(problem), 32), fewest)
-    if not problem.sorted and problem.dtype.itemsize == 4 and fewest == 4:
-        per_thread = 32  # so that more programs fit
     return replace(config, warps=warps, group=config.group if split else min(warps, 8) * WARP * per_thread)
 
 

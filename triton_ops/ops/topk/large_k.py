@@ -68,8 +68,8 @@ def _sample_registers(problem: Selection, config: Sample) -> int | None:
     threads = WARP * config.warps
     if config.split or problem.dtype.itemsize == 8 or config.warps < 4:
         return None
-    held = max(4 * config.capacity(problem), config.group * max(problem.dtype.itemsize, 2))  # bytes in registers
-    return 80 if held <= 128 * threads and not problem.sorted and config.warps < MAX_WARPS else 128
+    is_light = max(config.capacity(problem), config.group) <= 32 * threads
+    return 80 if is_light and not problem.sorted and config.warps < MAX_WARPS else 128
 
 
 def _listing(problem: Selection, config: Sample, common: dict[str, Any], scratch: Scratch) -> list[Step]:
