@@ -116,12 +116,8 @@ def _has_rank(input: Tensor, k: int, dim: int) -> bool:
 
 
 def _topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> _Call | None:
-    if not _has_rank(input, k, dim):
-        return None
-    # The one family in which we measured no gain on an H100: both sides spend their time sorting a few short rows.
-    if input.dtype == torch.float64 and sorted and k > 256 and input.shape[dim] <= 4096 and input.numel() <= 2**19:
-        return None
-    return _Call(Topk, (input, None, None), (k, dim, largest, sorted, "value", torch.int64))
+    options = (k, dim, largest, sorted, "value", torch.int64)
+    return _Call(Topk, (input, None, None), options) if _has_rank(input, k, dim) else None
 
 
 def _dropping(dim: int, keepdim: bool) -> Callable[[Any], Any]:
