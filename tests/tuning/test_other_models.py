@@ -8,6 +8,7 @@ from store_support import edit, looked_up, store
 from typer.testing import CliRunner
 
 from triton_ops.bench.suites import suite
+from triton_ops.bench.workloads.topk import WORKLOADS
 from triton_ops.cli.configs import survey
 from triton_ops.cli.main import app
 from triton_ops.core.device import Gpu, gpu_of
@@ -79,14 +80,20 @@ def test_another_models_faults_are_passed_over_in_silence(folders):
 
 @pytest.mark.parametrize(("name", "multiprocessors"), [("NVIDIA H200 NVL", 132), ("NVIDIA H100 PCIe", 114)])
 def test_explain_says_whose_shipped_config_it_took(name, multiprocessors):
-    call = "explain topk --shape 8192x4096 --k 64 --dtype bf16 --gpu"
+    call = "explain kthvalue --shape 4096x32768 --k 16384 --gpu"
     output = CliRunner().invoke(app, [*call.split(), name]).stdout
     assert f"{name}, planned for {multiprocessors} multiprocessors" in output
     assert "on NVIDIA H100 80GB HBM3, another sm_90 model, with 132 multiprocessors" in output
 
 
-def test_an_h200_gets_the_plans_of_an_h100():
-    for call in [*suite("thresholds"), *suite("experts"), *suite("workloads")[::4]]:
+def test_an_h200_has_its_own_entries_for_top_k():
+    for call in (each.call for each in WORKLOADS):
+        stored = choose(call, model_named("NVIDIA H200"))[1]
+        assert (stored.path.parent.name, stored.entry.call) == ("nvidia-h200", str(call))
+
+
+def test_an_h200_gets_the_other_plans_of_an_h100():
+    for call in [*suite("thresholds"), *suite("experts"), *suite("products")]:
         theirs, ours = (choose(call, model_named(name)) for name in ("NVIDIA H100 80GB HBM3", "NVIDIA H200"))
         assert (ours[0].config, ours[1].path) == (theirs[0].config, theirs[1].path)
 
