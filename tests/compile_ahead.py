@@ -104,7 +104,7 @@ def fused_plans():
         InTopK(logits, contiguous((4,), torch.int64), 5, finite_only=True),
         GatherLogSoftmax(logits, indices),
         LogSoftmaxBackward(grad, logits, indices, contiguous((4, 2), torch.float32), distinct=False),
-        TopkLogSoftmax(tokens, 2),
+        TopkLogSoftmax(contiguous((64, 120), torch.float32), 2),  # long enough for a vector in each thread
         Keep(logits, indices, None, -1, "value"),
         MoeRoute(tokens, contiguous((24,), torch.float32), 2, "sigmoid", 2, return_scores=True, return_counts=True),
         MoeRoute(tokens, None, 2, "softmax", 2),
