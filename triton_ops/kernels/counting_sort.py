@@ -11,6 +11,7 @@ import triton.language as tl
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.histogram import BUCKETS, histogram
 from triton_ops.kernels.overlap import await_previous_launch
+from triton_ops.kernels.rows import parts_in
 from triton_ops.kernels.runs import load_indices
 from triton_ops.kernels.topk.bitonic import best_first
 
@@ -18,7 +19,7 @@ from triton_ops.kernels.topk.bitonic import best_first
 @triton.jit
 def _own_tiles(slots: tl.tensor, share: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     first = tl.program_id(0) * share
-    return first, tl.minimum(first + share, (slots - 1) // TILE + 1)
+    return first, tl.minimum(first + share, parts_in(slots, TILE))
 
 
 @triton.jit

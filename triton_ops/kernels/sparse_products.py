@@ -10,7 +10,7 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.elementwise.conversion import convert
-from triton_ops.kernels.rows import at, load_rows, row_and_part, row_length, start_of, widened
+from triton_ops.kernels.rows import at, load_rows, parts_in, row_and_part, row_length, start_of, widened
 from triton_ops.kernels.runs import load_indices
 
 
@@ -25,7 +25,7 @@ def load_factors(
 @triton.jit
 def tile_of(height: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """This program's rows among `height`, along the first of three axes, and the number of its stripe."""
-    stripe, band = row_and_part((height - 1) // ROWS + 1)
+    stripe, band = row_and_part(parts_in(height, ROWS))
     return widened(band, height) * ROWS + tl.arange(0, ROWS)[:, None, None], stripe
 
 

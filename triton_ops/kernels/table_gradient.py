@@ -14,7 +14,7 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.overlap import await_previous_launch
-from triton_ops.kernels.rows import load_rows
+from triton_ops.kernels.rows import load_rows, parts_in
 from triton_ops.kernels.runs import later_piece, run_of
 from triton_ops.kernels.sparse_products import load_factors, store_sums, stripe_of, tile_of
 
@@ -129,7 +129,7 @@ def branches_kernel(
     window, stripe = tile_of(sums.total, ROWS)
     columns, total = stripe_of(sums, stripe, WIDTH), tl.zeros((ROWS, 1, WIDTH), tl.float32)
     _, _, number, left = later_piece(keys_ptr, starts_ptr, window, slots, n, PIECE)
-    count = tl.where((number % PIECE == 1) & (left > PIECE), tl.minimum((left - 1) // PIECE + 1, PIECE), 0)
+    count = tl.where((number % PIECE == 1) & (left > PIECE), tl.minimum(parts_in(left, PIECE), PIECE), 0)
     total = _add_sums(total, sums_ptr, sums, window, count, columns, 1, SLOTS)
     tl.debug_barrier()  # several threads may hold one element
     store_sums(sums_ptr, sums, window, columns, total, count > 0)

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from triton_ops.kernels.elementwise.access import NUMBER, REPEATED, SINGLE, STEPPED, UNIT
 from triton_ops.kernels.elementwise.expression import Expression, evaluate
+from triton_ops.kernels.rows import parts_in
 
 
 class Planes(NamedTuple):
@@ -96,7 +97,7 @@ def tiled_kernel(
     The branch is taken at run time, so that one binary serves every size.
     """
     tile = tl.program_id(0).to(INDEX)
-    tiles_across, tiles_down = (planes.sizes[0] - 1) // WIDTH + 1, (planes.sizes[1] - 1) // HEIGHT + 1
+    tiles_across, tiles_down = parts_in(planes.sizes[0], WIDTH), parts_in(planes.sizes[1], HEIGHT)
     across = tile % tiles_across * WIDTH + tl.arange(0, WIDTH)[None, :]
     down = tile // tiles_across % tiles_down * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     coordinates: tl.tuple = (across, down)

@@ -61,19 +61,24 @@ def _warps(problem: Selection, keys: int, per_thread: int) -> int:
 
 def _tile(problem: Selection) -> Tile | None:
     block, chunk = ceil_pow2(problem.n), Tile.chunk(problem)
-    filling = floor_pow2(problem.rows * block // (_FILLING_THREADS * problem.multiprocessors))
-    per_thread = 8 * chunk if chunk > 1 else clamp(filling, 8, 32)
-    threads = clamp(block // per_thread, Tile.fewest_threads(problem), WARP)
     if problem.is_latency_bound:
         threads, warps = WARP if block >= WARP else max(block // 2, 1), 1  # a whole warp takes a maximum in one step
-    elif not problem.src.is_contiguous:
-        warps = 4  # more neighbouring rows, which are what shares a cache line
-    elif threads == WARP and problem.dtype.itemsize < 4:
-        warps = 4  # which never wait for each other, and fewer programs start sooner
     else:
-        warps = 2 if problem.k <= 2 and problem.rows * threads > 8 * WARP * problem.multiprocessors else 1
+        filling = floor_pow2(problem.rows * block // (_FILLING_THREADS * problem.multiprocessors))
+        per_thread = 8 * chunk if chunk > 1 else clamp(filling, 8, 32)
+        threads = clamp(block // per_thread, Tile.fewest_threads(problem), WARP)
+        warps = _tile_warps(problem, threads)
     config = Tile.sharing(block, problem.src, threads, warps)
     return config if _has_few_rounds(problem) and config.fits(problem) else None
+
+
+def _tile_warps(problem: Selection, threads: int) -> int:
+    """For many rows, with so many `threads` each."""
+    if not problem.src.is_contiguous:
+        return 4  # more neighbouring rows, which are what shares a cache line
+    if threads == WARP and problem.dtype.itemsize < 4:
+        return 4  # which never wait for each other, and fewer programs start sooner
+    return 2 if problem.k <= 2 and problem.rows * threads > 8 * WARP * problem.multiprocessors else 1
 
 
 def _has_few_rounds(problem: Selection) -> bool:
@@ -127,7 +132,8 @@ def _prune(problem: Selection) -> Prune | None:
     # Split, there are two kernels to compile for each size, so half as many sizes.
     headroom = 2 if split and capacity in (2**14, 2**16) else 1
     capacity *= headroom
-    chunk, keys = balanced_chunk(problem, capacity), _pruned_keys(problem, capacity)
+    chunk = balanced_chunk(problem, capacity)
+    keys = _pruned_keys(problem, capacity, chunk)
     if split:
         warps = max(_warps(problem, keys, 32), clamp(keys // (16 * WARP), 1, 8) if problem.is_latency_bound else 1)
         is_small = problem.rows * capacity * problem.dtype.itemsize <= SMALL_INPUT_BYTES
@@ -135,7 +141,7 @@ def _prune(problem: Selection) -> Prune | None:
     else:
         if problem.compares_pairs and chunk <= 16 and 4 * problem.k * chunk <= problem.n and keys < most_keys(problem):
             chunk *= 2  # the chosen chunks take half the registers that as many maxima do
-            keys = max(capacity // chunk, ceil_pow2(problem.k) * chunk)
+            keys = _pruned_keys(problem, capacity, chunk)
         per_thread = 64 if problem.compares_pairs or problem.is_latency_bound else 32
         warps = max(_warps(problem, keys, per_thread), 8 if problem.has_few_waves else 4)
         group = _group(problem, chunk, min(warps, 8))
@@ -143,8 +149,8 @@ def _prune(problem: Selection) -> Prune | None:
     return config if 2 * problem.k * chunk <= capacity and config.fits(problem) else None
 
 
-def _pruned_keys(problem: Selection, capacity: int) -> int:
-    chunk = balanced_chunk(problem, capacity)
+def _pruned_keys(problem: Selection, capacity: int, chunk: int) -> int:
+    """`Prune.keys`, for the longest row of that `capacity`."""
     return max(capacity // chunk, ceil_pow2(problem.k) * chunk)
 
 
@@ -152,7 +158,7 @@ def _splits(problem: Selection, capacity: int) -> bool:
     """Whether one program should not stream a whole row. In few waves, a long row that starts last would run alone."""
     is_one_full_wave = problem.is_latency_bound and 4 * problem.rows >= 7 * problem.multiprocessors
     is_long = problem.has_few_waves and not is_one_full_wave and capacity * problem.dtype.itemsize > 2**19
-    is_crowded = _pruned_keys(problem, capacity) > most_keys(problem)
+    is_crowded = _pruned_keys(problem, capacity, balanced_chunk(problem, capacity)) > most_keys(problem)
     return problem.rows <= problem.multiprocessors or is_long or is_crowded or not problem.src.is_contiguous
 
 
