@@ -99,6 +99,14 @@ def test_what_we_do_not_take_behaves_as_in_torch(taken):
     assert taken == []
 
 
+def test_short_float64_rows_are_taken_for_any_k(taken):
+    x = torch.randn(600, dtype=torch.float64, device=DEVICE)
+    with triton_ops.enable():
+        for k in (300, 3):
+            assert_matches_oracle(x.topk(k), x, k)
+    assert taken == [300, 3]
+
+
 def test_autograd_and_a_policy_that_names_aten_topk(taken):
     saving = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.topk.default])
     x = tied(3, 30).requires_grad_()

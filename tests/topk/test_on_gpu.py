@@ -124,8 +124,8 @@ def test_peak_memory(shape):
 
 def test_more_than_2_to_the_31_elements():
     """One test, so that only one process holds this much memory."""
-    if torch.cuda.mem_get_info()[0] < 40e9:
-        pytest.skip("needs 40 GB of GPU memory")
+    if torch.cuda.mem_get_info()[0] < 8e9:
+        pytest.skip("needs 8 GB of GPU memory")
     memory = torch.zeros(2**31 + 2**16, dtype=torch.float16, device=DEVICE)
     row = memory[: 2**31 + 2]
     row[-1] = 1
@@ -139,6 +139,11 @@ def test_more_than_2_to_the_31_elements():
         assert topk(memory.view(-1, n), 1).indices[-1].item() == n - 1
         assert topk(memory.view(n, -1), 1, dim=0).indices[0, -1].item() == n - 1
 
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 35e9:
+        del memory, row
+        torch.cuda.empty_cache()
+        pytest.skip("the inputs passed, but results of that size need 40 GB of GPU memory")
     # Drop, and the merge sort, with results past that offset too.
     for n, k, sorted in ((2**16, 2**16 - 1, False), (2**13, 2**13, True)):
         values, indices = topk(memory.view(-1, n), k, sorted=sorted, index_dtype=torch.int32)
