@@ -8,7 +8,7 @@ import torch
 from support import DEVICE
 from topk_support import assert_matches_oracle, check_forced, is_exact
 
-from triton_ops import topk
+from triton_ops import pin_config, topk
 from triton_ops.bench.workloads.topk import WORKLOADS
 from triton_ops.ops.topk.configs import Sample
 from triton_ops.tuning.data import DATA_KINDS, make_input
@@ -138,6 +138,12 @@ def test_more_than_2_to_the_31_elements():
     for n in (64, 4096, 65536):
         assert topk(memory.view(-1, n), 1).indices[-1].item() == n - 1
         assert topk(memory.view(n, -1), 1, dim=0).indices[0, -1].item() == n - 1
+    # A tile that prunes, and a block that lists only its winners.
+    with pin_config("topk", {"algorithm": "tile", "rows": 4, "span": 64, "warps": 1}):
+        assert topk(memory.view(-1, 512), 4).indices[-1].tolist() == [511, 0, 1, 2]
+    with pin_config("topk", {"algorithm": "block", "warps": 2}):
+        last = topk(memory.view(-1, 4096), 512, sorted=False, index_dtype=torch.int32).indices[-1].tolist()
+        assert last == [*range(511), 4095]
 
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 35e9:
