@@ -75,6 +75,15 @@ def test_markdown_leads_with_the_verdict_and_every_loss():
     assert "radix" in texts[4]
 
 
+def test_the_opening_gives_the_gain_over_eager_and_over_compiled_torch():
+    training = json.loads(Path("steps.json").read_text())
+    training["tasks"]["sae"][OURS] = training["tasks"]["sae"].pop(HOSTILE)
+    Path("steps.json").write_text(json.dumps(training))
+    assert report("my run.json", "--training", "steps.json", "--output", "page.md").exit_code == 0
+    leads = re.findall(r"a whole step is (\S+) times as fast as (.*)\.", Path("page.md").read_text(encoding="utf-8"))
+    assert leads == [("2.00", "in eager torch"), ("0.80", "under torch.compile")]
+
+
 def test_training_steps_come_first_with_their_losses():
     assert report("my run.json", "--training", "steps.json", "--output", "page.md").exit_code == 0
     page = Path("page.md").read_text(encoding="utf-8")

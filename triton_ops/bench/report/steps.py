@@ -25,10 +25,11 @@ _TITLES = {  # of the tasks, and of their versions
 
 
 def steps(training: Training) -> Iterator[Block]:
-    changed = [(runs[OURS], runs[TORCH]) for runs in training.tasks.values() if OURS in runs and TORCH in runs]
-    if leads := sorted(eager.step_ms / ours.step_ms for ours, eager in changed):
-        span = " to ".join(dict.fromkeys(f"{lead:.2f}" for lead in (leads[0], leads[-1])))
-        yield f"With our ops, a whole step is {span} times as fast as in eager torch."
+    for baseline, where in ((TORCH, "in eager torch"), (COMPILED_LOOP, "under torch.compile")):
+        tasks = [runs for runs in training.tasks.values() if OURS in runs and baseline in runs]
+        if leads := sorted(runs[baseline].step_ms / runs[OURS].step_ms for runs in tasks):
+            span = " to ".join(dict.fromkeys(f"{lead:.2f}" for lead in (leads[0], leads[-1])))
+            yield f"With our ops, a whole step is {span} times as fast as {where}."
     versions = ", ".join(f"{name} {version}" for name, version in training.versions.items())
     manner = "replayed from a CUDA graph" if training.graph else "with the host's work and the optimiser"
     yield f"A time is a step's median wall time, {manner}. It was taken on {training.gpu or 'no GPU'}, with {versions}."
