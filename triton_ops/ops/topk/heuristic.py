@@ -174,7 +174,9 @@ def sampling(problem: Selection, size: int, split: bool) -> Sample:
     if config.ends_in_radix(problem):
         return config
     fewest = MAX_WARPS if split else 8 if problem.rows < 3 * problem.multiprocessors else 4
-    warps = max(_warps(problem, config.capacity(problem), 32), fewest)
+    # Rows that stream side by side hide each other's sort, which gains more than further warps for that sort would.
+    sized_for = replace(problem, sorted=False) if fewest == 4 and problem.k <= 2048 else problem
+    warps = max(_warps(sized_for, config.capacity(problem), 32), fewest)
     return replace(config, warps=warps, group=config.group if split else min(warps, 8) * WARP * per_thread)
 
 
