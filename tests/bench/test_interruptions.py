@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pickle
+import shutil
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -103,6 +104,14 @@ def test_the_same_command_resumes_and_a_finished_one_starts_again(bench):
     run = load_run(Path("run.json"))
     assert (len({each.summary for each in run.results}), run.unfinished, os.listdir()) == (3, None, ["run.json"])
     assert bench()[1] == [1, 2, 3]
+
+
+def test_a_run_goes_on_with_a_copy_of_its_configs(bench, folder, tmp_path, monkeypatch):
+    store(folder, "topk --shape 2x900 --k 1", None)
+    bench(stop_at=3)
+    copy = shutil.copytree(folder, tmp_path / "another clone", copy_function=shutil.copy)
+    monkeypatch.setenv("TRITON_OPS_CONFIG_DIR", str(copy))
+    assert bench()[1] == [3]
 
 
 @pytest.mark.parametrize("change", ["cases", "baselines", "code", "configs", "damage"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -49,10 +50,12 @@ def run_cases(cases: Sequence[Case], device: torch.device, output: Path, timeout
 
 def _identity(run: Run, cases: Sequence[Case], input: Path | None) -> str:
     """Of all that must be the same for two parts to make one run: the cases, the code, the configs and the GPU."""
-    files = [each for each in (*stored_files(), input) if each and each.is_file()]
-    changes = [(str(each), each.stat().st_size, each.stat().st_mtime_ns) for each in files]
+    # By their content, so that a run can go on in a fresh clone after its machine was lost.
+    readable = [each for each in stored_files() if each.is_file() and os.access(each, os.R_OK)]
+    configs = [(each.parts[-2:], each.read_bytes()) for each in readable]
+    tensor = input and (str(input), input.stat().st_size, input.stat().st_mtime_ns)
     listed = [(case.about, sorted(case.baselines)) for case in cases]
-    return hashlib.sha256(repr((run.gpu, run.versions, source_digest(), changes, listed)).encode()).hexdigest()
+    return hashlib.sha256(repr((run.gpu, run.versions, source_digest(), configs, tensor, listed)).encode()).hexdigest()
 
 
 def _interrupted(output: Path, identity: str) -> Run | None:
