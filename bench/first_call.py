@@ -1,4 +1,4 @@
-"""The wall time of a process's first `topk` with an empty Triton cache, for a call of each algorithm. Needs a GPU."""
+"""The wall time of a process's first `topk` with an empty Triton cache, on several shapes. Needs a GPU."""
 
 import argparse
 import multiprocessing
