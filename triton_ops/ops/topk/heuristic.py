@@ -173,9 +173,10 @@ def sampling(problem: Selection, size: int, split: bool) -> Sample:
     config = Sample(size, group=COPY_WARPS * WARP * per_thread // 2, warps=8, split=split)
     if config.ends_in_radix(problem):
         return config
-    fewest = MAX_WARPS if split else 8 if problem.rows < 3 * problem.multiprocessors else 4
-    # Rows that stream side by side hide each other's sort, which gains more than further warps for that sort would.
-    sized_for = replace(problem, sorted=False) if fewest == 4 and problem.k <= 2048 else problem
+    streams_side_by_side = not split and problem.rows >= 3 * problem.multiprocessors
+    fewest = 4 if streams_side_by_side else MAX_WARPS if split else 8
+    # Such rows hide each other's sort, which gains more than further warps for that sort would.
+    sized_for = replace(problem, sorted=False) if streams_side_by_side and problem.k <= 2048 else problem
     warps = max(_warps(sized_for, config.capacity(problem), 32), fewest)
     return replace(config, warps=warps, group=config.group if split else min(warps, 8) * WARP * per_thread)
 
