@@ -37,6 +37,11 @@ def pytest_runtest_setup(item):
         pytest.skip("runs with -m slow")
 
 
+def pytest_runtest_teardown():
+    if ON_GPU and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()  # the other workers share this GPU
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     (torch if ON_GPU else torch.default_generator).manual_seed(0)  # torch's own walks the stack for each absent device
