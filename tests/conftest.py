@@ -1,5 +1,6 @@
 """One suite for both worlds: compiled on a GPU, and in Triton's interpreter where there is none."""
 
+import fcntl
 import gc
 import os
 from pathlib import Path
@@ -26,6 +27,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: bool(item.get_closest_marker("alone")))  # or its worker would wait for all the others
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that torch and transformers have made
 
@@ -37,9 +42,15 @@ def pytest_runtest_setup(item):
         pytest.skip("runs with -m slow")
 
 
-def pytest_runtest_teardown():
-    if ON_GPU and torch.cuda.memory_reserved() > 2**30:
-        torch.cuda.empty_cache()  # the other workers share this GPU
+@pytest.fixture(autouse=ON_GPU)
+def _sharing_the_gpu(request, tmp_path_factory):
+    """The workers give large blocks of memory back, and leave the GPU to a test that is marked `alone`."""
+    with open(tmp_path_factory.getbasetemp().parent / "gpu.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
+        yield
+        if torch.cuda.memory_reserved() > 2**30:
+            torch.cuda.empty_cache()
+        fcntl.flock(lock, fcntl.LOCK_UN)  # a forked process may still have the file open
 
 
 @pytest.fixture(autouse=True)

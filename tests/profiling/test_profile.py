@@ -175,6 +175,7 @@ def test_it_finds_what_the_training_loops_replace(task, functions, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_a_step_that_is_mostly_top_k_is_timed_as_such():
     def script():
         optimiser = torch.optim.SGD([torch.ones(1, device=DEVICE)])
