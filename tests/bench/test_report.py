@@ -171,6 +171,6 @@ def test_bad_files_are_named_and_nothing_is_lost(arguments, message):
 
 
 def test_the_published_report_is_that_of_the_published_results():
-    training = ROOT / "bench" / "h100-training.json"
-    assert report(ROOT / "bench" / "h100.json", "--training", training, "--output", "h100.md").exit_code == 0
+    others = ["--training", ROOT / "bench" / "h100-training.json", "--beside", ROOT / "bench" / "h200.json"]
+    assert report(ROOT / "bench" / "h100.json", *others, "--output", "h100.md").exit_code == 0
     assert Path("h100.md").read_bytes() == (ROOT / "bench" / "report" / "h100.md").read_bytes()
