@@ -1,8 +1,12 @@
 """Each private name of torch and Triton that we use, so that a new version shows which one it broke."""
 
 import re
+import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -214,6 +218,25 @@ def test_the_current_device_stream_and_target():
         compat.spin_gpu(10**8)
         assert not other.query()
     assert compat.current_target().backend == ("hip" if torch.version.hip else "cuda")
+
+
+def test_an_entry_point_waits_for_a_kernel_that_another_thread_is_loading():
+    class Kernel:
+        """Like Triton's, it has its launcher before its function."""
+
+        metadata, packed_metadata, function = SimpleNamespace(target=GPUTarget("hip", "gfx942", 64)), (), None
+
+        @property
+        def run(self):
+            if not is_loading.is_set():
+                is_loading.set()
+                time.sleep(0.2)
+                self.function = 7
+            return print
+
+    kernel, is_loading = Kernel(), threading.Event()
+    with ThreadPoolExecutor(2) as pool:
+        assert [settings[0] for _, settings in pool.map(compat.entry_point, [kernel] * 2)] == [7, 7]
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ import importlib
 import pathlib
 import struct
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -257,9 +258,14 @@ def build_launcher(kernel: Any) -> None:
     triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
 
 
+_loading = threading.Lock()
+
+
 def entry_point(kernel: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """What starts a compiled kernel without hooks. It takes the grid, the stream, these settings and the arguments."""
-    launcher, without_hooks = kernel.run, (kernel.packed_metadata, None, None, None)
+    with _loading:  # Triton hands a second thread the launcher while the first is still loading the function
+        launcher = kernel.run
+    without_hooks = (kernel.packed_metadata, None, None, None)
     # The C function behind the launcher saves another µs, but its signature changes between versions.
     known = triton.__version__.startswith("3.6.") and kernel.metadata.target.backend == "cuda"
     if known and not (launcher.global_scratch_size or launcher.profile_scratch_size):
