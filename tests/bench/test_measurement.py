@@ -63,7 +63,7 @@ def test_a_baseline_that_fails_is_named_and_the_others_are_timed(folder, monkeyp
 @pytest.mark.gpu
 def test_so_is_a_baseline_that_waits_for_the_gpu(monkeypatch):
     case, _ = cases_of(call_of(LINE), ["randn"])
-    monkeypatch.setitem(vars(case.subject), "baseline", lambda x, lengths: x.tolist())
+    monkeypatch.setitem(vars(case.subject), "baseline", lambda x, *windows: x.tolist())
     result = measurement.measure(dataclasses.replace(case, baselines=(TORCH,)), DEVICE, timed=True)
     assert (result.status, list(result.gpu_us)) == ("exact", [OURS])
     assert "synchronizing" in result.baseline_errors[TORCH]
