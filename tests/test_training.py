@@ -21,7 +21,7 @@ def test_every_version_has_the_same_loss_curve(words, tmp_path, monkeypatch):
     runpy.run_path(str(ROOT / "bench" / "training"), run_name="__main__")
     plain, *others = (run["losses"] for run in json.loads(output.read_text())["tasks"][task].values())
     assert len(set(plain)) == 8
-    assert others == [pytest.approx(plain, rel=1e-5)] * (3 if "--graph" in flags else 4)
+    assert others == [pytest.approx(plain, rel=1e-5)] * {"--graph": 3, "--compiled": 5}.get(" ".join(flags), 4)
     assert load_training(output).tasks[task]["torch"].losses == plain
 
 

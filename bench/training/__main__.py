@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument(
         "--graph", action="store_true", help="replay each step from a CUDA graph, without the host's work"
     )
-    parser.add_argument("--compiled", action="store_true", help="add plain torch under torch.compile")
+    parser.add_argument("--compiled", action="store_true", help="add torch's lines and ours under torch.compile")
     parser.add_argument("--output", type=Path, default=Path("triton-ops-training.json"))
     arguments = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

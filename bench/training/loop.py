@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import triton_ops
-from triton_ops.bench.results import COMPILED_LOOP, TrainingRun
+from triton_ops.bench.results import COMPILED_LOOP, OURS_COMPILED_LOOP, TrainingRun
 
 # Plain torch; the same once more, which shows the noise; the same code under `triton_ops.enable()`; and that with a few
 # lines changed to the training ops. Each has its arguments for a task's `build`, and a task may have `MORE_VERSIONS`.
@@ -24,6 +24,7 @@ _VERSIONS = {
     "enabled": {"uses_ops": False},
     "triton_ops": {"uses_ops": True},
 }
+_COMPILED_VERSIONS = {COMPILED_LOOP: {"uses_ops": False}, OURS_COMPILED_LOOP: {"uses_ops": True}}
 _STEPS_BEFORE_CAPTURE = 2
 
 
@@ -38,9 +39,7 @@ def train(
     task: ModuleType, steps: int, device: torch.device, tiny: bool, graph: bool, compiled: bool
 ) -> dict[str, TrainingRun]:
     """The versions take turns on each batch, so that a change in the host's speed hits all alike."""
-    versions = (
-        _VERSIONS | getattr(task, "MORE_VERSIONS", {}) | ({COMPILED_LOOP: _VERSIONS["torch"]} if compiled else {})
-    )
+    versions = _VERSIONS | getattr(task, "MORE_VERSIONS", {}) | (_COMPILED_VERSIONS if compiled else {})
 
     def trainer_of(version: str) -> _Trainer:
         return _Trainer(partial(task.build, **versions[version]), version, steps, device, tiny, graph)
@@ -65,7 +64,7 @@ class _Trainer:
         torch.manual_seed(0)
         with self._counting_memory(), device:
             self.task = build(tiny=tiny)
-        if version == COMPILED_LOOP:
+        if version in _COMPILED_VERSIONS:
             backend = "aot_eager" if tiny else "inductor"
             self.task = self.task._replace(loss_of=torch.compile(self.task.loss_of, backend=backend))
         rate = self.task.learning_rate * (20 if tiny else 1)  # so that a wrong gradient would show within a few steps

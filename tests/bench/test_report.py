@@ -77,11 +77,17 @@ def test_markdown_leads_with_the_verdict_and_every_loss():
 
 def test_the_opening_gives_the_gain_over_eager_and_over_compiled_torch():
     training = json.loads(Path("steps.json").read_text())
-    training["tasks"]["sae"][OURS] = training["tasks"]["sae"].pop(HOSTILE)
+    runs = training["tasks"]["sae"]
+    runs[OURS] = runs.pop(HOSTILE)
+    runs["triton_ops compiled"] = runs[OURS] | {"step_ms": 1.0}
     Path("steps.json").write_text(json.dumps(training))
     assert report("my run.json", "--training", "steps.json", "--output", "page.md").exit_code == 0
-    leads = re.findall(r"a whole step is (\S+) times as fast as (.*)\.", Path("page.md").read_text(encoding="utf-8"))
-    assert leads == [("2.00", "in eager torch"), ("0.80", "under torch.compile")]
+    opening = Path("page.md").read_text(encoding="utf-8").partition("A time is")[0]
+    assert re.findall(r"(\S+) times as fast(.*)\.", opening) == [
+        ("2.00", " as in eager torch"),
+        ("0.80", " as under torch.compile"),
+        ("4.00", ""),
+    ]
 
 
 def test_training_steps_come_first_with_their_losses():

@@ -14,7 +14,7 @@ from triton_ops.tuning.timing import LEAST_NOISE, Timing
 OURS = "triton_ops"
 TORCH = "torch"
 COMPILED = "torch.compile"
-COMPILED_LOOP = "torch compiled"  # a version of a training loop
+COMPILED_LOOP, OURS_COMPILED_LOOP = "torch compiled", "triton_ops compiled"  # versions of a training loop
 
 
 @dataclass(frozen=True)

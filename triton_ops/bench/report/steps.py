@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from triton_ops.bench.labels import label_of
 from triton_ops.bench.report.blocks import Block, Table
-from triton_ops.bench.results import COMPILED_LOOP, OURS, TORCH, Training, TrainingRun
+from triton_ops.bench.results import COMPILED_LOOP, OURS, OURS_COMPILED_LOOP, TORCH, Training, TrainingRun
 
 _REPEATED = "torch again"
 _TITLES = {  # of the tasks, and of their versions
@@ -21,15 +21,20 @@ _TITLES = {  # of the tasks, and of their versions
     "torch with our experts": "Our experts alone",
     OURS: "Our ops",
     "no logits": "Our ops, with no logits",
+    OURS_COMPILED_LOOP: "Our ops under torch.compile",
+}
+_SUMMARIES = {  # by the version and its baseline
+    (OURS, TORCH): "With our ops, a whole step is {} times as fast as in eager torch.",
+    (OURS, COMPILED_LOOP): "With our ops and no compiler, it is {} times as fast as under torch.compile.",
+    (OURS_COMPILED_LOOP, COMPILED_LOOP): "Where both sides use torch.compile, ours is {} times as fast.",
 }
 
 
 def steps(training: Training) -> Iterator[Block]:
-    for baseline, where in ((TORCH, "in eager torch"), (COMPILED_LOOP, "under torch.compile")):
-        tasks = [runs for runs in training.tasks.values() if OURS in runs and baseline in runs]
-        if leads := sorted(runs[baseline].step_ms / runs[OURS].step_ms for runs in tasks):
-            span = " to ".join(dict.fromkeys(f"{lead:.2f}" for lead in (leads[0], leads[-1])))
-            yield f"With our ops, a whole step is {span} times as fast as {where}."
+    for (version, baseline), summary in _SUMMARIES.items():
+        tasks = [runs for runs in training.tasks.values() if version in runs and baseline in runs]
+        if leads := sorted(runs[baseline].step_ms / runs[version].step_ms for runs in tasks):
+            yield summary.format(" to ".join(dict.fromkeys(f"{lead:.2f}" for lead in (leads[0], leads[-1]))))
     versions = ", ".join(f"{name} {version}" for name, version in training.versions.items())
     manner = "replayed from a CUDA graph" if training.graph else "with the host's work and the optimiser"
     yield f"A time is a step's median wall time, {manner}. It was taken on {training.gpu or 'no GPU'}, with {versions}."
