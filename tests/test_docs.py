@@ -73,10 +73,11 @@ def test_links_lead_to_a_file_and_a_heading(page):
 @pytest.mark.parametrize("page", [PAGES[0], *sorted(ROOT.glob("docs/guides/*.md"))], ids=lambda page: page.name)
 def test_the_gains_that_a_page_repeats_are_the_reports(page):
     report = (ROOT / "bench" / "report" / "h100.md").read_text(encoding="utf-8")
-    gains = re.findall(r"\| (\d+\.\d\dx) \|( \d+% \|)?$", page.read_text(encoding="utf-8"), re.MULTILINE)
+    row = r"((?:\| \d+\.\d\dx (?:\(slower\) )?)+\|)( \d+% \|)?$"
+    gains = re.findall(row, page.read_text(encoding="utf-8"), re.MULTILINE)
     assert gains
-    for speed, memory in gains:
-        assert re.search(rf"\| {re.escape(speed)} \|.*{re.escape(memory)}", report), speed
+    for speeds, memory in gains:
+        assert re.search(f"{re.escape(speeds)}.*{re.escape(memory)}", report), speeds
 
 
 def test_the_reference_has_an_entry_for_each_public_name():
