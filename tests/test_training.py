@@ -12,16 +12,23 @@ from triton_ops.bench.results_file import load_training
 
 
 @pytest.mark.parametrize(
-    "words", ["moe", "sae --compiled", "distill", "policy", pytest.param("sae --graph", marks=pytest.mark.gpu)]
+    ("words", "other_versions"),
+    [
+        ("moe", 4),
+        ("sae --compiled", 5),
+        ("distill", 4),
+        ("policy", 4),
+        pytest.param("sae --graph", 3, marks=pytest.mark.gpu),
+    ],
 )
-def test_every_version_has_the_same_loss_curve(words, tmp_path, monkeypatch):
+def test_every_version_has_the_same_loss_curve(words, other_versions, tmp_path, monkeypatch):
     output, (task, *flags) = tmp_path / "runs.json", words.split()
     arguments = ["--tiny", "--steps", "8", "--task", task, *flags, "--output", str(output)]
     monkeypatch.setattr(sys, "argv", ["training", *arguments])
     runpy.run_path(str(ROOT / "bench" / "training"), run_name="__main__")
     plain, *others = (run["losses"] for run in json.loads(output.read_text())["tasks"][task].values())
     assert len(set(plain)) == 8
-    assert others == [pytest.approx(plain, rel=1e-5)] * {"--graph": 3, "--compiled": 5}.get(" ".join(flags), 4)
+    assert others == [pytest.approx(plain, rel=1e-5)] * other_versions
     assert load_training(output).tasks[task]["torch"].losses == plain
 
 

@@ -185,5 +185,3 @@ def test_more_than_2_to_the_31_elements():
     rows = a.view(-1, 256)
     for operands in ((a, 3), (rows, rows[0]), (rows, a.view(256, -1).T)):
         assert torch.equal(triton_ops.add(*operands), torch.add(*operands))
-    del a, rows, operands
-    torch.cuda.empty_cache()

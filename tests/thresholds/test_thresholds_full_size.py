@@ -95,8 +95,6 @@ def test_a_row_of_more_than_2_to_the_31():
     assert topk_mask(x, tensor(2)[0])[[0, 1, -1]].tolist() == [1, 0, 2]
     x[-2] = torch.nan
     assert median(x, 0).indices.item() == len(x) - 2
-    del x
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("n", [1024, 2**17])
@@ -106,5 +104,3 @@ def test_rows_that_lie_past_2_to_the_31(n):
     assert torch.equal(quantile(x, 0.999, 1)[-4:], quantile(last, 0.999, 1))
     assert torch.equal(median(x, 1).indices[-4:], median(last, 1).indices)
     assert torch.equal(top_p_mask(x, 0.9)[-4:], top_p_mask(last, 0.9))
-    del x
-    torch.cuda.empty_cache()

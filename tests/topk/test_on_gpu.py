@@ -40,8 +40,6 @@ def test_workloads_on_every_kind_of_data(workload):
     for kind in DATA_KINDS:
         input = make_input(kind, shape, workload.dtype, workload.dim, DEVICE)
         assert is_exact(topk(input, *workload.arguments), input, *workload.arguments), kind
-    del input
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("seed", range(32))
@@ -159,8 +157,6 @@ def test_more_than_2_to_the_31_elements():
     # Counting the programs must not overflow either.
     whole = topk(memory[: 2**31 - 1], 2**31 - 1, sorted=False, index_dtype=torch.int32).indices
     assert whole[-2:].tolist() == [2**31 - 3, 2**31 - 2]
-    del memory, row, whole
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -116,5 +116,3 @@ def test_more_than_2_to_the_31_elements():
         assert (log_probs[-1].item(), gradient[-1, -2:].tolist()) == (-100, [1, -1])
         del gradient
     assert moe_route(memory.view(-1, 64), 1).experts[-1].item() == 63
-    del memory, x
-    torch.cuda.empty_cache()
