@@ -92,7 +92,9 @@ if __name__ == "__main__":
     for flag, default in {"tokens": 32768, "latents": 16384, "k": 32, "rows": 4096, "steps": 500}.items():
         parser.add_argument(f"--{flag}", type=int, default=default, help=f"(default: {default})")
     options = parser.parse_args()
-    if options.action == "save":
+    if options.action == "save" and options.file.exists():
+        parser.error(f"{options.file} exists; name a new file, or delete this one")
+    elif options.action == "save":
         chapters = "\n".join(dict.fromkeys(topics.values()))
         save(options.file, options.text.read_text(encoding="utf-8-sig") if options.text else chapters, options.tokens)
     else:

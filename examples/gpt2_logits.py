@@ -49,7 +49,9 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--k", type=int, default=50)
     options = parser.parse_args()
-    if options.action == "save":
+    if options.action == "save" and options.file.exists():
+        parser.error(f"{options.file} exists; name a new file, or delete this one")
+    elif options.action == "save":
         text = options.text.read_text(encoding="utf-8-sig") if options.text else topics["execmodel"]
         save(options.file, text, options.tokens)
     elif torch.cuda.is_available():

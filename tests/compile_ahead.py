@@ -24,7 +24,7 @@ from triton_ops.ops.elementwise.primitives import BINARY_NAMES, PRIMITIVES, PUBL
 from triton_ops.ops.elementwise.program import Instruction, Program, infer_results
 from triton_ops.ops.in_top_k import InTopK
 from triton_ops.ops.log_softmax.backward import LogSoftmaxBackward
-from triton_ops.ops.log_softmax.op import GatherLogSoftmax, TopkLogSoftmax
+from triton_ops.ops.log_softmax.op import GatherLogSoftmax, GatherLogSoftmaxMoments, TopkLogSoftmax
 from triton_ops.ops.moe_route.backward import RouteBackward
 from triton_ops.ops.moe_route.op import MoeRoute
 from triton_ops.ops.topk.configs import Nested, Prune
@@ -107,6 +107,8 @@ def fused_plans():
         TopkLogSoftmax(contiguous((64, 120), torch.float32), 2),  # long enough for a vector in each thread
         Keep(logits, indices, None, -1, "value"),
         MoeRoute(tokens, contiguous((24,), torch.float32), 2, "sigmoid", 2, return_scores=True, return_counts=True),
+        MoeRoute(doubles := tokens._replace(dtype=torch.float64), None, 2, "softmax", 2),
+        GatherLogSoftmaxMoments(doubles, experts, softcap=float),
         MoeRoute(tokens, None, 2, "softmax", 2),
         MoeRoute(contiguous((64, 2304), torch.float32), None, 2, "sqrt_softplus", return_counts=True, **replay),
         RouteBackward(weights, tokens, tokens, experts, "softmax", True, mask, may_repeat=True),
@@ -158,6 +160,7 @@ def experts_calls():
         "moe_dispatch --shape 64x256 --k 2 --experts 8 --dtype bf16",
         "moe_experts --shape 8192x256 --k 8 --experts 8 --inner 256 --dtype bf16",
         "moe_experts_backward --shape 8192x256 --k 8 --experts 8 --inner 512 --dtype bf16 --activation gelu",
+        "moe_experts_backward --shape 64x256 --k 2 --experts 8 --inner 64 --dtype fp16 --activation relu",
         "grouped_linear --shape 64x21 --experts 8 --n 21 --bias --transposed",
     ]
     return [call for line in lines for call in parse_line(line)]

@@ -95,6 +95,18 @@ def folder(folders):
     return folders[0]
 
 
+@pytest.fixture(params=["kernels", "reference"])
+def path(request, monkeypatch):
+    """The kernels, and then what CPU tensors get outside the interpreter."""
+    from triton_ops.core import entry
+
+    if request.param == "reference":
+        monkeypatch.setattr("triton_ops.core.op.runs_kernels", lambda device: False)
+    entry.drop_plans()
+    yield request.param
+    entry.drop_plans()
+
+
 @pytest.fixture
 def configs_run(monkeypatch):
     """The config of each plan that an op binds."""

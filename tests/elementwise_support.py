@@ -22,6 +22,18 @@ def function_in(module, name):
     return getattr(module, name)
 
 
+def passing_over_nan(extreme):
+    """torch's `fmin` or `fmax`, with the right gradient in torch 2.14 too, which gives one to the NaN that loses."""
+    loser = torch.tensor(torch.nan, requires_grad=True)
+    if not torch.autograd.grad(extreme(loser, torch.ones(())), loser)[0]:
+        return extreme
+
+    def mended(a, b):
+        return torch.where(b.isnan(), a, torch.where(a.isnan(), b, extreme(a, b)))
+
+    return mended
+
+
 def assert_like_torch(actual, expected, name="", operands=()):
     """The same dtype, layout and bits. Any NaN is as good as another, and the contract's exceptions apply by `name`."""
     assert (actual.dtype, actual.shape, actual.device) == (expected.dtype, expected.shape, expected.device)

@@ -15,7 +15,7 @@ def classes(x, *count):
 
 
 def routed(x, k):
-    options = {"bias": x.new_ones(x.shape[-1]), "groups": 2, "scale": 2.5, "mask": classes(x)}
+    options = {"bias": x.new_ones(x.shape[-1]), "groups": 2, "top_groups": 1, "scale": 2.5, "mask": classes(x)}
     routing = moe_route(x, k, return_scores=True, return_counts=True, **options)
     return routing.weights * routing.scores[..., :1] * routing.counts.max()
 

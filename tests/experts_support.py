@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from products_support import assert_exact, indices_into, integers
+from products_support import assert_exact, integers
 from support import DEVICE
 
 from triton_ops import moe_experts
@@ -25,15 +25,25 @@ def plain_experts(input, experts, weights, gate_up, down, activation="silu", dty
     for expert, (first, second) in enumerate(zip(gate_up, down, strict=True)):
         token, choice = (experts.reshape(weights.shape) == expert).nonzero(as_tuple=True)
         gate, up = rounded(rounded(tokens[token], None, dtype) @ first.T, dtype, dtype).chunk(2, -1)
-        gated = rounded(ACTIVATIONS[activation](gate) * up * weights[token, choice, None], dtype)
-        total = total.index_add(0, token, rounded(gated @ second.T, dtype))
+        gated, scale = ACTIVATIONS[activation](gate) * up, weights[token, choice, None]
+        if dtype == torch.float16:
+            outputs = rounded(rounded(gated, dtype) @ second.T, dtype) * scale.detach()
+            outputs = outputs + (gated @ second.T).detach() * (scale - scale.detach())  # its gradient is not rounded
+        else:
+            outputs = rounded(rounded(gated * scale, dtype) @ second.T, dtype)
+        total = total.index_add(0, token, outputs)
     return total.view(input.shape)
+
+
+def experts_among(count, *shape, dtype=torch.int64):
+    """Some repeat, and some are padding at either end."""
+    return torch.randint(-1, count + 1, shape).to(DEVICE, dtype)
 
 
 def block_operands(tokens, k, count, d, inner, dtype=torch.float32):
     """Small integers. Some experts repeat, and some are padding."""
     floats = functools.partial(integers, dtype=dtype, most=1)
-    routing = indices_into(count, tokens, k), integers(tokens, k, most=2)
+    routing = experts_among(count, tokens, k), integers(tokens, k, most=2)
     return [floats(tokens, d), *routing, floats(count, 2 * inner, d), floats(count, d, inner)]
 
 

@@ -4,7 +4,7 @@ import operator
 import random
 
 import torch
-from elementwise_support import ON_GPU, assert_like_torch
+from elementwise_support import ON_GPU, assert_like_torch, passing_over_nan
 from support import DEVICE
 from torch.nn.functional import silu
 from torch.utils._pytree import tree_leaves
@@ -64,7 +64,7 @@ _EXACT = [
         for op in (operator.add, operator.sub, operator.mul, operator.truediv)
         for kinds in ("tt", "tn", "nt")
     ),
-    *(("tt", _settled(op)) for op in (torch.minimum, torch.maximum, torch.fmin, torch.fmax)),
+    *(("tt", _settled(op)) for op in (torch.minimum, torch.maximum, *map(passing_over_nan, (torch.fmin, torch.fmax)))),
     *(("tn", op) for op in (operator.gt, operator.le, operator.eq, operator.ne)),
     *(("mm", op) for op in (operator.and_, operator.xor, torch.logical_or)),
     *(("t", op) for op in (operator.neg, abs, _settled(torch.relu), torch.square)),

@@ -17,8 +17,8 @@ def integers(*shape, dtype=torch.float32, most=3):
 
 
 def indices_into(n, *shape, dtype=torch.int64):
-    """Some repeat, and some are padding at either end."""
-    return torch.randint(-1, n + 1, shape).to(DEVICE, dtype)
+    """Some repeat, and some are padding."""
+    return torch.randint(-2, n, shape).to(DEVICE, dtype)
 
 
 def _selectors(indices, n, like):

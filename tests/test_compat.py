@@ -28,6 +28,12 @@ from triton_ops.core.device import INTERPRETED
 # These need a compiler, a GPU or several ranks, and have their tests there.
 ELSEWHERE = {
     "all_gather": "integrations/on_ranks.py",
+    "before_each_profiler": "profiling/test_unruly_scripts.py",
+    "is_profiling": "profiling/test_unruly_scripts.py",
+    "profiling_all_threads": "profiling/test_unruly_scripts.py",
+    "EXACT_ARITHMETIC": "test_compile_ahead.py",
+    "keep_interpreted_masks_boolean": "products/test_sparse_products.py",
+    "make_context_current": "head/test_head_full_size.py",
     "break_graph": "fuse/test_outside_values.py",
     "claim_shared_memory": "test_compile_ahead.py",
     "declared_shared_memory": "test_compile_ahead.py",
@@ -226,13 +232,13 @@ def test_an_entry_point_waits_for_a_kernel_that_another_thread_is_loading():
 
         metadata, packed_metadata, function = SimpleNamespace(target=GPUTarget("hip", "gfx942", 64)), (), None
 
-        @property
-        def run(self):
+        run = print
+
+        def _init_handles(self):
             if not is_loading.is_set():
                 is_loading.set()
                 time.sleep(0.2)
                 self.function = 7
-            return print
 
     kernel, is_loading = Kernel(), threading.Event()
     with ThreadPoolExecutor(2) as pool:

@@ -59,3 +59,17 @@ def test_rocm_is_not_given_more_threads_than_it_counts():
     check_size(launch, TARGETS["sm_90"])
     with pytest.raises(RuntimeError, match=r"input is too large: .* a launch on ROCm has 4294967295"):
         check_size(launch, TARGETS["gfx942"])
+
+
+def test_no_bit_depends_on_tritons_defaults():
+    script = """if True:
+        from compile_ahead import TARGETS, UNNAMED_GPU, parse_line, torch, variant_of
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        for line in ("grouped_linear --shape 64x32 --experts 2 --n 64", "moe_dispatch --shape 8x8 --k 2 --experts 2"):
+            (call,) = parse_line(line)
+            for launch in call.plan(call.problem(UNNAMED_GPU), None).launches:
+                binary = variant_of(launch).compile(TARGETS["sm_90"])
+                print(binary.metadata.enable_fp_fusion, binary.asm["ttir"].count("inputPrecision = tf32x3"))
+    """
+    result = run_python("-c", script, TRITON_F32_DEFAULT="tf32x3", TRITON_ALWAYS_COMPILE="1")
+    assert (set(result.stdout.splitlines()), result.stderr) == ({"False 0"}, "")

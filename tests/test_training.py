@@ -14,6 +14,8 @@ from triton_ops.bench.results_file import load_training
 @pytest.mark.parametrize(
     ("words", "other_versions"),
     [
+        ("qwen3 --compiled", 5),
+        ("qwen3_moe", 3),
         ("moe", 4),
         ("sae --compiled", 5),
         ("distill", 4),

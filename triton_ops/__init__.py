@@ -1,6 +1,7 @@
 """Triton kernels for choosing things on a GPU."""
 
 import sys as _sys
+import typing as _typing
 
 from triton_ops.integrations.override import disable, enable
 from triton_ops.integrations.transformers import register_with_transformers
@@ -59,7 +60,7 @@ from triton_ops.tuning.calls import pin_config
 from triton_ops.tuning.lookup import ConfigWarning
 from triton_ops.tuning.shape_list import record_shapes
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ConfigWarning",
     "Dispatch",
@@ -122,6 +123,9 @@ __all__ = [
     "topk_mask",
     "where",
 ]
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name in this module
+    from triton_ops.ops.fuse.api import fused_by_name as __getattr__  # noqa: F401
 
 # A pickle names the module that defined a class or a function when it was written.
 _FORMER_MODULES = """configs configs.lookup configs.shape_list ops.chain ops.chain.api ops.fused ops.fused.api

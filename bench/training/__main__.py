@@ -6,18 +6,17 @@ import json
 from pathlib import Path
 
 import torch
-import triton
 from loop import largest_gap, train
 
-import triton_ops
+from triton_ops.bench.results_file import keep_earlier_results, load_training
 
-TASKS = ("moe", "sae", "sae_large", "distill", "policy")
+TASKS = ("qwen3", "qwen3_moe", "moe", "sae", "sae_large", "distill", "policy")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python bench/training", description=__doc__)
     parser.add_argument("--task", choices=TASKS, action="append", help="repeatable; all by default")
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, help="200 by default, and 40 for the two Qwen3 architectures")
     parser.add_argument("--tiny", action="store_true", help="small models in float32, which need no GPU")
     parser.add_argument(
         "--graph", action="store_true", help="replay each step from a CUDA graph, without the host's work"
@@ -26,19 +25,27 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("triton-ops-training.json"))
     arguments = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if arguments.steps < 1:
+    if arguments.steps is not None and arguments.steps < 1:
         parser.error(f"--steps must be at least 1, not {arguments.steps}")
     if device.type == "cpu" and not arguments.tiny:
         parser.error("there is no GPU; --tiny runs without one")
     if device.type == "cpu" and arguments.graph:
         parser.error("--graph needs a GPU")
+    try:
+        if copy := keep_earlier_results(arguments.output, load_training):
+            print(f"The earlier results of {arguments.output} are kept in {copy}")
+    except ValueError as error:
+        parser.error(str(error))
 
-    versions = {module.__name__: str(module.__version__) for module in (triton_ops, torch, triton)}
+    versions = {
+        name: importlib.import_module(name).__version__ for name in ("triton_ops", "torch", "triton", "transformers")
+    }
     gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
     document = {"format_version": 1, "versions": versions, "gpu": gpu, "graph": arguments.graph, "tasks": {}}
     for task in arguments.task or TASKS:
         manner = (arguments.tiny, arguments.graph, arguments.compiled)
-        runs = train(importlib.import_module(task), arguments.steps, device, *manner)
+        module = importlib.import_module(task)
+        runs = train(module, arguments.steps or getattr(module, "STEPS", 200), device, *manner)
         for version, run in runs.items():
             costs = f"{run.step_ms:.2f} ms a step" + (f", {run.peak_mb:.0f} MB" if run.peak_mb else "")
             gap = largest_gap(run, runs["torch"])

@@ -33,25 +33,35 @@ class Task(NamedTuple):
     next_batch: Callable[[], Tensor]
     loss_of: Callable[[Tensor], Tensor]
     learning_rate: float
+    compiled: Callable[..., Callable[[Tensor], Tensor]] | None = None  # for a `backend`; by default all of `loss_of`
+    uses_autocast: bool = True
 
 
 def train(
     task: ModuleType, steps: int, device: torch.device, tiny: bool, graph: bool, compiled: bool
 ) -> dict[str, TrainingRun]:
-    """The versions take turns on each batch, so that a change in the host's speed hits all alike."""
+    """The versions take turns on each batch, so that a change in the host's speed hits all alike.
+
+    A task whose versions would not fit on the GPU together sets `TAKES_TURNS` to False, and they run one after another.
+    """
     versions = _VERSIONS | getattr(task, "MORE_VERSIONS", {}) | (_COMPILED_VERSIONS if compiled else {})
 
     def trainer_of(version: str) -> _Trainer:
         return _Trainer(partial(task.build, **versions[version]), version, steps, device, tiny, graph)
 
+    def side_by_side(group: list[str]) -> dict[str, TrainingRun]:
+        torch.compiler.reset()
+        gc.collect()  # now, and not while a version's memory is counted
+        trainers = {version: trainer_of(version) for version in group}
+        for _ in range(steps):
+            batch = trainers[group[0]].task.next_batch()
+            for trainer in trainers.values():
+                trainer.step(batch)
+        return {version: trainer.result() for version, trainer in trainers.items()}
+
     trainer_of("torch").step()  # so that no version pays for cuBLAS's workspace
-    gc.collect()  # now, and not while a version's memory is counted
-    trainers = {version: trainer_of(version) for version in versions}
-    for _ in range(steps):
-        batch = trainers["torch"].task.next_batch()
-        for trainer in trainers.values():
-            trainer.step(batch)
-    return {version: trainer.result() for version, trainer in trainers.items()}
+    groups = [list(versions)] if getattr(task, "TAKES_TURNS", True) else [[version] for version in versions]
+    return {version: run for group in groups for version, run in side_by_side(group).items()}
 
 
 class _Trainer:
@@ -66,7 +76,8 @@ class _Trainer:
             self.task = build(tiny=tiny)
         if version in _COMPILED_VERSIONS:
             backend = "aot_eager" if tiny else "inductor"
-            self.task = self.task._replace(loss_of=torch.compile(self.task.loss_of, backend=backend))
+            compiled = self.task.compiled or partial(torch.compile, self.task.loss_of)
+            self.task = self.task._replace(loss_of=compiled(backend=backend))
         rate = self.task.learning_rate * (20 if tiny else 1)  # so that a wrong gradient would show within a few steps
         rate, parameters = torch.tensor(rate, device=device) if graph else rate, self.task.model.parameters()
         self._optimizer = torch.optim.AdamW(parameters, rate, fused=device.type == "cuda", capturable=graph)
@@ -83,7 +94,7 @@ class _Trainer:
         self._warm_up.step()
 
     def _update_eagerly(self, batch: Tensor) -> Tensor:
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=not self._tiny):
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self.task.uses_autocast and not self._tiny):
             loss = self.task.loss_of(batch)
         loss.backward()
         self._optimizer.step()

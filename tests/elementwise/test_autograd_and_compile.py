@@ -3,7 +3,7 @@
 import pytest
 import torch
 import triton
-from elementwise_support import ON_GPU, assert_like_torch, function_in
+from elementwise_support import ON_GPU, assert_like_torch, function_in, passing_over_nan
 from support import DEVICE
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -48,7 +48,8 @@ def assert_same_gradients(ours, theirs, *operands, name=""):
 def test_gradients_at_the_edges(name, dtype):
     edges = torch.tensor(EDGES, dtype=dtype, device=DEVICE)
     a, b = (x.contiguous().requires_grad_() for x in torch.meshgrid(edges, edges, indexing="ij"))
-    assert_same_gradients(function_in(triton_ops, name), function_in(torch, name), a, b, name=name)
+    theirs = passing_over_nan(getattr(torch, name)) if name in ("fmin", "fmax") else function_in(torch, name)
+    assert_same_gradients(function_in(triton_ops, name), theirs, a, b, name=name)
 
 
 @pytest.mark.parametrize("name", ["sub", "mul", "div", "pow"])

@@ -92,7 +92,7 @@ def test_labels():
 def test_every_option_at_odd_sizes(dtype):
     operands = factors(2, 3, n=301, d=67, dtype=dtype)
     options = {"temperature": torch.tensor([[0.5], [2]], device=DEVICE), "softcap": 4}
-    indices = torch.tensor([5, 5, 300, -1, 301, 7], device=DEVICE).repeat(2, 3, 1)
+    indices = torch.tensor([5, 5, 300, -1, -301, 7], device=DEVICE).repeat(2, 3, 1)
     check(operands, indices, ignore_index=7, return_stats=True, **options)
     check_teacher(operands, 4, **options)
 

@@ -1,14 +1,16 @@
 """What only a GPU can show of the linear log-softmax ops: real sizes, their errors, their memory and their bits."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from products_support import integers
-from softmax_support import labels_for, relative_error, unfused
+from softmax_support import labels_for, relative_error, unfused, with_gradients
 from support import DEVICE, assert_same_bits
 from torch.nn.functional import linear
 from training_support import assert_close
 
-from triton_ops import linear_gather_log_softmax, linear_topk, linear_topk_log_softmax
+from triton_ops import linear_gather_log_softmax, linear_topk, linear_topk_log_softmax, pin_config
 from triton_ops.core.device import gpu_of
 from triton_ops.tuning.calls import parse_line
 
@@ -92,3 +94,29 @@ def test_the_logits_are_never_held(is_frozen):
     before = torch.cuda.memory_allocated()
     linear_gather_log_softmax(input, weight, labels).sum().backward()
     assert torch.cuda.max_memory_allocated() - before < results + 0.1 * len(input) * len(weight) * input.itemsize
+
+
+def small_head(weight_dtype=torch.float16):
+    input, weight = torch.randn(256, 64, device=DEVICE).half(), torch.randn(70000, 64, device=DEVICE) / 8
+    return input, weight.to(weight_dtype), torch.randint(70000, (256,), device=DEVICE)
+
+
+def test_a_planned_call_as_the_first_work_of_a_new_thread():
+    operands = small_head()
+    expected = linear_gather_log_softmax(*operands).clone()  # which leaves the call's memory in torch's cache
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(linear_gather_log_softmax, *operands).result(), expected)
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.float16, torch.float32], ids=str)
+def test_the_gradients_where_torch_may_add_up_in_float16(weight_dtype, monkeypatch):
+    @torch.autocast("cuda", torch.float16)
+    def head(input, weight):
+        return linear_gather_log_softmax(input, weight, labels)
+
+    *factors, labels = small_head(weight_dtype)
+    with pin_config("linear_log_softmax_backward", {"algorithm": "gradients", "blocks": 64, "tiles": True}):
+        _, expected = with_gradients(head, *factors)
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+        _, actual = with_gradients(head, *factors)
+    assert all(relative_error(x, y) < 1e-2 for x, y in zip(actual, expected, strict=True))

@@ -67,7 +67,7 @@ def with_specials(x):
     return x
 
 
-def compare(function, mesh, *pairs, exact=True, most_sent=None):
+def compare(function, mesh, *pairs, exact=True, most_sent=None, atol=None):
     """`pairs` are tensors, each with its placements or None. `most_sent` bounds the forward and the backward pass."""
     plain = [x.detach().requires_grad_(x.is_floating_point()) for x, _ in pairs]
     spread = [
@@ -96,7 +96,16 @@ def compare(function, mesh, *pairs, exact=True, most_sent=None):
         if exact:
             torch.testing.assert_close(as_bits(ours.contiguous()), as_bits(expected.contiguous()), rtol=0, atol=0)
         else:
-            torch.testing.assert_close(ours, expected, equal_nan=True)
+            torch.testing.assert_close(ours, expected, equal_nan=True, atol=atol, rtol=atol and 0)
+
+
+def assert_raises(kind, message, call):
+    try:
+        call()
+    except kind as error:
+        assert message in str(error), error  # noqa: PT017
+    else:
+        raise AssertionError(message)
 
 
 def cut_rows(line, square):
@@ -160,7 +169,7 @@ def check_in_top_k_along_a_sharded_dim(line, square):
 
 def check_log_softmax_along_a_sharded_dim(line, square):
     for mesh, placements, n in cut_rows(line, square):
-        x, indices = with_specials(tied(7, n) * 20), torch.randint(-1, n + 1, (7, 6), device=DEVICE)
+        x, indices = with_specials(tied(7, n) * 20), torch.randint(-2, n, (7, 6), device=DEVICE)
         for k in (0, 2, n):
             compare(lambda x: topk_log_softmax(x, k, temperature=8.0), mesh, (x, placements), exact=False)
         gather = lambda x, at: gather_log_softmax(x, at, temperature=8.0)  # noqa: E731
@@ -175,9 +184,32 @@ def check_log_softmax_options_along_a_sharded_dim(line, square):
         return stats, topk_log_softmax(x, 2, **scale), gather_log_softmax(x, labels, ignore_index=1, return_stats=True)
 
     for mesh, placements, n in cut_rows(line, square):
-        x, labels = with_specials(tied(9, n) * 3), torch.tensor([0, n - 1, 1, 0, 2, -100, 1, n, 2], device=DEVICE)
+        x, labels = with_specials(tied(9, n) * 3), torch.tensor([0, n - 1, 1, 0, 2, -100, 1, -1, 2], device=DEVICE)
         temperatures = torch.linspace(0.5, 2, 9, device=DEVICE), [Shard(0)] * mesh.ndim if n > 5 else None
         compare(with_options, mesh, (x, placements), (labels, None), temperatures, exact=False)
+
+
+def check_the_gradient_of_a_temperature(line, square):
+    def of_logits(x, labels, temperature):
+        stats = gather_log_softmax(x, labels, temperature=temperature, ignore_index=99, return_stats=True)
+        return stats, topk_log_softmax(x, 2, temperature=temperature, softcap=4)
+
+    def of_hidden(x, table, labels, temperature):
+        stats = linear_gather_log_softmax(x, table, labels, temperature=temperature, ignore_index=99, return_stats=True)
+        return stats, linear_topk_log_softmax(x, table, 2, temperature=temperature)
+
+    for mesh, placements, n in cut_rows(line, square):
+        x, labels = tied(4, n), (torch.tensor([0, n - 1, 99, -1], device=DEVICE), None)
+        x[1, : n // 2] = -torch.inf
+        for temperature in (torch.tensor(1.5, device=DEVICE), None), (tied(4) + 4, [Shard(0)] * mesh.ndim):
+            compare(of_logits, mesh, (x, placements), labels, temperature, exact=False)
+            factors = (tied(4, 3), [Shard(0)] * mesh.ndim), (tied(n, 3), [Shard(0)] * mesh.ndim)
+            compare(of_hidden, mesh, *factors, labels, temperature, exact=False)
+
+
+def check_float64_logits_along_a_sharded_dim(line, square):
+    x, labels = (tied(4, 10, dtype=torch.float64) + 1e9, [Shard(1)]), torch.arange(4, device=DEVICE)
+    compare(lambda x: (gather_log_softmax(x, labels), topk_log_softmax(x, 3)[1]), line, x, exact=False, atol=1e-6)
 
 
 def check_that_only_k_values_a_row_are_sent(line, square):
@@ -251,12 +283,12 @@ def check_products_with_any_placement_of_rows_and_table(line, square):
             for table in (Replicate(), Shard(0), Shard(1))
         ),
         (line, [Shard(2)], [Shard(0)], 3),
-        (line, None, [Shard(0)], 5),
+        (line, [Replicate()], [Shard(0)], 5),
         (square, [Shard(1), Replicate()], [Replicate(), Shard(0)], 9),
         (square, [Replicate(), Shard(0)], [Shard(0), Shard(0)], 9),
         (square, [Shard(0), Replicate()], [_StridedShard(0, split_factor=square.size(1)), Shard(0)], 8),
     ]:
-        x, table, at = tied(5, 2, 4), tied(n, 4), torch.randint(-1, n + 1, (5, 2, 4), device=DEVICE)
+        x, table, at = tied(5, 2, 4), tied(n, 4), torch.randint(-2, n, (5, 2, 4), device=DEVICE)
         operands = (x, of_rows), (table, of_table), (tied(n), [Shard(0)] * mesh.ndim), (at, None)
         compare(products, mesh, *operands, exact=False)
         compare(heads, mesh, *operands, exact=False)
@@ -346,12 +378,47 @@ def check_errors_speak_of_the_whole_tensor(line, square):
         (lambda: triton_ops.add(x, tied(4, 8)), "b is a plain tensor"),
         (lambda: triton_ops.add(x, distribute_tensor(tied(4, 8), square, [Shard(0)] * 2)), "one mesh"),
     ]:
-        try:
-            call()
-        except RuntimeError as error:
-            assert message in str(error), error  # noqa: PT017
+        assert_raises(RuntimeError, message, call)
+
+
+def check_that_plain_rows_beside_a_dtensor_are_refused(line, square):
+    x, at = tied(4, 4), torch.zeros(4, 4, dtype=torch.int64, device=DEVICE)
+    for placement in (Shard(0), Replicate()):
+        table, rows, stack = (distribute_tensor(each, line, [placement]) for each in (x, at, tied(4, 4, 4)))
+        for call in (
+            lambda: linear_gather_log_softmax(x, table, at),
+            lambda: linear_topk_log_softmax(x, table, 2),
+            lambda: linear_topk(x, table, 2),
+            lambda: gather_linear(x, x, at, bias=table[:, 0]),
+            lambda: sparse_matmul(x, at, table),
+            lambda: moe_experts(x, at, x, stack, stack[..., :2]),
+            lambda: moe_combine(table, at),
+            lambda: moe_dispatch(x, rows, 2),
+            lambda: moe_route(x, 2, bias=table[:, 0]),
+            lambda: gather_log_softmax(x, rows),
+            lambda: topk_log_softmax(x, 2, temperature=table[:, 0]),
+            lambda: in_top_k(x, rows[:, 0], 2),
+            *(lambda op=op: op(x, rows[:, 0]) for op in (kthvalue, topk_mask)),
+            *(lambda op=op: op(x, table[:, 0].abs() / 2) for op in (quantile, top_p_mask)),
+            lambda: topk(x, 2, lengths=rows[:, 0]),
+        ):
+            assert_raises(RuntimeError, "is a plain tensor, but", call)
+
+
+def check_that_an_index_past_the_end_of_a_sharded_table_is_no_padding(line, square):
+    x, at = distribute_tensor(tied(2, 4), line, [Replicate()]), torch.tensor([[1, 6], [0, 2]], device=DEVICE)
+    table, stack = (distribute_tensor(tied(*shape), line, [Shard(0)]) for shape in ((5, 4), (5, 4, 4)))
+    for call in (
+        lambda: gather_linear(x, table, at),
+        lambda: sparse_matmul(x[:, :2], at, table),
+        lambda: linear_gather_log_softmax(x, table, at),
+        lambda: gather_log_softmax(x @ table.T, at),
+        lambda: moe_experts(x, at, x[:, :2], stack, stack[..., :2]),
+    ):
+        if DEVICE == "cpu":
+            assert_raises(IndexError, "holds 6, which is out of range", call)
         else:
-            raise AssertionError(message)
+            assert call().full_tensor().isnan().any(-1).tolist() == [True, False]
 
 
 def check_compiled(line, square):
@@ -416,6 +483,26 @@ def check_a_head_that_is_tied_to_the_embedding_under_fsdp2(line, square):
     sharded(batches[dist.get_rank()]).backward()
     for expected, ours in zip(model.parameters(), sharded.parameters(), strict=True):
         torch.testing.assert_close(ours.grad.full_tensor(), expected.grad)
+
+
+class OwnHead(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(4, 4, bias=False)
+
+    def forward(self, hidden, labels):
+        return linear_gather_log_softmax(hidden, self.head.weight, labels)
+
+
+def check_that_fsdp2_never_mixes_the_ranks_tokens(line, square):
+    """A head that is sharded on its own is not gathered in its parent's forward."""
+    hidden = torch.tensor([[[4.0, 0, 0, 0]], [[0, 0, 0, 8]]], device=DEVICE)[own := dist.get_rank() % 2]
+    labels, apart, together = torch.tensor([3 * own], device=DEVICE), OwnHead().to(DEVICE), OwnHead().to(DEVICE)
+    torch.nn.init.eye_(together.head.weight)
+    for module in (apart.head, apart, together):
+        fully_shard(module, mesh=line)
+    assert_raises(RuntimeError, "Under FSDP2, make this call in the forward of", lambda: apart(hidden, labels))
+    assert round(together(hidden, labels).item(), 4) == (-0.0535, -0.0010)[own]
 
 
 def main(rank, folder):

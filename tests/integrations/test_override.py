@@ -89,7 +89,7 @@ def test_what_we_do_not_take_behaves_as_in_torch(taken):
         for call in [*calls, lambda: torch.topk(x, 2, out=(x.double(), x.long()))]:
             try:
                 found.append([each.tolist() for each in call()])
-            except (RuntimeError, IndexError) as error:
+            except (RuntimeError, IndexError, TypeError) as error:
                 found.append((type(error), str(error).splitlines()[0]))
         return found
 

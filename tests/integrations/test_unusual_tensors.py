@@ -23,7 +23,7 @@ BARE = {
     "moe_route": lambda x: triton_ops.moe_route(x, 3).weights,
     "moe_route-scores": lambda x: triton_ops.moe_route(x, 3, return_scores=True).scores,
     "moe_dispatch": lambda x: triton_ops.moe_dispatch(x, thirds(x)[:, :1], 2).tokens,
-    "moe_combine": lambda x: triton_ops.moe_combine(x, thirds(x), x),
+    "moe_combine": lambda x: triton_ops.moe_combine(x, thirds(x) - 1, x),
     "moe_experts": lambda x: triton_ops.moe_experts(
         x, thirds(x), x, *[torch.ones(2, *each, device=DEVICE) for each in ((4, 8), (8, 2))]
     ),
@@ -32,8 +32,8 @@ BARE = {
     ),
     "topk_log_softmax": lambda x: triton_ops.topk_log_softmax(x, 3)[0],
     "linear_topk": lambda x: triton_ops.linear_topk(x, x, 2).values,
-    "gather_linear": lambda x: triton_ops.gather_linear(x, x, thirds(x)),
-    "sparse_matmul": lambda x: triton_ops.sparse_matmul(x, thirds(x), x),
+    "gather_linear": lambda x: triton_ops.gather_linear(x, x, thirds(x) - 1),
+    "sparse_matmul": lambda x: triton_ops.sparse_matmul(x, thirds(x) - 1, x),
     "gather_log_softmax": lambda x: triton_ops.gather_log_softmax(
         x, torch.ones(2, 3, dtype=torch.int64, device=DEVICE)
     ),
@@ -45,7 +45,7 @@ each_bare_op = pytest.mark.parametrize("op", BARE.values(), ids=BARE)
 
 
 def thirds(x):
-    """Indices into two rows, and padding."""
+    """Two experts and their padding. Less one, they are indices into two rows."""
     return (torch.arange(x.shape[-1], device=x.device) % 3).expand(x.shape)
 
 

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from experts_support import experts_among
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from products_support import assert_exact, dense_matmul, indices_into, integers
+from products_support import assert_exact, dense_matmul, integers
 from support import DEVICE, assert_same_bits, random_bits
 
 from triton_ops import moe_combine, moe_dispatch
@@ -36,14 +37,14 @@ def plain_combine(outputs, slots, weights=None):
     index_dtype=st.sampled_from([torch.int16, torch.int32, torch.int64]),
 )
 def test_both_directions_are_exact(leading, k, count, d, dtype, index_dtype):
-    input, experts = integers(*leading, d, dtype=dtype), indices_into(count, *leading, k, dtype=index_dtype)
+    input, experts = integers(*leading, d, dtype=dtype), experts_among(count, *leading, k, dtype=index_dtype)
     tokens, _, slots, _ = assert_exact(moe_dispatch, plain_dispatch, input, experts, count)
     assert_exact(moe_combine, plain_combine, tokens, slots, *[integers(*slots.shape)] * (k % 2))
 
 
 @pytest.mark.parametrize("dtype", PRODUCT_DTYPES)
 def test_every_bit_of_a_strided_token_is_copied(dtype):
-    input, experts = random_bits((40, 6), dtype).T[:, 1::2], indices_into(3, 2, 6).T
+    input, experts = random_bits((40, 6), dtype).T[:, 1::2], experts_among(3, 2, 6).T
     for actual, expected in zip(moe_dispatch(input, experts, 3), plain_dispatch(input, experts, 3), strict=True):
         assert_same_bits(actual, expected)
 
@@ -61,7 +62,7 @@ def test_padding_has_no_row_and_adds_nothing():
 
 @pytest.mark.parametrize(("tokens", "k", "d"), [(0, 2, 8), (3, 0, 8), (3, 2, 0)])
 def test_an_empty_result_stays_in_the_graph(tokens, k, d):
-    input, experts = integers(tokens, d).requires_grad_(), indices_into(4, tokens, k)
+    input, experts = integers(tokens, d).requires_grad_(), experts_among(4, tokens, k)
     dispatch, weights = moe_dispatch(input, experts, 4), integers(tokens, k).requires_grad_()
     torch.testing.assert_close(tuple(dispatch), plain_dispatch(input, experts, 4))
     gradients = torch.autograd.grad(moe_combine(dispatch.tokens, dispatch.slots, weights).sum(), (input, weights))
@@ -84,7 +85,7 @@ def test_forward_mode_and_second_derivatives():
         gradient = torch.func.grad(loss)
         return torch.func.jvp(loss, (x,), (v,)), torch.func.grad(lambda x: (gradient(x) * v).sum())(x)
 
-    x, v, experts = integers(4, 3), integers(4, 3), indices_into(3, 4, 2)
+    x, v, experts = integers(4, 3), integers(4, 3), experts_among(3, 4, 2)
     selector, _, slots = plain_dispatch(torch.eye(4, device=DEVICE), experts, 3)
     expected = through(lambda x, *_: (selector @ x, None, slots), plain_combine)
     torch.testing.assert_close(through(moe_dispatch, moe_combine), expected, rtol=0, atol=0)

@@ -64,7 +64,7 @@ def test_replaying_a_choice_gives_its_bits(score):
 
 @every_score
 def test_replayed_experts_may_repeat_or_be_padding(score):
-    logits, given = torch.rand(4, 6, device=DEVICE) + 1, [[5, 5, 0], [-1, 2, 6], [-7, 2**32, 99], [1, 1, 1]]
+    logits, given = torch.rand(4, 6, device=DEVICE) + 1, [[5, 5, 0], [-1, 2, 6], [-7, -(2**32), 6], [1, 1, 1]]
     expected = torch.tensor([[5, 5, 0], [-1, 2, -1], [-1, -1, -1], [1, 1, 1]], device=DEVICE)
 
     def plain(x):

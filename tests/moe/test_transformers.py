@@ -1,6 +1,7 @@
 """`register_with_transformers`, against the library's own eager experts."""
 
 import copy
+import importlib.metadata
 from types import SimpleNamespace
 
 import pytest
@@ -154,3 +155,28 @@ def test_the_library_is_optional():
         triton_ops.register_with_transformers()
     """
     assert "ImportError: register_with_transformers needs transformers 5" in run_python("-c", script).stderr
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)], ids=str)
+def test_tokens_and_experts_of_different_dtypes_give_what_grouped_mm_does(name, dtypes):
+    config = transformers.AutoConfig.for_model(name, **TINY | MODELS[name])
+    model = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE, dtypes[1])
+    hidden = torch.randn(5, config.hidden_size, device=DEVICE).to(dtypes[0]).requires_grad_()
+    (weights, chosen), results = torch.rand(5, 4, device=DEVICE).topk(2), []
+    for implementation in ("triton_ops", "grouped_mm"):
+        model.set_experts_implementation(implementation)
+        result = model.model.layers[0].mlp.experts(hidden, chosen, weights)
+        results.append((result, *torch.autograd.grad(result.sum(), hidden)))
+    for ours, theirs in zip(*results, strict=True):
+        assert ours.dtype == theirs.dtype == dtypes[0]
+        assert (ours - theirs).norm() < 2 * torch.finfo(torch.bfloat16).eps * theirs.norm()
+
+
+def test_a_version_that_would_refuse_the_name_is_named(monkeypatch):
+    version = importlib.metadata.version
+    monkeypatch.setattr(
+        importlib.metadata, "version", lambda name: "5.6.2" if name == "transformers" else version(name)
+    )
+    with pytest.raises(ImportError, match=r"needs transformers 5\.7 or later: .*5\.6\.2"):
+        triton_ops.register_with_transformers()

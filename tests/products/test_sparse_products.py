@@ -69,7 +69,7 @@ def test_repeated_indices_and_padding_beside_an_infinite_value():
 
 
 def test_a_row_of_padding_gives_and_gets_zeros_whatever_it_holds():
-    input, indices = integers(2, 4), torch.tensor([[1, 1], [-1, 3]], device=DEVICE)
+    input, indices = integers(2, 4), torch.tensor([[1, 1], [-1, -3]], device=DEVICE)
     input[1], grad = torch.inf, torch.tensor([[1, 2], [torch.nan, torch.inf]], device=DEVICE)
     scores, of_input, of_weight, of_bias = with_gradients(
         with_bias, input, integers(3, 4), indices, integers(3), grad=grad
@@ -80,12 +80,12 @@ def test_a_row_of_padding_gives_and_gets_zeros_whatever_it_holds():
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32])
 def test_narrow_indices(dtype):
-    check_both((2,), 100, 4, 3, indices=torch.tensor([[0, 99, 100], [-1, 127, 7]], device=DEVICE).to(dtype))
+    check_both((2,), 256, 4, 3, indices=torch.tensor([[0, 99, 100], [-1, 127, 7]], device=DEVICE).to(dtype))
 
 
 @pytest.mark.parametrize("n", [255, 256, 65535, 65536])
 def test_the_last_row_of_a_table_that_fills_the_sorts_keys(n):
-    indices = torch.tensor([[n - 1, n, 0, n - 1, 2**32 + 1]], device=DEVICE)
+    indices = torch.tensor([[n - 1, -1, 0, n - 1, -(2**32) + 1]], device=DEVICE)
     with pin_config(
         "table_gradient", {"algorithm": "gather", "rows": 8192, "slots": 1, "width": 1, "parts": 1, "warps": 4}
     ):
@@ -96,7 +96,9 @@ def test_the_last_row_of_a_table_that_fills_the_sorts_keys(n):
     "lengths", [(64, 65, 1, 128, 0, 129, 200), (3, 4160, 4161), (70, 8300)], ids=["pieces", "a full branch", "three"]
 )
 def test_runs_that_end_on_and_beside_the_edges_of_pieces(lengths):
-    indices = torch.arange(len(lengths) + 1).repeat_interleave(torch.tensor([*lengths, 4 + -sum(lengths) % 4]))
+    indices = torch.tensor([*range(len(lengths)), -1]).repeat_interleave(
+        torch.tensor([*lengths, 4 + -sum(lengths) % 4])
+    )
     indices = indices[torch.randperm(len(indices))].view(-1, 4).to(DEVICE)
     with (
         pin_config(

@@ -166,7 +166,7 @@ def test_it_finds_what_the_training_loops_replace(task, functions, monkeypatch):
 
     monkeypatch.syspath_prepend(ROOT / "bench" / "training")
     with DEVICE:
-        model, next_batch, loss_of, _ = importlib.import_module(task.split()[0]).build(uses_ops=False, tiny=True)
+        model, next_batch, loss_of, *_ = importlib.import_module(task.split()[0]).build(uses_ops=False, tiny=True)
     if "eager" in task:
         model.set_experts_implementation("eager")
     gains = gains_in(profile_steps(script, 1, 1).nodes)
@@ -189,3 +189,22 @@ def test_a_step_that_is_mostly_top_k_is_timed_as_such():
     assert 0.5 < gain.gpu_us / found.recorded_us < 1
     assert 0.8 < found.busy_us / found.wall_us < 1.1
     assert found.recorded_us == pytest.approx(10 * found.busy_us, rel=0.1)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
+def test_deepseek_v3_has_one_router_and_is_told_of_the_switch_for_its_experts(implementation, profile, tmp_path):
+    (tmp_path / "moe.py").write_text(f"""if True:
+        import torch, transformers
+        from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
+        sizes = dict(hidden_size=16, moe_intermediate_size=8, n_routed_experts=16, n_group=4, topk_group=2)
+        sizes |= dict(num_experts_per_tok=3, experts_implementation="{implementation}")
+        layer = DeepseekV3MoE(transformers.DeepseekV3Config(**sizes))
+        optimiser = torch.optim.SGD(map(torch.nn.init.normal_, layer.parameters()), 0)
+        while True:
+            layer(torch.randn(1, 40, 16)).sum().backward()
+            optimiser.step()
+    """)
+    status, output = profile("--steps 1 moe.py")
+    router, experts = sorted(map(str, read_calls(tmp_path / "triton-ops-shapes.txt", parse_line)), reverse=True)
+    assert router == "moe_route --shape 40x16 --k 3 --dtype float32 --score sigmoid --bias --groups 4 --top-groups 2"
+    assert (status, experts.split()[0], 'experts_implementation="triton_ops"' in output) == (0, "moe_experts", True)

@@ -68,7 +68,7 @@ def test_bad_input_gets_torchs_kind_of_error(call, message):
         (lambda x: top_p_mask(x, torch.nan), ValueError, "p must be from 0 to 1"),
         (lambda x: top_p_mask(x, "0.9"), TypeError, "p must be a Python number or a Tensor"),
         (lambda x: top_p_mask(x, x), RuntimeError, r"p has shape \[2, 3\]"),
-        (lambda x: top_p_mask(x, 0.9, k=0), ValueError, "k must be at least 1"),
+        (lambda x: top_p_mask(x, 0.9, k=-2), ValueError, "k must be at least 1"),
         (lambda x: top_p_mask(x, 0.9, k=x[:, 0]), NotImplementedError, "k has dtype"),
         (lambda x: top_p_mask(x, 0.9, temperature=0), ValueError, "temperature must be positive"),
         (lambda x: top_p_mask(x.long(), 0.9), NotImplementedError, "logits has dtype torch.int64"),

@@ -144,3 +144,14 @@ def test_empty_tensors():
     assert top_p_mask(torch.empty(0, 5, device=DEVICE), 0.5).shape == (0, 5)
     assert topk_mask(torch.empty(2, 0, device=DEVICE), tensor(1, 2)).shape == (2, 0)
     assert topk_mask(tensor(5.0)[0], tensor(0)[0], fill=2).item() == 2
+
+
+@pytest.mark.parametrize("n", [300, 9000, 40000])
+@pytest.mark.parametrize("p", [1.0, 0.9])
+def test_a_limit_of_0_or_minus_1_is_none(n, p, path):
+    logits = torch.randn(3, n, device=DEVICE)
+    unlimited, limited = top_p_mask(logits, p), top_p_mask(logits, p, k=50)
+    masked = top_p_mask(logits, p, k=torch.tensor([0, -1, 50], device=DEVICE))
+    assert torch.equal(masked, torch.cat([unlimited[:2], limited[2:]]))
+    assert p < 1 or masked.isfinite().sum(-1).tolist() == [n, n, 50]
+    assert all(torch.equal(top_p_mask(logits, p, k=k), unlimited) for k in (0, -1))

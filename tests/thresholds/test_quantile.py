@@ -1,11 +1,13 @@
 """`quantile`, against torch's."""
 
+import functools
 import math
 
 import pytest
 import torch
 from support import DEVICE, described
 from thresholds_support import records_after, tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from training_support import pinned
 
 from triton_ops import quantile
@@ -101,3 +103,24 @@ def test_out():
     x, out = torch.rand(4, 3, device=DEVICE), tensor()
     assert quantile(x, 1, 0, out=out) is out
     assert torch.equal(out, x.amax(0))
+
+
+class Backwards(TorchDispatchMode):
+    """Adds the terms of each scatter in reverse order, as a GPU may."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.scatter_add.default:
+            args = (*args[:2], args[2].flip(args[1]), args[3].flip(args[1]))
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("kind", ["ties", "nan"])
+def test_the_gradient_has_the_same_bits_where_several_q_reach_one_element(kind):
+    rows = 4099 if DEVICE.type == "cuda" else 32
+    x, q = torch.randint(2, (rows, 5), device=DEVICE).float(), torch.rand(7, device=DEVICE)
+    x[:, 2] = torch.nan if kind == "nan" else 1
+    result = quantile(x.requires_grad_(), q, 1)
+    gradient = functools.partial(torch.autograd.grad, result, x, torch.randn_like(result), retain_graph=True)
+    with Backwards():
+        (reversed_order,) = gradient()
+    assert all(torch.equal(*gradient(), reversed_order) for _ in range(5))

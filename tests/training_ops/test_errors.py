@@ -49,7 +49,12 @@ BAD_CALLS = [
     (lambda: gather_log_softmax(X, X.long(), temperature="2"), TypeError, "temperature must be a Python number"),
     (lambda: gather_log_softmax(X, 0, return_stats=True), TypeError, "gather_log_softmax: indices must be a Tensor"),
     (lambda: moe_route(X, 0), RuntimeError, "moe_route: k = 0 must be from 1 to 8"),
-    (lambda: moe_route(X, 5, groups=2), RuntimeError, "k = 5 must be from 1 to 4, the experts in the top groups"),
+    (lambda: moe_route(X, 4, groups=4), ValueError, "groups = 4 needs top_groups"),
+    (
+        lambda: moe_route(X, 5, groups=2, top_groups=1),
+        RuntimeError,
+        "k = 5 must be from 1 to 4, the experts in the top groups",
+    ),
     (lambda: moe_route(X.new_zeros(4097), 1), RuntimeError, "logits = 4097 must be from 1 to 4096"),
     (lambda: moe_route(X, 2, mask=X[:, 0]), NotImplementedError, "mask has dtype torch.float32"),
     (lambda: moe_route(X, 2, mask=X > 0), RuntimeError, "mask has shape .* does not broadcast"),

@@ -1,7 +1,9 @@
 """The results files of a benchmark run, and of the training loops."""
 
+import itertools
 import json
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +12,7 @@ from triton_ops.bench.results import Result, Run, Training, TrainingRun
 from triton_ops.tuning.files import draft_of
 
 FORMAT_VERSION = 1
+_START = b'{\n"format_version": 1,\n"gpu": '  # as `save_run` writes it
 _MAX_BYTES = 100_000_000
 _Results = TypeVar("_Results")
 
@@ -24,6 +27,31 @@ def save_run(run: Run, path: Path) -> None:
     draft.write_text(f'{{\n{lines}"results": [\n{cases}\n]\n}}\n', encoding="utf-8")
     if draft != path:
         draft.replace(path.resolve())
+
+
+def keep_earlier_results(path: Path, load: Callable[[Path], object]) -> Path | None:
+    """Before new results go to `path`, this copies those that are there to a numbered file, which it returns.
+
+    A file that `load` does not take for results is someone else's, and raises a ValueError.
+    """
+    if not (path.is_file() and path.stat().st_size):
+        return None
+    try:
+        with path.open("rb") as file:
+            if file.read(len(_START)) != _START:  # a file of ours may have been cut short
+                load(path)
+    except OSError as error:
+        raise ValueError(f"--output {path} cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"--output would replace another file: {error}. Name a new file, or delete this one") from None
+    numbered = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in itertools.count(1))
+    copy = next(itertools.filterfalse(os.path.lexists, numbered))
+    try:
+        return Path(shutil.copy2(path, copy))
+    except OSError as error:
+        raise ValueError(
+            f"--output {path} has earlier results, which cannot be kept in {copy}: {error.strerror}"
+        ) from None
 
 
 def load_run(path: Path) -> Run:

@@ -16,10 +16,10 @@ from triton_ops.bench.labels import printable
 from triton_ops.bench.measurement import measure
 from triton_ops.bench.peers import imported_versions
 from triton_ops.bench.results import OURS, Run
-from triton_ops.bench.results_file import load_run, save_run
+from triton_ops.bench.results_file import keep_earlier_results, load_run, save_run
 from triton_ops.bench.runner import Runner, StepError
 from triton_ops.cli.bench_cases import FAMILIES
-from triton_ops.cli.terminal import new_console, say
+from triton_ops.cli.terminal import new_console, refusing_bad_input, say
 from triton_ops.core.compat import source_digest
 from triton_ops.tuning.folders import stored_files
 from triton_ops.tuning.timing import copy_tb_per_s, wall_microseconds
@@ -33,6 +33,10 @@ def run_cases(cases: Sequence[Case], device: torch.device, output: Path, timeout
     if earlier := _interrupted(output, run.unfinished):
         run = earlier
         say(log, f"Resuming after {len(run.results)} of {len(cases)} cases. To start again, delete {output}")
+    else:
+        with refusing_bad_input():
+            if copy := keep_earlier_results(output, load_run):
+                say(log, f"The earlier results of {output} are kept in {copy}")
     with contextlib.closing(Runner(timeout if timed else 0)) as runner:
         with contextlib.suppress(StepError):  # each case will then say what is wrong
             run.copy_tb_per_s = run.copy_tb_per_s or (runner.run(copy_tb_per_s, device) if timed else None)

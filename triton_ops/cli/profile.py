@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import io
 import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 from rich.console import Console
@@ -50,23 +51,51 @@ def _profile(
     script: str, arguments: list[str], skip: int, steps: int, record: Path, recording: contextlib.ExitStack
 ) -> None:
     shown = record.expanduser().absolute()  # the script may change the folder
-    with recording:
-        found = profile_steps(functools.partial(run_as_main, script, arguments), skip, steps)
+    output, errors = _own_copy(sys.stdout), _own_copy(sys.stderr)
+
+    def report(found: Profile) -> str | None:
+        """Prints the profile, or returns why there is none."""
+        for stream in (sys.stdout, sys.__stdout__):
+            with contextlib.suppress(AttributeError, ValueError, OSError):  # the script may have done anything to it
+                stream.flush()  # type: ignore[union-attr]
+        if fault := _why_unusable(found, skip, steps):
+            return f"Error: {script} {fault}."
         gains = gains_in(found.nodes)
         for call in (each for gain in gains for each in (gain.call, gain.leaner) if each):
             call.announce()
-    if found.is_hidden:
-        cause = f"{script} steps its optimiser inside torch.compile, which hides its ops"
-        sys.exit(f"Error: {cause}. To profile its eager steps, set TORCHDYNAMO_DISABLE=1.")
+        if os.environ.get("RANK", "0") == "0":
+            print_profile(found, gains, console := new_console(file=output))
+            if gains:
+                say(console, f"The calls are in {shown}, for `triton-ops bench --from` and `tune --from`.")
+        return None
+
+    def report_before_exit(found: Profile) -> int:
+        if error := report(found):
+            print(error, file=errors, flush=True)
+        return int(bool(error))
+
+    with recording:
+        error = report(
+            profile_steps(functools.partial(run_as_main, script, arguments), skip, steps, report_before_exit)
+        )
+    if error:
+        sys.stderr = errors
+        sys.exit(error)
+
+
+def _own_copy(stream: TextIO) -> TextIO:
+    """Of a standard stream, which the script may replace or close. One that is only in memory has no descriptor."""
+    with contextlib.suppress(io.UnsupportedOperation):
+        return open(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="replace")
+    return stream
+
+
+def _why_unusable(found: Profile, skip: int, steps: int) -> str | None:
     needed = 2 if found.wall_us is None else skip + 3 * steps
-    if found.seen_steps < needed:
-        advice = "Lower --skip or --steps" if needed > 2 else "A step is a torch optimiser's `step()` in this process"
-        shortfall = f"{script} ended after {found.seen_steps} of the {needed} steps that a profile needs"
-        sys.exit(f"Error: {shortfall}. {advice}.")
-    if os.environ.get("RANK", "0") == "0":
-        print_profile(found, gains, console := new_console())
-        if gains:
-            say(console, f"The calls are in {shown}, for `triton-ops bench --from` and `tune --from`.")
+    if found.obstacle or found.seen_steps >= needed:
+        return found.obstacle
+    advice = "Lower --skip or --steps" if needed > 2 else "A step is a torch optimiser's `step()` in this process"
+    return f"ended after {found.seen_steps} of the {needed} steps that a profile needs. {advice}"
 
 
 def print_profile(found: Profile, gains: Sequence[Gain], console: Console) -> None:
@@ -124,3 +153,8 @@ def _remarks(found: Profile, gains: Sequence[Gain]) -> Iterator[str]:
         yield f"All of them together gain at most: {_most_gain(found, sum(each.saved_us for each in gains))}."
     for leaner in dict.fromkeys(each.leaner.function for each in gains if each.leaner):
         yield f"{leaner} also takes in the linear layer before it. That saves the logits' memory, and seldom more time."
+    if any(each.is_in_transformers for each in gains):
+        yield (
+            "These experts are those of transformers, so one line switches them: call "
+            'triton_ops.register_with_transformers(), and load the model with experts_implementation="triton_ops".'
+        )

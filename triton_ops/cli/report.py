@@ -38,7 +38,7 @@ def report(
         if output.exists() and any(map(output.samefile, filter(None, (results, training, beside)))):
             raise ValueError(f"--output {output} is the results file")
         try:
-            write(f"triton-ops on {run.gpu or 'no GPU'}", content.sections_of(run, loops, other), output)
+            write(pages.TITLE.format(run.gpu or "no GPU"), content.sections_of(run, loops, other), output)
         except OSError as error:
             raise ValueError(f"cannot write {error.filename}: {error.strerror}") from None
     say(new_console(), f"The report is in {output}")

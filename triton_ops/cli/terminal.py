@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TextIO
 
 import typer
 from rich import box
@@ -14,10 +15,10 @@ from triton_ops.bench.labels import printable
 from triton_ops.tuning.files import StoreError
 
 
-def new_console(stderr: bool = False) -> Console:
+def new_console(stderr: bool = False, file: TextIO | None = None) -> Console:
     """With no markup, and wide where the output goes to a file."""
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+    width = None if (file or (sys.stderr if stderr else sys.stdout)).isatty() else 200
+    return Console(file=file, stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
 
 def say(console: Console, line: str) -> None:

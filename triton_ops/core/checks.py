@@ -20,11 +20,19 @@ SYMBOLIC_TYPES = {torch.SymFloat: float, torch.SymInt: int, torch.SymBool: bool}
 
 def as_int(function: str, name: str, value: Any) -> Any:
     """An int, from anything that torch takes for one; a symbolic size stays symbolic."""
-    if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
+    if isinstance(value, torch.SymInt):
         return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{function}: {name} must be an int, not {type(value).__name__}")
-    return operator.index(value)
+    if not isinstance(value, int):
+        try:
+            value = operator.index(value)
+        except TypeError:  # every tensor and array has that method
+            kind = f"{type(value).__name__} of dtype {value.dtype} and shape {list(value.shape)}"
+            raise TypeError(f"{function}: {name} must be an int, not a {kind}") from None
+    if is_known(value < -(2**63)) or is_known(value >= 2**63):
+        raise ValueError(f"{function}: {name} must fit in int64, but it is {value}")
+    return value
 
 
 def as_number(function: str, name: str, value: Any, wanted: str = "a Python number") -> Any:
@@ -121,6 +129,12 @@ def check_leading(function: str, name: str, tensor: TensorSpec, of_name: str, of
         raise RuntimeError(
             f"{function}: {name} has shape {list(tensor.shape)}, but {of_name} {list(of.shape)} need [{wanted}]"
         )
+
+
+def check_index_range(function: str, name: str, indices: torch.Tensor, end: int, limit: str) -> None:
+    """An index from `end` up is a mistake. `limit` is a clause that says where that end comes from."""
+    if indices.numel() and (largest := int(indices.max())) >= end:
+        raise IndexError(f"{function}: {name} holds {largest}, which is out of range: {limit}. To pad, use -1")
 
 
 def has_shape(tensor: TensorSpec, shape: Sequence[Any]) -> bool:

@@ -3,6 +3,7 @@
 A new version of either can break this file, and should break no other.
 """
 
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -11,7 +12,7 @@ import struct
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -50,6 +51,9 @@ MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "
 PARAMETER_FLAG = "_is_param"  # what `isinstance(x, Parameter)` asks a subclass of Tensor
 kernel_builtin = tl.core.builtin
 
+# Eager torch rounds after every op and keeps denormals. Triton's own defaults differ, and change between versions.
+EXACT_ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "allow_flush_denorm": False}
+
 
 def _places_quantiles_in_float32() -> bool:
     steps = torch.arange(11, dtype=torch.float32, device="cpu")
@@ -83,6 +87,34 @@ def would_lose_a_mode() -> bool:
     """Whether a compiled function is running, on whose return torch will switch off any mode that starts now."""
     is_inside = any(frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(sys._getframe()))
     return is_inside and hasattr(torch._C, "_dynamo_restore_local_dispatch_key_set")
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def profiling_all_threads() -> Any:
+    """The profiler's `experimental_config`."""
+    return torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+
+
+@contextlib.contextmanager
+def before_each_profiler(hook: Callable[[], None]) -> Iterator[None]:
+    """Calls `hook` when any of torch's profilers is about to warm up, and again before it records."""
+    profiler = torch.autograd.profiler.profile
+    methods = {name: getattr(profiler, name) for name in ("_prepare_trace", "_start_trace")}
+
+    def after_hook(session: Any, method: Callable[..., None]) -> None:
+        hook()
+        method(session)
+
+    for name, method in methods.items():
+        setattr(profiler, name, functools.partialmethod(after_hook, method))
+    try:
+        yield
+    finally:
+        for name, method in methods.items():
+            setattr(profiler, name, method)
 
 
 def is_in_forward_mode() -> bool:
@@ -185,6 +217,11 @@ def device_and_stream_readers() -> tuple[Callable[[], int], Callable[[int], int]
     return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
 
+def make_context_current(index: int) -> None:
+    """A TMA descriptor needs this thread to have a CUDA context, and Triton makes it before its launch sees to that."""
+    torch._C._cuda_setDevice(index)
+
+
 def current_target() -> Any:
     return triton.runtime.driver.active.get_current_target()
 
@@ -198,12 +235,13 @@ def targets_hopper_or_later(options: Any) -> bool:
 def ptx_of(probe: Any, arch: str) -> str:
     """Of a kernel that takes one int32 pointer, for an NVIDIA `arch` as the compiler's options name it."""
     source = KernelSource(probe, ["*i32"], {}, {}, source_digest("kernels"))
-    compiled = triton.compile(source, GPUTarget("cuda", int(arch.removeprefix("sm")), 32), {"num_warps": 1})
+    target = GPUTarget("cuda", int(arch.removeprefix("sm")), 32)
+    compiled = triton.compile(source, target, {"num_warps": 1, **EXACT_ARITHMETIC})
     return compiled.asm.get("ptx", "")  # under TRITON_STORE_BINARY_ONLY there is none
 
 
 def options_for(target: Any) -> Any:
-    return make_backend(target).parse_options({})
+    return make_backend(target).parse_options(dict(EXACT_ARITHMETIC))
 
 
 def options_in_builtin(semantic: Any) -> Any:
@@ -216,6 +254,19 @@ def in_interpreter(function: Callable[..., Any], *operands: tl.tensor) -> tl.ten
     """Applies a NumPy function to the interpreter's tensors. The result is like the first."""
     first, result = operands[0], function(*(each.handle.data for each in operands))
     return tl.tensor(type(first.handle)(result.astype(first.handle.data.dtype), first.dtype), first.type)
+
+
+@functools.cache
+def keep_interpreted_masks_boolean() -> None:
+    """The interpreter broadcasts a comparison of two scalars as integers, which Triton 3.9 then refuses as a mask."""
+    builder = importlib.import_module("triton.runtime.interpreter").interpreter_builder
+    splat = builder.create_splat
+
+    def keeping_bools(block_type: Any, scalar: Any) -> Any:
+        block = splat(block_type, scalar)
+        return type(block)(block.data.astype(bool), tl.int1) if scalar.data.dtype == bool else block
+
+    builder.create_splat = keeping_bools
 
 
 class KernelSource(ASTSource):  # type: ignore[misc]
@@ -262,8 +313,12 @@ _loading = threading.Lock()
 
 
 def entry_point(kernel: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """What starts a compiled kernel without hooks. It takes the grid, the stream, these settings and the arguments."""
+    """What starts a compiled kernel without hooks. It takes the grid, the stream, these settings and the arguments.
+
+    Loading raises OutOfResources for a kernel that does not fit on the current GPU.
+    """
     with _loading:  # Triton hands a second thread the launcher while the first is still loading the function
+        kernel._init_handles()  # `run` alone raises OutOfResources only the first time
         launcher = kernel.run
     without_hooks = (kernel.packed_metadata, None, None, None)
     # The C function behind the launcher saves another µs, but its signature changes between versions.

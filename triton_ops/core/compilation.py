@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.core.compat import (
+    EXACT_ARITHMETIC,
     KernelSource,
     claim_shared_memory,
     declared_shared_memory,
@@ -43,9 +44,6 @@ TRITON_DTYPES = {
     torch.uint32: tl.uint32,
     torch.uint64: tl.uint64,
 }
-
-# Eager torch rounds after every op and keeps denormals.
-_EXACT_ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 _UNASKED_SHARED_BYTES = 48 * 1024  # a launch with more fails, unless the driver was asked for it
 
@@ -74,7 +72,7 @@ class Variant:
 
     def compile(self, target: Any) -> Any:
         """Triton keeps the result on disk."""
-        options = {"num_warps": self.warps, "maxnreg": self.max_registers, **_EXACT_ARITHMETIC}
+        options = {"num_warps": self.warps, "maxnreg": self.max_registers, **EXACT_ARITHMETIC}
         options["launch_pdl"] = self.overlaps and targets_hopper_or_later(options_for(target))
         binary = triton.compile(self.source, target, options | ({"num_stages": self.stages} if self.stages else {}))
         if target.backend == "cuda":

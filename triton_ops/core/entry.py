@@ -50,6 +50,10 @@ def _call_with_care(op: type[Op], operands: Operands, options: Options) -> Any:
     operands, options = op.checked(operands, options)
     if not is_watched() and (keys := keys_of(operands)) is not None:
         return prepare(op, keys, options)(*operands)
+    for at, x in enumerate(operands):
+        if type(x) is int and not -(2**63) <= x < 2**64:  # the dispatcher's own error would name nothing
+            described = autograd.describe(op, operands, options)
+            raise OverflowError(f"{described.function}: {described.operand_names[at]} = {x} does not fit in 64 bits")
     operands = autograd.detached(operands, op.differentiable(operands, options))
     if any(isinstance(x, torch.Tensor) and type(x) not in PLAIN_TYPES and hasattr(x, "placements") for x in operands):
         return on_dtensors(op, operands, options)

@@ -55,12 +55,15 @@ def bind(plan: Plan, device: torch.device, results: Sequence[Any] = ()) -> Calla
 
     def stepwise(*given: Any) -> tuple[Any, ...]:
         with torch.cuda.device(device if device.type == "cuda" else -1):
+            if device.type == "cuda":
+                compat.make_context_current(device.index)
             fresh = tuple([allocate() for allocate in allocators])
             for step in plan.steps:
                 _perform(step, device, given + fresh)
         return fresh[: len(results)]
 
     if INTERPRETED:
+        compat.keep_interpreted_masks_boolean()
         return stepwise
     with torch.cuda.device(device):
         return _written_out(plan, device, allocators, len(results), stepwise)
@@ -98,6 +101,8 @@ def _written_out(
         return f"{text_of(start)}({', '.join(arguments)})"
 
     fresh, lines = [f"{text_of(each)}(), " for each in allocators], list(map(line_of, plan.steps))
+    if any(isinstance(argument, View) for each in plan.launches for argument in each.arguments):
+        lines.insert(0, f"{text_of(compat.make_context_current)}(index)")
     if any("scratch" in line for line in lines):
         lines.insert(0, "scratch = operands[-1].data_ptr()")
     scratch = f" + ({fresh.pop()})" if len(fresh) > result_count else ""

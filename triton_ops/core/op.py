@@ -14,7 +14,7 @@ import enum
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, field
+from dataclasses import MISSING, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, NoReturn
 
 import torch
@@ -122,6 +122,13 @@ class Op:
         """Whether there is nothing to compute, so that the results are empty or all zeros."""
         return any(0 in each.shape for each in self.specs)
 
+    def vacuous_results(self, *operands: Any) -> Sequence[Tensor | None]:
+        """The results of a call that `is_vacuous`, or whose tensors are on the meta device."""
+        return tuple([x.empty(self.device).zero_() if isinstance(x, TensorSpec) else None for x in self.outputs()])
+
+    def check_values(self, *operands: Any) -> None:
+        """Refuses a mistake in a CPU tensor's values. A kernel cannot raise without a wait, so it gives NaN instead."""
+
     # Derivatives are made of other ops.
 
     @classmethod
@@ -151,7 +158,12 @@ class Op:
 
     def wanting(self, gradients: Sequence[bool]) -> "Op":
         """The call, once it is known which operands want a gradient. Under a transform, all floats seem to."""
-        return self
+        named = zip((each.name for each in self.operand_parameters), gradients, strict=False)
+        specs = {name: x._replace(requires_grad=is_wanted) for name, is_wanted in named if (x := self._spec_of(name))}
+        return replace(self, **specs) if specs else self  # type: ignore[type-var]
+
+    def _spec_of(self, operand: str) -> TensorSpec | None:
+        return x if isinstance(x := getattr(self, operand), TensorSpec) else None
 
     def summed_results(self) -> Sequence[int]:
         """The positions of the results that add up over the rows, where the others have rows of their own."""
@@ -200,7 +212,7 @@ class Op:
 
     @property
     def specs(self) -> Sequence[TensorSpec]:
-        return [x for name in self.operand_names if isinstance(x := getattr(self, name), TensorSpec)]
+        return [x for name in self.operand_names if (x := self._spec_of(name))]
 
     @property
     def device(self) -> torch.device:
@@ -208,15 +220,20 @@ class Op:
 
     def bind(self) -> Run:
         """Checks and plans the call, for real tensors."""
-        outputs, device = self.outputs(), self.device
-        check_device(self.function, self.operand_names[0], device)
-        if not self.is_vacuous():
+        self.outputs()  # for its checks
+        check_device(self.function, self.operand_names[0], device := self.device)
+        if not (is_vacuous := self.is_vacuous()):
             self.announce()
             if runs_kernels(device):
                 return self.with_plan(gpu_of(device), lambda plan: execution.bind(plan, device, self.allocated()))
-            if device.type != "meta":
-                return self.reference
-        return functools.partial(_zeros, outputs, device)
+        if device.type == "meta" or runs_kernels(device):
+            return self.vacuous_results
+
+        def run(*operands: Any) -> Sequence[Tensor | None]:
+            self.check_values(*operands)
+            return (self.vacuous_results if is_vacuous else self.reference)(*operands)
+
+        return run
 
     def allocated(self) -> Sequence[Output]:
         """The results that a launch must first allocate."""
@@ -227,7 +244,3 @@ class Op:
 
     def with_plan(self, gpu: Gpu, build: Callable[[Plan], Any]) -> Any:
         return build(self.plan(self.problem(gpu), None))
-
-
-def _zeros(outputs: Sequence[Output], device: torch.device, *_: object) -> tuple[Tensor | None, ...]:
-    return tuple([each.empty(device).zero_() if isinstance(each, TensorSpec) else None for each in outputs])

@@ -11,6 +11,7 @@ from triton_ops.ops.moe_experts.block import moe_experts
 from triton_ops.ops.moe_experts.combine import moe_combine
 from triton_ops.ops.moe_experts.dispatch import moe_dispatch
 from triton_ops.ops.moe_experts.grouped import grouped_linear
+from triton_ops.ops.products import autocast_dtype
 
 # The library's name for each activation that `moe_experts` has.
 _ACTIVATIONS = {
@@ -24,15 +25,18 @@ _ACTIVATIONS = {
 
 
 def register_with_transformers() -> None:
-    """Makes `experts_implementation="triton_ops"` work in the transformers library, from version 5.
+    """Makes `experts_implementation="triton_ops"` work in the transformers library, from version 5.7.
 
     Call it before a model is built or loaded, or before `model.set_experts_implementation("triton_ops")`.
     """
     try:
+        from transformers.utils.versions import require_version
+
+        require_version("transformers>=5.7")  # earlier versions refuse any name but their own
         from transformers.activations import ACT2FN
         from transformers.integrations import moe
     except ImportError as error:
-        raise ImportError(f"register_with_transformers needs transformers 5 or later: {error}") from error
+        raise ImportError(f"register_with_transformers needs transformers 5.7 or later: {error}") from error
     activations = {type(ACT2FN[theirs]): ours for theirs, ours in _ACTIVATIONS.items()}
     forward = functools.partial(_forward, moe._default_apply_gate, activations)
     moe.ExpertsInterface.register("triton_ops", forward)
@@ -46,14 +50,16 @@ def _forward(
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
-    """Expert parallelism gives an absent expert an id past the last, which to our ops is padding."""
+    """Expert parallelism gives an absent expert the number of experts as its id, which to our ops is padding."""
+    # The library's own `grouped_mm` experts also round the tokens to their weights' dtype.
+    tokens = hidden_states if autocast_dtype(hidden_states) else hidden_states.to(module.down_proj.dtype)
     activation = activations.get(type(getattr(module, "act_fn", None)))
     has_usual_gate = module.has_gate and vars(module).get("_apply_gate", type(module)._apply_gate) is usual_gate
     if activation and has_usual_gate and not (module.has_bias or module.is_transposed or _has_norm(module)):
         projections = module.gate_up_proj, module.down_proj
-        result = moe_experts(hidden_states, top_k_index, top_k_weights, *projections, activation=activation)
+        result = moe_experts(tokens, top_k_index, top_k_weights, *projections, activation=activation)
     else:
-        result = _in_steps(module, hidden_states, top_k_index, top_k_weights)
+        result = _in_steps(module, tokens, top_k_index, top_k_weights)
     return result.to(hidden_states.dtype)
 
 

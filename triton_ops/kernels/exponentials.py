@@ -1,8 +1,10 @@
 """The denominator of a softmax, taken in parts while a row streams by, with the same bits however the row is read.
 
-A *partial* is (peak, total) or (peak, total, moment) for some logits, of which `peak` is the largest. A logit's *depth*
-is (peak - logit) / temperature. The total adds up exp(-depth), and the moment depth * exp(-depth). Logits that are all
--inf give (-inf, 0, 0). A peak of NaN or +inf makes the whole row NaN, as in torch.
+A *partial* is (peak, total) and up to two moments for some logits, of which `peak` is the largest. A logit's *depth* is
+(peak - logit) / temperature. The total adds up exp(-depth), and the n-th moment depth**n * exp(-depth). Logits that are
+all -inf give (-inf, 0, 0, 0). A peak of NaN or +inf makes the whole row NaN, as in torch.
+
+Sums are in float32. Float64 logits keep their precision until the peak is subtracted, so their partials are float64.
 
 A sum of floats depends on its order, which Triton chooses by the config. So no such sum is left to Triton:
 
@@ -21,7 +23,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.kernels import portable
-from triton_ops.kernels.elementwise.conversion import convert, float32_from_bits
+from triton_ops.kernels.elementwise.conversion import at_least_float32, convert, float32_from_bits
 from triton_ops.kernels.topk.bitonic import log2
 from triton_ops.kernels.topk.order import best_float, largest
 
@@ -48,7 +50,16 @@ def over_temperature(x: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def saturation(x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    """tanh(x / softcap). libdevice's branches for every element, and so no two of them would overlap."""
+    """tanh(x / softcap), in float32 or float64."""
+    if x.dtype == tl.float64:
+        return portable.tanh(x / float32_from_bits(softcap).to(tl.float64))
+    else:
+        return _saturation_in_float32(x, softcap)
+
+
+@triton.jit
+def _saturation_in_float32(x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """libdevice's tanh branches for every element, and so no two of them would overlap."""
     u = convert(x, tl.float32) * tl.div_rn(tl.full((), 1, tl.float32), float32_from_bits(softcap))
     decay = portable.flushing_exp2(tl.abs(u) * (-2 * _LOG2_E))
     far = (1 - decay) * portable.flushing_reciprocal(1 + decay)
@@ -60,9 +71,9 @@ def saturation(x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def capped(x: tl.tensor, exists: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    """As float32. Padding is -inf and must stay so, while a logit of -inf becomes -softcap."""
+    """In at least float32. Padding is -inf and must stay so, while a logit of -inf becomes -softcap."""
     if softcap is None:
-        return convert(x, tl.float32)
+        return at_least_float32(x)
     else:
         return tl.where(exists, saturation(x, softcap) * float32_from_bits(softcap), float("-inf"))
 
@@ -70,7 +81,7 @@ def capped(x: tl.tensor, exists: tl.tensor, softcap: tl.tensor) -> tl.tensor:
 @triton.jit
 def exponent_of(x: tl.tensor, peak: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
     """Minus the depth, in bits. Subtracting first keeps the logits near the peak exact."""
-    below = x - tl.where(peak == float("-inf"), 0, peak)
+    below = (x - tl.where(peak == float("-inf"), 0, peak)).to(tl.float32)
     return below * over_temperature(tl.full((), _LOG2_E, tl.float32), inverse_temperature)
 
 
@@ -112,22 +123,23 @@ def _sum_of_span(terms: tl.tensor, FOLDED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def partials_of(x: tl.tensor, inverse_temperature: tl.tensor, HAS_MOMENT: tl.constexpr = False) -> tl.tuple:
+def partials_of(x: tl.tensor, inverse_temperature: tl.tensor, MOMENTS: tl.constexpr = 0) -> tl.tuple:
     """As columns, for `capped` logits of shape (spans, up to `SPAN`). Short spans may have a further axis in front."""
-    return partials_below(_across(x, _largest), x, inverse_temperature, HAS_MOMENT, FOLDED_SPAN)
+    return partials_below(_across(x, _largest), x, inverse_temperature, MOMENTS, FOLDED_SPAN)
 
 
 @triton.jit
 def partials_below(
-    peak: tl.tensor, x: tl.tensor, inverse_temperature: tl.tensor, HAS_MOMENT: tl.constexpr, FOLDED: tl.constexpr
+    peak: tl.tensor, x: tl.tensor, inverse_temperature: tl.tensor, MOMENTS: tl.constexpr, FOLDED: tl.constexpr
 ) -> tl.tuple:
     """The same where each span's `peak` is known. Its terms are folded until `FOLDED` are left."""
     exponent = exponent_of(x, peak, inverse_temperature)
     terms = portable.flushing_exp2(exponent)
-    if HAS_MOMENT:
-        return peak, _sum_of_span(terms, FOLDED), _sum_of_span(terms * (finite(exponent) * -1), FOLDED) * LN_2
-    else:
-        return peak, _sum_of_span(terms, FOLDED)
+    partials: tl.tuple = (peak, _sum_of_span(terms, FOLDED))
+    for power in tl.static_range(1, MOMENTS + 1):
+        terms *= finite(exponent) * -1
+        partials += (_sum_of_span(terms, FOLDED) * LN_2**power,)
+    return partials
 
 
 @triton.jit
@@ -146,14 +158,14 @@ def whole_row(
     parts: tl.tensor,
     classes: tl.tensor,
     inverse_temperature: tl.tensor,
-    HAS_MOMENT: tl.constexpr,
+    MOMENTS: tl.constexpr,
     WIDTH: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tl.tuple:
     """From a row's `parts` partials, that of all of it. It is NaN where the row or its temperature is at fault."""
-    FIELDS: tl.constexpr = 3 if HAS_MOMENT else 2
+    FIELDS: tl.constexpr = 2 + MOMENTS
     part = tl.arange(0, WIDTH)[None, :]
     first_ptr = partials_ptr + (row.to(tl.int64) * parts + part) * FIELDS
-    peaks, done = tl.full(first_ptr.shape, float("-inf"), tl.float32), tl.zeros_like(parts)
+    peaks, done = tl.full(first_ptr.shape, float("-inf"), partials_ptr.dtype.element_ty), tl.zeros_like(parts)
     while done < parts:
         peaks = portable.maximum(peaks, tl.load(first_ptr + done * FIELDS, done + part < parts, float("-inf")), True)
         done += WIDTH
@@ -161,23 +173,24 @@ def whole_row(
 
     # No sum is above the number of classes.
     fraction_bits = 61 + 127 - (classes.to(tl.float32).to(tl.int32, bitcast=True) >> 23)
-    totals, moments, done = tl.zeros(peaks.shape, tl.int64), tl.zeros(peaks.shape, tl.int64), tl.zeros_like(parts)
+    totals, done = tl.zeros(peaks.shape, tl.int64), tl.zeros_like(parts)
+    moments, second_moments = totals, totals
     while done < parts:
         partial_ptr, exists = first_ptr + done * FIELDS, done + part < parts
         exponent = exponent_of(tl.load(partial_ptr, exists, float("-inf")), peak, inverse_temperature)
-        scale, total = portable.flushing_exp2(exponent), tl.load(partial_ptr + 1, exists, 0)
+        scale, total = portable.flushing_exp2(exponent), tl.load(partial_ptr + 1, exists, 0).to(tl.float32)
         totals += _to_fixed(scale * total, fraction_bits)
-        if HAS_MOMENT:
-            moment = tl.load(partial_ptr + 2, exists, 0) - finite(exponent) * LN_2 * total
+        if MOMENTS >= 1:  # a part's depths grow by that of its peak
+            shift, own = finite(exponent) * -LN_2, tl.load(partial_ptr + 2, exists, 0).to(tl.float32)
+            moment = own + shift * total
             moments += _to_fixed(scale * moment, fraction_bits)
+            if MOMENTS == 2:
+                second_moment = tl.load(partial_ptr + 3, exists, 0).to(tl.float32) + shift * (own + moment)
+                second_moments += _to_fixed(scale * second_moment, fraction_bits)
         done += WIDTH
-    total, moment = (
-        _from_fixed(_across(totals, tl.sum), fraction_bits),
-        _from_fixed(_across(moments, tl.sum), fraction_bits),
-    )
     is_valid = over_temperature(tl.where(peak < float("inf"), 1.0, 0.0), inverse_temperature) > 0
-    return (
-        tl.where(is_valid, peak, float("nan")),
-        tl.where(is_valid, total, float("nan")),
-        tl.where(is_valid, moment, float("nan")),
-    )
+    sums = (totals, moments, second_moments)
+    whole: tl.tuple = (tl.where(is_valid, peak, float("nan")),)
+    for power in tl.static_range(MOMENTS + 1):
+        whole += (tl.where(is_valid, _from_fixed(_across(sums[power], tl.sum), fraction_bits), float("nan")),)
+    return whole

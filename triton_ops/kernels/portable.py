@@ -10,7 +10,7 @@ from triton.language.extra import libdevice
 
 from triton_ops.core.compat import in_interpreter
 from triton_ops.core.device import INTERPRETED
-from triton_ops.kernels.target import is_hopper_or_later
+from triton_ops.kernels.target import is_hopper_or_later, is_nvidia
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 
@@ -169,7 +169,9 @@ def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, IN_TF32: tl.conste
     if _INTERPRETED:
         return _in_numpy("add_product", total, half_to_float32(a), half_to_float32(b))
     else:
-        return tl.dot(a, b, total, input_precision="ieee" if a.dtype == tl.float32 and not IN_TF32 else None)
+        # Left unstated, the precision would depend on the target and on the variable TRITON_F32_DEFAULT.
+        IN_FULL: tl.constexpr = (a.dtype == tl.float32 and not IN_TF32) or not is_nvidia()
+        return tl.dot(a, b, total, input_precision="ieee" if IN_FULL else "tf32")
 
 
 @triton.jit

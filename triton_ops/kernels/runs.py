@@ -30,6 +30,12 @@ def load_indices(
 
 
 @triton.jit
+def nan_from(end: tl.tensor, index: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
+    """NaN where the index has reached the `end`. That is a mistake, for which a kernel cannot raise an error."""
+    return tl.where(index < end, otherwise, float("nan"))
+
+
+@triton.jit
 def _index_at(keys_ptr: tl.tensor, position: tl.tensor, slots: tl.tensor, n: tl.tensor) -> tl.tensor:
     return tl.where(position < slots, tl.load(keys_ptr + position, position < slots), n).to(tl.int64)
 

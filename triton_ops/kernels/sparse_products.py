@@ -11,7 +11,7 @@ import triton.language as tl
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.elementwise.conversion import convert
 from triton_ops.kernels.rows import at, load_rows, parts_in, row_and_part, row_length, start_of, widened
-from triton_ops.kernels.runs import load_indices
+from triton_ops.kernels.runs import load_indices, nan_from
 
 
 @triton.jit
@@ -78,9 +78,8 @@ def sparse_matmul_kernel(
         slot = done + tl.arange(0, SLOTS)[None, :, None]
         index, is_real = load_indices(indices_ptr, chosen, row, slot, is_row & (slot < end), table.total)
         factors = load_factors(table_ptr, table, index, columns, is_real, DTYPE)
-        if values_ptr is not None:
-            factors *= load_factors(values_ptr, weights, row, slot, is_real, DTYPE)
-        total += tl.sum(factors, 1, keep_dims=True)
+        values = 1.0 if values_ptr is None else load_factors(values_ptr, weights, row, slot, is_real, DTYPE)
+        total += tl.sum(factors * nan_from(table.total, index, values), 1, keep_dims=True)
         done += SLOTS
     row += widened(tl.program_id(1), dst.total) * chosen.total
     store_sums(result_ptr, dst, row, columns, total, is_row)
@@ -124,7 +123,7 @@ def gather_linear_kernel(
     if bias_ptr is not None:
         scores += load_factors(bias_ptr, biases, tl.zeros_like(row), index, is_real & (tl.program_id(1) == 0), DTYPE)
     row += widened(tl.program_id(1), dst.total) * chosen.total
-    store_sums(result_ptr, dst, row, slot, tl.where(is_real, scores, 0.0), is_row)
+    store_sums(result_ptr, dst, row, slot, tl.where(is_real, scores, nan_from(table.total, index, 0.0)), is_row)
 
 
 @triton.jit

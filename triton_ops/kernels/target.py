@@ -14,6 +14,8 @@ if INTERPRETED:
     def is_hopper_or_later() -> bool:
         return False
 
+    is_nvidia = has_tensor_memory = is_hopper_or_later
+
     @triton.constexpr_function
     def threads() -> int:
         return WARP
@@ -27,6 +29,15 @@ else:
     @kernel_builtin
     def is_hopper_or_later(_semantic: Any = None) -> tl.constexpr:
         return tl.constexpr(targets_hopper_or_later(options_in_builtin(_semantic)))
+
+    @kernel_builtin
+    def is_nvidia(_semantic: Any = None) -> tl.constexpr:
+        return tl.constexpr(options_in_builtin(_semantic).backend_name == "cuda")
+
+    @kernel_builtin
+    def has_tensor_memory(_semantic: Any = None) -> tl.constexpr:
+        """Whether a matmul's sums lie outside the registers, as on the B200."""
+        return tl.constexpr(options_in_builtin(_semantic).arch.startswith(("sm10", "sm11")))
 
     @kernel_builtin
     def threads(_semantic: Any = None) -> tl.constexpr:

@@ -13,6 +13,7 @@ from triton_ops.kernels.elementwise.conversion import convert
 from triton_ops.kernels.exponentials import capped, of_row, partials_below, store_partials
 from triton_ops.kernels.portable import add_product, pipelined_range, rounded_to_half
 from triton_ops.kernels.sparse_products import load_factors
+from triton_ops.kernels.target import has_tensor_memory
 from triton_ops.kernels.topk.order import best_float, worst_value
 
 STEP = tl.constexpr(64)
@@ -86,7 +87,7 @@ def reduce_scores_kernel(
     parts: tl.tensor,
     ORDER: tl.constexpr,
     IS_RAGGED: tl.constexpr,
-    HAS_MOMENT: tl.constexpr,
+    MOMENTS: tl.constexpr,
     STEPS: tl.constexpr,
     CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -116,9 +117,10 @@ def reduce_scores_kernel(
                 peak = best_float(logits, 1, ORDER)
             else:
                 # Rounding keeps the order, so it can wait for the exponentials, which leave time for it. After a bias
-                # or a mask, a peak from `best` would make Triton pass the whole tile through shared memory.
-                holds_peak = best if maxima_ptr is not None and bias_ptr is None and not IS_RAGGED else scores
+                # or a mask, or in tensor memory, a peak from `best` would send the whole tile through shared memory.
+                IS_PLAIN: tl.constexpr = bias_ptr is None and not IS_RAGGED and not has_tensor_memory()
+                holds_peak = best if maxima_ptr is not None and IS_PLAIN else scores
                 peak = rounded_to_half(best_float(holds_peak, 1, ORDER), DTYPE)
             inverse = inverse_temperatures_of(inverse_temperature, own, rows)
-            partials = partials_below(peak[:, None], logits, inverse, HAS_MOMENT, _FOLDED)
+            partials = partials_below(peak[:, None], logits, inverse, MOMENTS, _FOLDED)
             store_partials(partials_ptr, own[:, None], stripe, parts, partials, own[:, None] < rows)

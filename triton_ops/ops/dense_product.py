@@ -182,7 +182,7 @@ class Factors(NamedTuple):
             if maxima := given["maxima_ptr"]:
                 common["maxima_ptr"] = maxima.after(first * config.columns // given["CHUNK"])
             if partials := given["partials_ptr"]:
-                common["partials_ptr"] = partials.after(first * partial_fields(given["HAS_MOMENT"]))
+                common["partials_ptr"] = partials.after(first * partial_fields(given["MOMENTS"]))
             steps.append(launch(reduce_scores_kernel, programs, config.warps, common, stages=config.stages))
         return steps
 

@@ -6,16 +6,15 @@ one dtype. Either way that is the product's `dtype`.
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from triton_ops.core.checks import can_be_equal, check_dtype, check_has_rows
+from triton_ops.core.checks import can_be_equal, check_dtype, check_has_rows, check_index_range
 from triton_ops.core.compat import require
 from triton_ops.core.entry import call
-from triton_ops.core.op import Op, Operands, Options
+from triton_ops.core.op import Operands, Options
 from triton_ops.core.rows import VECTOR_BYTES, Rows, packed_rows, rows_along
 from triton_ops.core.strides import row_major
 from triton_ops.core.tensors import TensorSpec, contiguous, rows_of
@@ -119,11 +118,6 @@ class Product(Tunable):
     def differentiable(cls, operands: Operands, options: Options) -> Sequence[int]:
         return [at for at, each in enumerate(cls.operand_parameters) if each.name in cls.factor_names]
 
-    def wanting(self, gradients: Sequence[bool]) -> Op:
-        named = ((name, getattr(self, name), x) for name, x in zip(self.operand_names, gradients, strict=True))
-        specs = {name: spec._replace(requires_grad=x) for name, spec, x in named if spec and name in self.factor_names}
-        return replace(self, **specs)  # type: ignore[type-var]
-
     # For the command line, sweeps and the benchmark.
 
     @property
@@ -161,6 +155,33 @@ class Product(Tunable):
 
     def is_right_gradient(self, result: Tensor, expected: Tensor) -> bool:
         return is_same_sum(result, expected, self.dtype)
+
+
+class IndexedProduct(Product):
+    """A product whose caller chooses the table's rows. A negative index is padding, and one past the end a mistake."""
+
+    index_name: ClassVar[str] = "indices"
+    sums_slots: ClassVar[bool] = True  # whether a row of the result is one sum over all of the row's indices
+    padding_past_end: ClassVar[int] = 0  # how many indices right after the table's end are padding too
+
+    @property
+    def least_mistake(self) -> int:
+        return self.table_spec.shape[0] + self.padding_past_end
+
+    def check_values(self, *operands: Any) -> None:
+        table = next(each.argument for each in self.operand_parameters if each.name == self.table_name)
+        indices, limit = self._indices_among(operands), f"{table} has shape {list(self.table_spec.shape)}"
+        check_index_range(self.name, self.index_name, indices, self.least_mistake, limit)
+
+    def vacuous_results(self, *operands: Any) -> Sequence[Tensor | None]:
+        """An index can be past the end of an empty table too."""
+        results: Any = super().vacuous_results(*operands)
+        is_mistake = self._indices_among(operands).long() >= self.least_mistake
+        results[0].masked_fill_(is_mistake.any(-1, keepdim=True) if self.sums_slots else is_mistake, torch.nan)
+        return results
+
+    def _indices_among(self, operands: Operands) -> Tensor:
+        return operands[self.operand_names.index(self.index_name)]
 
 
 def is_same_sum(result: Tensor, expected: Tensor, rounding: torch.dtype) -> bool:

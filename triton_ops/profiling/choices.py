@@ -6,6 +6,7 @@ from triton_ops.profiling.dataflow import Node, Use, reachable
 from triton_ops.profiling.finding import CASTS, PRODUCTS, Finding, Linear, is_along_rows, line_of, upstream
 
 _FILLS = ("zeros_like", "zeros", "new_zeros", "zero", "full_like", "full", "new_full")
+_MASK = (*CASTS, *_FILLS, "scatter", "bitwise_not", "logical_not", "eq", "topk")
 _AFTER_A_SORT = (*CASTS, "softmax", "cumsum", "sub", "le", "lt", "ge", "gt", "copy", "fill", "scatter", "masked_fill")
 
 
@@ -21,7 +22,26 @@ def _topk_line(node: Node) -> str:
     return line_of("topk", node.first.spec, k=node.arguments["k"], dim=node.arguments["dim"], **_order_of(node))
 
 
-def _router(topk: Node) -> Finding | None:
+def grouped_router(masking: Node) -> Finding | None:
+    """`masking` hides the experts outside the best groups, as in DeepSeek-V3. Its mask comes from a top-k of groups."""
+    chosen = masking.result.read_by("topk")
+    steps = reachable(filter(None, [masking.inputs[1].value.producer]), _before_mask, lambda node: node.name in _MASK)
+    choice = next((each for each in steps if each.name == "topk"), None)
+    if not (chosen and choice and (ranking := choice.first.made_by("sum", "max", "amax"))):
+        return None
+    members = ranking.first.made_by("topk") if ranking.name == "sum" else ranking
+    if not members or members.first.value is not masking.first.value:
+        return None
+    sizes = {"groups": choice.first.shape[-1], "top_groups": choice.arguments["k"]}
+    found = _router(chosen[0], **sizes, group_top=members.arguments.get("k", 1))
+    return found and found._replace(nodes=[*found.nodes, *steps, ranking, members])
+
+
+def _before_mask(node: Node) -> list[Node]:
+    return [] if node.name == "topk" else node.producers
+
+
+def _router(topk: Node, **groups: int) -> Finding | None:
     """The scores come before the choice, or a softmax of the winners after it."""
     if not (is_along_rows(topk) and topk.arguments["largest"] and topk.first.shape[-1] <= MAX_EXPERTS):
         return None
@@ -38,7 +58,9 @@ def _router(topk: Node) -> Finding | None:
     )
     score, bias = scoring.name if scoring else "softmax", any(each.name == "add" for each in passed)
     flags = {"score": score, "bias": bias, "unnormalized": scoring and all(each.name != "div" for each in nodes)}
-    line = line_of("moe_route", contiguous(topk.first.shape, logits.spec.dtype), k=topk.arguments["k"], **flags)
+    line = line_of(
+        "moe_route", contiguous(topk.first.shape, logits.spec.dtype), k=topk.arguments["k"], **flags, **groups
+    )
     replaces = f"{score}, topk" if scoring else "topk, softmax"
     return Finding(line, replaces, [*nodes, *passed, *casts, *filter(None, [scoring])])
 

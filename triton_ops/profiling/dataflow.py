@@ -4,9 +4,11 @@ It works below autograd, where `x.topk`, `torch.topk` and a library's wrapper ar
 is a log-softmax and a loss. A view writes no value, so a value is followed through any reshaping.
 """
 
+import inspect
 import math
 import re
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -63,6 +65,7 @@ class Node:
     backward: list["Node"] = field(default_factory=list)
     is_view: bool = False
     gpu_us: float = 0.0
+    is_in_transformers: bool = False  # whether it is a part of experts that the library lets another implementation run
     quantile: int | None = None  # tells apart the calls of `torch.quantile`, which is made of other ops
 
     @property
@@ -145,6 +148,9 @@ class Recorder(DispatchMode):
         for each in results:
             self._values[each.untyped_storage()] = Value(node)
         node.results = list(map(self._use, results))
+        node.is_in_transformers = node.name in ("grouped_mm", "index_add") and _is_called_by(
+            "transformers.integrations.moe"
+        )
         if torch.is_grad_enabled() and any(each.requires_grad for each in read):
             self._unlinked[threading.get_ident()] = node, results
 
@@ -162,6 +168,10 @@ class Recorder(DispatchMode):
         for step in steps:
             if step.metadata.setdefault(self, node) is node:
                 steps += [each for each, _ in step.next_functions if each and _OF_A_VIEW.match(each.name())]
+
+
+def _is_called_by(module: str) -> bool:
+    return any(frame.f_globals.get("__name__") == module for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
 def _is_dense(x: Any) -> bool:

@@ -14,6 +14,7 @@ from triton_ops.tuning.tunable import Tunable
 # By the names of the node at the centre. A node goes to the first finding that has it, so wider patterns come first.
 _PATTERNS: dict[tuple[str, ...], Callable[[Node], Finding | None]] = {
     ("log_softmax", "logsumexp"): head.log_softmax,
+    ("masked_fill",): choices.grouped_router,
     ("topk",): choices.topk,
     ("scatter",): choices.sparse_matmul,
     ("embedding_bag", "embedding_bag_forward_only"): choices.embedding_bag,
@@ -36,6 +37,7 @@ class Gain:
     ops: int = 0  # of torch, in both passes
     gpu_us: float = 0.0
     saved_us: float = 0.0  # at most: all but the products that ours computes too
+    is_in_transformers: bool = False
 
 
 def gains_in(nodes: Sequence[Node]) -> list[Gain]:
@@ -48,6 +50,7 @@ def gains_in(nodes: Sequence[Node]) -> list[Gain]:
             gain = gains.setdefault((str(call), finding.replaces), gain)
             own = {each for node in finding.nodes for each in (node, *node.backward)} - taken
             taken |= own
+            gain.is_in_transformers |= any(each.is_in_transformers for each in finding.nodes)
             gain.count += 1
             gain.ops += len(own)
             gain.gpu_us += sum(each.gpu_us for each in own)

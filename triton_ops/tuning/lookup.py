@@ -3,11 +3,14 @@
 import contextlib
 import functools
 import heapq
+import math
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from triton import OutOfResources
 
 from triton_ops.core.device import Gpu
 from triton_ops.core.entry import drop_plans
@@ -32,12 +35,16 @@ def choose(call: Any, gpu: Gpu, build: Callable[[Plan], Any] = lambda plan: plan
         if name == op:
             if config and (reason := space.why_illegal(config, problem)):
                 raise ValueError(f"{op}: the pinned config, {config_text(config)}, is illegal here: {reason}")
-            return build(call.plan(problem, config)), None
+            try:
+                return (build(call.plan(problem, config)) if config else by_heuristic(call, problem, build)), None
+            except OutOfResources as error:
+                cause = f"it needs {error.required} of {error.name}, and this GPU has {error.limit}"
+                raise ValueError(f"{op}: the pinned config, {config_text(config)}, is illegal here: {cause}") from None
     key = space.key_of(problem)
     for stored in _nearest_first(space, op, gpu, key):
         config = stored.entry.config
         if config is None:
-            return build(call.plan(problem, None)), stored
+            return by_heuristic(call, problem, build), stored
         if space.why_illegal(config, problem):
             continue
         if stored.has_same_load(key, gpu) or space.may_borrow(config, problem):
@@ -45,7 +52,28 @@ def choose(call: Any, gpu: Gpu, build: Callable[[Plan], Any] = lambda plan: plan
                 return build(call.plan(problem, config)), stored
             except Exception as error:  # whatever the compiler or the driver makes of it, there is another config
                 _warn(stored.path, f"{stored.path}: {config_text(config)} failed with {type(error).__name__}")
-    return build(call.plan(problem, None)), None
+    return by_heuristic(call, problem, build), None
+
+
+def by_heuristic(call: Any, problem: Any, build: Callable[[Plan], Any]) -> Any:
+    """Only the compiler knows how much shared memory a config takes, so one that does not fit gives way to another."""
+    plan = call.plan(problem, None)
+    try:
+        return build(plan)
+    except OutOfResources:
+        legal = (each for each in call.space.candidates(problem) if not call.space.why_illegal(each, problem))
+        for config in sorted(dict.fromkeys(legal), key=functools.partial(_distance, plan.config)):
+            with contextlib.suppress(OutOfResources):
+                return build(call.plan(problem, config))
+        raise
+
+
+def _distance(config: Any, other: Any) -> tuple[bool, bool, float]:
+    """Nearest are those of the same algorithm, with no field that is larger, that differ the least."""
+    if type(other) is not type(config):
+        return True, True, 0
+    ratios = [(getattr(other, name) + 1) / (value + 1) for name, value in vars(config).items()]
+    return False, max(ratios) > 1, sum(abs(math.log(each)) for each in ratios)
 
 
 def reload() -> None:

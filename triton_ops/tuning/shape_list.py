@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,8 +10,10 @@ from typing import Any
 
 from triton_ops.tuning import overrides
 from triton_ops.tuning.files import lock_beside
+from triton_ops.tuning.notation import quoted
 
 _HEADING = "# One call a line, as the arguments of `triton-ops tune`. Tune them all with --from.\n"
+_START_OF_CALL = re.compile(r"\w+\s+(--\S.*)?--shape\b", re.IGNORECASE)
 
 
 def read_calls(path: Path, parse: Callable[[str], list[Any]]) -> list[Any]:
@@ -41,12 +44,15 @@ def record_shapes(file: str | os.PathLike[str]) -> Iterator[None]:
     """Lists the calls made inside the block, for `triton-ops tune --from FILE`.
 
     Each new call is appended at once, so a run that dies loses none. Lines already in the file stay, and several
-    processes may share it. Calls on CPU and meta tensors count too.
+    processes may share it. A file that holds anything but such a list is refused. Calls on CPU and meta tensors count
+    too.
     """
     if not isinstance(file, str | os.PathLike):
         raise TypeError(f"record_shapes: file must be a path, not {type(file).__name__}")
-    recorder = _Recorder(Path(file).expanduser().absolute())
+    recorder = _Recorder(path := Path(file).expanduser().absolute())
     try:
+        if path.is_file():
+            _check_is_list(path, file)
         recorder.append(None)
     except OSError as error:
         raise type(error)(f"record_shapes: cannot write file {file}: {error.strerror}") from None
@@ -54,6 +60,19 @@ def record_shapes(file: str | os.PathLike[str]) -> Iterator[None]:
         raise ValueError(f"record_shapes: file {file} exists and is not UTF-8 text") from None
     with overrides.listening(recorder.hear):
         yield
+
+
+def _check_is_list(path: Path, shown: object) -> None:
+    """A line that was typed wrongly is left for `tune` to name, as long as it looks like a call or has our heading."""
+    with path.open(encoding="utf-8-sig") as lines:
+        for number, line in enumerate(lines, 1):
+            if line == _HEADING:
+                return
+            if (text := _without_comment(line)) and not _START_OF_CALL.match(text):
+                raise ValueError(
+                    f"record_shapes: file {shown} exists and is no list of calls: line {number} is {quoted(text)}. "
+                    "Name a new file, such as shapes.txt"
+                )
 
 
 class _Recorder:

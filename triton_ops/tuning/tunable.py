@@ -14,7 +14,7 @@ from triton_ops.core.op import Op, Role
 from triton_ops.core.plan import Plan
 from triton_ops.core.tensors import TensorSpec, dtype_name
 from triton_ops.tuning import data, notation, overrides, verify
-from triton_ops.tuning.lookup import choose
+from triton_ops.tuning.lookup import by_heuristic, choose
 from triton_ops.tuning.notation import Flags, Word
 from triton_ops.tuning.space import Space
 from triton_ops.tuning.subject import Subject
@@ -76,7 +76,7 @@ class Tunable(Op, Subject):
             listener(self)
 
     def with_plan(self, gpu: Gpu, build: Callable[[Plan], Any]) -> Any:
-        return choose(self, gpu, build)[0] if self.takes_config() else super().with_plan(gpu, build)
+        return choose(self, gpu, build)[0] if self.takes_config() else by_heuristic(self, self.problem(gpu), build)
 
     @property
     def elements(self) -> int:

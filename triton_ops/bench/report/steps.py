@@ -1,7 +1,7 @@
 """The report's part on whole training steps."""
 
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from triton_ops.bench.labels import label_of
 from triton_ops.bench.report.blocks import Block, Table
@@ -9,11 +9,13 @@ from triton_ops.bench.results import COMPILED_LOOP, OURS, OURS_COMPILED_LOOP, TO
 
 _REPEATED = "torch again"
 _TITLES = {  # of the tasks, and of their versions
-    "moe": "A mixture of experts",
+    "qwen3": "Qwen3-0.6B",
+    "qwen3_moe": "6 layers of Qwen3-30B-A3B",
+    "moe": "A small mixture of experts",
     "sae": "A small sparse autoencoder",
     "sae_large": "A large sparse autoencoder",
-    "distill": "Top-k distillation",
-    "policy": "A GRPO update",
+    "distill": "Top-k distillation, with no attention",
+    "policy": "A GRPO update, with no attention",
     TORCH: "Eager torch",
     _REPEATED: "Eager torch again",
     COMPILED_LOOP: "torch.compile",
@@ -23,6 +25,11 @@ _TITLES = {  # of the tasks, and of their versions
     "no logits": "Our ops, with no logits",
     OURS_COMPILED_LOOP: "Our ops under torch.compile",
 }
+_REAL_ARCHITECTURES = ("qwen3", "qwen3_moe")
+_INTRODUCTIONS = {
+    True: "The Qwen3 models are real architectures, with random weights.",
+    False: "The made-up models consist largely of the lines that our ops replace, so a real model gains less.",
+}
 _SUMMARIES = {  # by the version and its baseline
     (OURS, TORCH): "With our ops, a whole step is {} times as fast as in eager torch.",
     (OURS, COMPILED_LOOP): "With our ops and no compiler, it is {} times as fast as under torch.compile.",
@@ -31,10 +38,10 @@ _SUMMARIES = {  # by the version and its baseline
 
 
 def steps(training: Training) -> Iterator[Block]:
-    for (version, baseline), summary in _SUMMARIES.items():
-        tasks = [runs for runs in training.tasks.values() if version in runs and baseline in runs]
-        if leads := sorted(runs[baseline].step_ms / runs[version].step_ms for runs in tasks):
-            yield summary.format(" to ".join(dict.fromkeys(f"{lead:.2f}" for lead in (leads[0], leads[-1]))))
+    for is_real, introduction in _INTRODUCTIONS.items():
+        if tasks := [runs for task, runs in training.tasks.items() if (task in _REAL_ARCHITECTURES) == is_real]:
+            yield introduction
+            yield from _summaries(tasks)
     versions = ", ".join(f"{name} {version}" for name, version in training.versions.items())
     manner = "replayed from a CUDA graph" if training.graph else "with the host's work and the optimiser"
     yield f"A time is a step's median wall time, {manner}. It was taken on {training.gpu or 'no GPU'}, with {versions}."
@@ -44,6 +51,13 @@ def steps(training: Training) -> Iterator[Block]:
         figures = ["ms", "Over eager", *["Over compiled"] * (COMPILED_LOOP in runs), "Peak, MB", "Of eager's"]
         rows = [[_title(name), *_costs(runs, name)] for name in runs if name != _REPEATED]
         yield Table([_title(task)], figures, rows)
+
+
+def _summaries(tasks: Sequence[Mapping[str, TrainingRun]]) -> Iterator[str]:
+    for (version, baseline), summary in _SUMMARIES.items():
+        compared = [runs for runs in tasks if version in runs and baseline in runs]
+        if leads := sorted(runs[baseline].step_ms / runs[version].step_ms for runs in compared):
+            yield summary.format(" to ".join(dict.fromkeys(f"{lead:.2f}" for lead in (leads[0], leads[-1]))))
 
 
 def curves(training: Training) -> Iterator[Block]:

@@ -4,10 +4,10 @@ That happens above autograd, so torch's own `to_local` and `from_local` carry th
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch.distributed.tensor import Partial, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from triton_ops.core.autograd import describe
 from triton_ops.core.compat import mark_cacheable
@@ -16,8 +16,8 @@ from triton_ops.core.op import Operands, Options, Role
 from triton_ops.core.registration import REGISTRY
 from triton_ops.core.tensors import TensorSpec, without
 from triton_ops.integrations.dtensor import elementwise, log_softmax, selection, tables, thresholds
-from triton_ops.integrations.dtensor.placement import as_dtensor, assemble, local_part, mesh_of
-from triton_ops.integrations.dtensor.rows import ShardedRows
+from triton_ops.integrations.dtensor.placement import assemble, local_part, mesh_of
+from triton_ops.integrations.dtensor.rows import ShardedRows, check_values
 from triton_ops.ops.elementwise.chain import Chain
 from triton_ops.ops.products import Product
 
@@ -54,10 +54,23 @@ def _run_on_rank(name: str, rank: tuple[int, int] | None, options: Options, *ope
     return (elementwise.run if isinstance(described, Chain) else _by_roles)(described, operands, options)
 
 
+def _refuse_plain_rows(described: Any, operands: Operands) -> NoReturn:
+    """Nothing says whether the ranks hold the same rows. Under FSDP2 they do not, and an exchange would mix them."""
+    names = [each.argument for each in described.operand_parameters]
+    plain, other = names[0], next(name for name, x in zip(names, operands, strict=True) if isinstance(x, DTensor))
+    raise RuntimeError(
+        f"{described.function}: {plain} is a plain tensor, but {other} is a DTensor. Under FSDP2, make this call in "
+        f"the forward of the module that owns {other}, where it is gathered. Otherwise say how {plain} is placed, "
+        f"as in DTensor.from_local({plain}, mesh, [Replicate()]) if it is the same on every rank"
+    )
+
+
 def _by_roles(described: Any, operands: Operands, options: Options) -> Sequence[Any]:
     outputs, first, mesh = described.outputs(), operands[0], mesh_of(described.name, *operands)
+    if not isinstance(first, DTensor):
+        _refuse_plain_rows(described, operands)
     if described.mixes_rows:
-        first = as_dtensor(first, mesh).redistribute(mesh, [Replicate()] * mesh.ndim)
+        first = first.redistribute(mesh, [Replicate()] * mesh.ndim)
     elif isinstance(described, Product) and (parts := tables.parts_of_table(described, operands, mesh)).cuts:
         return tables.run(described, operands, options, parts)
     rows = ShardedRows(first, mesh, getattr(described, "dim", -1), may_be_cut=described.name in _ON_CUT_ROWS)
@@ -78,11 +91,12 @@ def _by_roles(described: Any, operands: Operands, options: Options) -> Sequence[
             return None
         own = rows.local_placements if at in described.results_like_first else rows.placements
         result = assemble(part, mesh, summed if at in described.summed_results() else own, outputs[at].shape)
-        given = [Replicate() if each.is_partial() else each for each in as_dtensor(first, mesh).placements]
+        given = [Replicate() if each.is_partial() else each for each in first.placements]
         return result.redistribute(mesh, given) if at in described.results_like_first else result
 
     others = [part_of(x, each.role) for x, each in zip(operands[1:], described.operand_parameters[1:], strict=True)]
     if rows.cuts:
+        check_values(described, (rows.local, *others))
         results = _ON_CUT_ROWS[described.name](described, rows, *others)
     else:
         results = call(type(described), (rows.local, *others), options)

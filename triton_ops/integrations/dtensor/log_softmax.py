@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops.core.autograd import describe
+from triton_ops.core.autograd import describe, save
 from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Options
 from triton_ops.integrations.dtensor.rows import Parts, ShardedRows
 from triton_ops.ops.linear_log_softmax.op import LinearGatherLogSoftmax, LinearTopkLogSoftmax
 from triton_ops.ops.log_softmax.op import GatherLogSoftmax, TopkLogSoftmax
 from triton_ops.ops.log_softmax.reference import Scale, as_rows, padded
-from triton_ops.ops.log_softmax.softmax import partial_fields
+from triton_ops.ops.log_softmax.softmax import partial_dtype, partial_fields, without_ignored
 
 
 def topk_log_softmax(whole: TopkLogSoftmax, rows: ShardedRows, *scaling: Any) -> tuple[Tensor, ...]:
@@ -24,7 +24,7 @@ def topk_log_softmax(whole: TopkLogSoftmax, rows: ShardedRows, *scaling: Any) ->
     _, columns, normalisers = _on_own_part(TopkLogSoftmax, operands, options)
     scores, indices = rows.merge(rows.local.detach().gather(-1, columns), columns, whole.k)
     normalisers = (scale := Scale.of(*scaling)).merged(rows.from_all_parts(normalisers))
-    results = (scale.log_probs(scores, normalisers), indices - rows.start, normalisers)
+    results = (scale.log_probs(scores, normalisers), rows.own_indices(indices), normalisers)
     return _with_gradients(TopkLogSoftmax, operands, options, results)[0], indices
 
 
@@ -33,13 +33,14 @@ def linear_topk_log_softmax(whole: LinearTopkLogSoftmax, local: Operands, parts:
     _, columns, normalisers, scores = _on_own_part(LinearTopkLogSoftmax, local, options)
     scores, indices = parts.merge(scores, columns, whole.k)
     normalisers = (scale := Scale.of(*local[3:])).merged(parts.from_all_parts(normalisers))
-    results = (scale.log_probs(scores, normalisers), indices - parts.start, normalisers, scores)
+    results = (scale.log_probs(scores, normalisers), parts.own_indices(indices), normalisers, scores)
     return _with_gradients(LinearTopkLogSoftmax, local, options, results)[0], indices.contiguous()
 
 
 def gather_log_softmax(whole: GatherLogSoftmax, rows: ShardedRows, indices: Tensor, *others: Any) -> Sequence[Any]:
     indices, (*scaling, ignore_index) = indices.long(), others
-    operands, chosen = (rows.local, indices - rows.start, *scaling, None), as_rows(indices, rows.local.ndim)
+    columns, chosen = rows.own_indices(without_ignored(indices, ignore_index)), as_rows(indices, rows.local.ndim)
+    operands = (rows.local, columns, *scaling, None)
     normalisers = _on_own_part(type(whole), operands, ())[1] if rows.length else _of_no_classes(whole, rows.local)
     results = _of_whole_rows(rows, chosen, rows.own_values(chosen), normalisers, Scale.of(*scaling), indices.shape)
     log_probs, _, *stats = _with_gradients(type(whole), operands, (), results[: len(whole.outputs())])
@@ -47,9 +48,9 @@ def gather_log_softmax(whole: GatherLogSoftmax, rows: ShardedRows, indices: Tens
 
 
 def linear_gather_log_softmax(whole: LinearGatherLogSoftmax, local: Operands, parts: Parts) -> Sequence[Any]:
-    """Its indices count from this part's start."""
-    (input, _, _, columns, *scaling, ignore_index), options = local, (whole.return_stats, whole.autocast)
-    operands, indices = (*local[:-1], None), columns + parts.start
+    (input, weight, bias, indices, *scaling, ignore_index), options = local, (whole.return_stats, whole.autocast)
+    indices, columns = indices.long(), parts.own_indices(without_ignored(indices, ignore_index))
+    operands = (input, weight, bias, columns, *scaling, None)
     if parts.length:
         _, normalisers, _, _, scores = _on_own_part(LinearGatherLogSoftmax, operands, options)
     else:
@@ -65,14 +66,14 @@ def _on_own_part(op: Any, operands: Operands, options: Options) -> Any:
 
 
 def _of_no_classes(whole: Any, first: Tensor) -> Tensor:
-    return first.new_zeros(*first.shape[:-1], partial_fields(whole.return_stats), dtype=torch.float32)
+    return first.new_zeros(*first.shape[:-1], partial_fields(whole.moments), dtype=partial_dtype(first.dtype))
 
 
 def _of_whole_rows(
     parts: Parts, chosen: Tensor, held: Tensor, normalisers: Tensor, scale: Scale, shape: Sequence[int]
 ) -> tuple[Any, ...]:
     """The log-probabilities, the normalisers and the stats. `held` has the chosen logits that are this part's."""
-    message = torch.cat([held.float().masked_fill(~parts.holds(chosen), -torch.inf), normalisers], -1)
+    message = torch.cat([held.to(normalisers.dtype).masked_fill(~parts.holds(chosen), -torch.inf), normalisers], -1)
     scores, normalisers = parts.from_all_parts(message).split([chosen.shape[-1], normalisers.shape[-1]], -1)
     normalisers = scale.merged(normalisers)
     stats = scale.stats(normalisers) if normalisers.shape[-1] == 3 else (None, None)
@@ -81,25 +82,19 @@ def _of_whole_rows(
 
 def _with_gradients(op: Any, operands: Operands, options: Options, results: Sequence[Any]) -> Any:
     """The whole rows' `results`, in the graph as if the op had made them from this part's `operands`."""
-    part = describe(op, operands, options)
-    tensors, numbers = part.saved(operands, results)
-    return _OfPart.apply((part, numbers, results), *tensors)
+    return _OfPart.apply((describe(op, operands, options), results), *operands)
 
 
 class _OfPart(torch.autograd.Function):
-    """Its tensors are those that the op saves, which start with those that get a gradient."""
-
     @staticmethod
-    def forward(ctx: Any, site: tuple[Any, ...], *tensors: Tensor | None) -> Any:
-        ctx.part, ctx.numbers, given = site
-        ctx.save_for_backward(*tensors)
-        ctx.set_materialize_grads(False)
+    def forward(ctx: Any, site: tuple[Any, ...], *operands: Any) -> Any:
+        part, given = site
+        save(ctx, part, operands, given)
         results = tuple([x if x is None else x.clone(memory_format=torch.contiguous_format) for x in given])
-        ctx.mark_non_differentiable(*[results[at] for at in ctx.part.constant_results()])
+        ctx.mark_non_differentiable(*[results[at] for at in part.constant_results()])
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        gradients = ctx.part.backward((*tensors, *ctx.numbers), grads, is_part=True)
-        return None, *gradients, *[None] * (len(tensors) - len(gradients))
+        part, numbers, _ = ctx.state
+        return None, *part.backward((*ctx.saved_tensors, *numbers), grads, is_part=True)

@@ -19,7 +19,7 @@ def mesh_of(function: str, *operands: Any) -> DeviceMesh:
 
 
 def as_dtensor(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
-    """A plain tensor counts as the same on every rank."""
+    """A plain tensor counts as the same on every rank. That is safe only beside rows whose placement is known."""
     return tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
 
 

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from triton_ops.core.compat import all_gather
+from triton_ops.core.compat import all_gather, is_watched
+from triton_ops.core.device import runs_kernels
 from triton_ops.core.integers import ceil_div, clamp
+from triton_ops.core.op import Op, Operands
 from triton_ops.core.tensors import as_bits
-from triton_ops.integrations.dtensor.placement import as_dtensor, local_part, sharded_axis
+from triton_ops.integrations.dtensor.placement import local_part, sharded_axis
 from triton_ops.ops.topk.op import topk
 
 
@@ -28,11 +30,17 @@ def cutting_dims(placements: Sequence[Placement], dim: int) -> list[int]:
     return cutting if all(type(placements[at]) is Shard for at in cutting) else []
 
 
+def check_values(whole: Op, local: Operands) -> None:
+    """Before any exchange, so that all ranks that share a row raise the error, and it speaks of the whole tensors."""
+    if whole.device.type == "cpu" and not runs_kernels(whole.device) and not is_watched():
+        whole.check_values(*local)
+
+
 class Parts:
     """An axis of this `length` that is shared out. This rank has the `length` from `start` on."""
 
     def __init__(self, mesh: DeviceMesh, cutting: Sequence[int], length: int) -> None:
-        self.mesh, self.cuts, self.start, self.length = mesh, [], 0, length
+        self.mesh, self.cuts, self.start, self.length, self.whole_length = mesh, [], 0, length, length
         for mesh_dim in cutting:
             ranks, own = mesh.size(mesh_dim), mesh.get_local_rank(mesh_dim)
             chunk = ceil_div(self.length, ranks)
@@ -42,6 +50,12 @@ class Parts:
 
     def holds(self, indices: Tensor) -> Tensor:
         return (indices >= self.start) & (indices < self.start + self.length)
+
+    def own_indices(self, indices: Tensor, padding_past_end: int = 0) -> Tensor:
+        """Counted from this part's start. Another rank's index becomes padding, and a mistake stays past the end."""
+        indices = indices.long()
+        elsewhere = indices.where(indices >= self.whole_length + padding_past_end, -1)
+        return (indices - self.start).where(self.holds(indices), elsewhere)
 
     def from_all_parts(self, tensor: Tensor) -> Tensor:
         """What each rank that holds a part of these rows has in its place, along a new first axis."""
@@ -95,8 +109,8 @@ class Parts:
 class ShardedRows(Parts):
     """The rows of `tensor` along `dim`. Unless they `may_be_cut`, each is first gathered whole."""
 
-    def __init__(self, tensor: Tensor, mesh: DeviceMesh, dim: int = -1, may_be_cut: bool = True) -> None:
-        given, self.dim = as_dtensor(tensor, mesh).placements, dim % max(tensor.ndim, 1)
+    def __init__(self, tensor: DTensor, mesh: DeviceMesh, dim: int = -1, may_be_cut: bool = True) -> None:
+        given, self.dim = tensor.placements, dim % max(tensor.ndim, 1)
         cutting = cutting_dims(given, self.dim) if may_be_cut else []
         super().__init__(mesh, cutting, tensor.shape[self.dim] if cutting else 0)
         # Of whatever has one entry for each row, or k.
@@ -105,8 +119,10 @@ class ShardedRows(Parts):
         self.local = local_part(tensor, mesh, self.local_placements)
 
     def part_of(self, companion: Tensor) -> Tensor:
-        """This rank's rows of a tensor with the same axes."""
-        return local_part(companion, self.mesh, self.placements)
+        """This rank's rows of a tensor with the same axes. Each part of a row gives a term of its gradient."""
+        cutting = [cut.mesh_dim for cut in self.cuts]
+        of_gradient = [Partial() if at in cutting else each for at, each in enumerate(self.placements)]
+        return local_part(companion, self.mesh, self.placements, of_gradient)
 
     def own_values(self, indices: Tensor) -> Tensor:
         """The elements at these indices along the last axis, or any value where another rank holds one."""

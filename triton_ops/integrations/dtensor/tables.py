@@ -1,6 +1,6 @@
 """The products with a table whose rows are shared out. Ranks exchange k or d numbers a row, and never the scores.
 
-Each rank runs the op on its own part of the table. Another rank's index is out of range there and so counts as padding,
+Each rank runs the op on its own part of the table. Another rank's index becomes padding there,
 which leaves each rank with a term of the result. A softmax has an exchange of its own, after which all have it whole.
 """
 
@@ -16,9 +16,9 @@ from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Options, Role
 from triton_ops.integrations.dtensor import log_softmax
 from triton_ops.integrations.dtensor.placement import as_dtensor, assemble, local_part, sharded_axis
-from triton_ops.integrations.dtensor.rows import Parts, cutting_dims
+from triton_ops.integrations.dtensor.rows import Parts, check_values, cutting_dims
 from triton_ops.ops.linear_topk.op import LinearTopk
-from triton_ops.ops.products import Product
+from triton_ops.ops.products import IndexedProduct, Product
 
 _SOFTMAXES: dict[str, Any] = {
     "linear_gather_log_softmax": log_softmax.linear_gather_log_softmax,
@@ -34,24 +34,27 @@ def parts_of_table(whole: Product, operands: Operands, mesh: DeviceMesh) -> Part
 def run(whole: Product, operands: Operands, options: Options, parts: Parts) -> Sequence[Any]:
     outputs: Sequence[Any] = whole.outputs()
     mesh, first, cutting = parts.mesh, operands[0], [cut.mesh_dim for cut in parts.cuts]
-    given = as_dtensor(first, mesh).placements
+    given = first.placements
     of_rows = [Replicate() if sharded_axis(each) in (None, first.ndim - 1) else each for each in given]
 
     def placed(where_cut: Any, elsewhere: Sequence[Any] = of_rows) -> list[Any]:
         return [where_cut if at in cutting else each for at, each in enumerate(elsewhere)]
 
-    def part_of(x: Any, name: str, role: Role | None) -> Any:
+    def part_of(x: Any, role: Role | None) -> Any:
         if x is None or role is Role.RUNTIME:
             return x
         if role is Role.PER_ROW:
-            return local_part(x.detach().expand(first.shape[:-1]), mesh, placed(Replicate()))
+            x = x.expand(first.shape[:-1])
         if role is Role.TABLE:
             summed = [each if each.is_replicate() else Partial() for each in of_rows]
             return local_part(x, mesh, placed(Shard(0), [Replicate()] * mesh.ndim), placed(Shard(0), summed))
-        part = local_part(x, mesh, placed(Replicate()), placed(Partial()))
-        return part.long() - parts.start if name in ("indices", "slots", "experts") else part
+        return local_part(x, mesh, placed(Replicate()), placed(Partial()))
 
-    local = [part_of(x, each.name, each.role) for x, each in zip(operands, whole.operand_parameters, strict=True)]
+    local = [part_of(x, each.role) for x, each in zip(operands, whole.operand_parameters, strict=True)]
+    check_values(whole, local)
+    if isinstance(whole, IndexedProduct):
+        at = whole.operand_names.index(whole.index_name)
+        local[at] = parts.own_indices(local[at], whole.padding_past_end)
     kinds: list[Any]
     if exchange := _SOFTMAXES.get(whole.name):
         results, kinds = exchange(whole, local, parts), [Replicate()] * len(outputs)

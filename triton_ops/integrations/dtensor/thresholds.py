@@ -126,7 +126,7 @@ def top_p_mask(call: TopPMask, rows: ShardedRows, *others: Any) -> tuple[Tensor,
     masses = (odds(ordered.part, peak, temperature) * UNIT.value).round().long()
     is_allowed = torch.ones_like(masses, dtype=torch.bool)
     if k is not None:
-        is_before, _, is_taken = ordered.reach(k.long().clamp(1, call.n))
+        is_before, _, is_taken = ordered.reach(k)
         is_allowed = is_before | is_taken
     masses = torch.where(peak == -torch.inf, 1, masses) * is_allowed
     share = p.double().where((p > 0) & (peak != -torch.inf), 0).clamp(max=1)  # a row of -inf keeps its first

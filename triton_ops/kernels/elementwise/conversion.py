@@ -31,6 +31,11 @@ def convert(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def at_least_float32(x: tl.tensor) -> tl.tensor:
+    return x if x.dtype == tl.float64 else convert(x, tl.float32)
+
+
+@triton.jit
 def round_as(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """`x` after a stay in a variable of `DTYPE`."""
     return convert(convert(x, DTYPE), x.dtype)

@@ -32,3 +32,9 @@ def value_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, 
         return x * share, portable.fma(x * share * (1 - share), inner_slope, share)
     else:
         return relu(x), tl.where(x <= 0, 0.0, 1.0)
+
+
+@triton.jit
+def through_activation(grad: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """As in torch, a closed ReLU passes nothing, where a product with its slope would make NaN of an infinity."""
+    return tl.where(slope == 0, 0.0, grad) if ACTIVATION == "relu" else grad * slope

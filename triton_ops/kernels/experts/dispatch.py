@@ -7,31 +7,39 @@ from triton_ops.core.rows import Rows
 from triton_ops.kernels.elementwise.conversion import convert
 from triton_ops.kernels.overlap import await_previous_launch
 from triton_ops.kernels.rows import at, load_rows, places_of, row_length, start_of, widened
+from triton_ops.kernels.runs import load_indices, nan_from
 
 
 @triton.jit
 def slots_kernel(
     order_ptr: tl.tensor,
     starts_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     sources_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    chosen: Rows,
     weights: Rows,
     slots: tl.tensor,
     n: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """From the sorted slots: the offsets, each slot's row, and perhaps each row's token and its router's weight."""
+    """From the sorted slots: the offsets, each slot's row, and perhaps each row's token and its router's weight.
+
+    A slot of no expert has the row -1 if it is padding, and a row past the end if its id is above `n`.
+    """
     await_previous_launch()
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(offsets_ptr + row, tl.load(starts_ptr + 1 + row, row < n), row < n)
     slot = tl.load(order_ptr + row, row < slots, other=0)
-    tl.store(slots_ptr + slot, tl.where(row < tl.load(starts_ptr + n), row, -1), row < slots)
+    token, has_expert = slot // chosen.length, row < tl.load(starts_ptr + n)
+    place = slot - token * chosen.length
+    expert, _ = load_indices(experts_ptr, chosen, token, place, ~has_expert, n)
+    tl.store(slots_ptr + slot, tl.where(has_expert, row, tl.where(expert > n, slots, -1)), row < slots)
     if weights_ptr is not None:
-        token = slot // weights.length
-        weight = tl.load(at(start_of(weights_ptr, weights, token), weights, slot - token * weights.length))
+        weight = tl.load(at(start_of(weights_ptr, weights, token), weights, place))
         tl.store(sources_ptr + row, token, row < slots)
         tl.store(scales_ptr + row, convert(weight, tl.float32), row < slots)
 
@@ -40,6 +48,7 @@ def slots_kernel(
 def dispatch_kernel(
     input_ptr: tl.tensor,
     slots_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     result_ptr: tl.tensor,
     src: Rows,
     dst: Rows,
@@ -47,14 +56,17 @@ def dispatch_kernel(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Reads each token once, and writes it to the row of each of its slots."""
+    """Reads each token once, and writes it to the row of each of its slots, perhaps times that row's scale."""
     await_previous_launch(LETS_NEXT_START=False)
     token, columns = places_of(src, ROWS, WIDTH)
     x = convert(load_rows(input_ptr, src, token, columns, token < src.total), result_ptr.dtype.element_ty)
     done = 0
     while done < k:
         row = tl.load(slots_ptr + token * k + done, token < src.total, other=-1)
-        tl.store(start_of(result_ptr, dst, row) + columns, x, (row >= 0) & (columns < row_length(dst)))
+        is_row, copy = (row >= 0) & (row < dst.total), x
+        if scales_ptr is not None:
+            copy = convert(convert(x, tl.float32) * tl.load(scales_ptr + row, is_row, other=0.0), x.dtype)
+        tl.store(start_of(result_ptr, dst, row) + columns, copy, is_row & (columns < row_length(dst)))
         done += 1
 
 
@@ -93,8 +105,8 @@ def slot_sums_kernel(
     await_previous_launch()
     slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(slots_ptr + slot, slot < slots, other=-1)
-    total, stripe = tl.zeros((BLOCK,), tl.float32), 0
+    total, stripe = nan_from(slots, row, tl.zeros((BLOCK,), tl.float32)), 0
     while stripe < stripes:
-        total += tl.load(terms_ptr + row * stripes + stripe, row >= 0, other=0.0)
+        total += tl.load(terms_ptr + row * stripes + stripe, (row >= 0) & (row < slots), other=0.0)
         stripe += 1
     tl.store(result_ptr + slot, convert(total, result_ptr.dtype.element_ty), slot < slots)

@@ -2,7 +2,8 @@
 
 The *hidden* rows are the gate's and the up projection's results, side by side. The *gated* rows are
 `activation(gate) * up * scale`, where the scale is the router's weight. With it applied on that narrow side, the
-backward pass needs none of the experts' outputs.
+backward pass needs none of the experts' outputs. In float16 that product could overflow where the result does not, so
+there the gated rows are not `SCALED`, and the scale goes on the other side of the down projection.
 """
 
 import triton
@@ -10,7 +11,7 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.elementwise.conversion import convert
-from triton_ops.kernels.experts.activations import value_and_slope
+from triton_ops.kernels.experts.activations import through_activation, value_and_slope
 from triton_ops.kernels.experts.bands import band_at
 from triton_ops.kernels.experts.tiles import halves, load_run, load_stack, sources_of, store_run, zero_sums
 from triton_ops.kernels.overlap import await_previous_launch
@@ -107,6 +108,7 @@ def gate_kernel(
     dst: Rows,
     height: tl.tensor,
     ACTIVATION: tl.constexpr,
+    SCALED: tl.constexpr,
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -117,7 +119,7 @@ def gate_kernel(
     if tl.program_id(0) < bands * stripes:
         place = _tile_at(bands_ptr, tl.program_id(0), bands, stripes)
         _, first, end, stripe = place
-        scales = _scales_of(scales_ptr, first, end, TILE.rows)
+        scales = _scales_of(scales_ptr, first, end, TILE.rows) if SCALED else 1.0
         total = _product(input, sources_ptr, weight, src, table, height, place, 2, False, STEPS, TILE)
         gate, up = halves(convert(total, gated_ptr.dtype.element_ty))  # as the backward pass will find them
         if hidden_ptr is not None:
@@ -144,6 +146,7 @@ def gate_backward_kernel(
     dst: Rows,
     height: tl.tensor,
     ACTIVATION: tl.constexpr,
+    SCALED: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     STEPS: tl.constexpr,
     TILE: tl.constexpr,
@@ -170,8 +173,10 @@ def gate_backward_kernel(
             up = convert(load_run(hidden_ptr + row_length(half), half, row, first, end, column, QUARTER), tl.float32)
             value, slope = value_and_slope(gate, ACTIVATION)
             if gated_ptr is not None:
-                store_run(gated_ptr, dst, first, end, column, value * up * scales)
-            store_run(hidden_grad_ptr, half, first, end, column, grad * scales * up * slope)
+                store_run(gated_ptr, dst, first, end, column, value * up * scales if SCALED else value * up)
+            store_run(
+                hidden_grad_ptr, half, first, end, column, through_activation(grad * scales * up, slope, ACTIVATION)
+            )
             store_run(hidden_grad_ptr + row_length(half), half, first, end, column, grad * scales * value)
             terms += tl.sum(grad * (value * up), 1)
         if terms_ptr is not None:

@@ -18,6 +18,7 @@ from triton_ops.kernels.elementwise.conversion import convert
 from triton_ops.kernels.exponentials import LN_2, capped, exponent_of, finite, of_row, over_temperature, saturation
 from triton_ops.kernels.log_softmax.forward import load_classes
 from triton_ops.kernels.rows import at, places_of, start_of, widened
+from triton_ops.kernels.runs import nan_from
 
 HAS_SLOPE, HAS_SOFTCAP = tl.constexpr(1), tl.constexpr(2)
 
@@ -43,25 +44,25 @@ def factors_kernel(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """If a row `IS_PART` of a longer one, an index out of its range names a class elsewhere, whose gradient counts."""
+    """If a row `IS_PART` of a longer one, a negative index names a class elsewhere, whose gradient counts."""
     row = widened(tl.program_id(0), chosen.total) * ROWS + tl.arange(0, ROWS)[:, None]
     sums, done = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((), tl.int64)
     while done < chosen.length:
         place = done + tl.arange(0, WIDTH)[None, :]
+        index, is_class = load_classes(indices_ptr, chosen, row, place, classes, ignore_index)
         if IS_PART:
             is_class = (row < chosen.total) & (place < chosen.length)
-        else:
-            _, is_class = load_classes(indices_ptr, chosen, row, place, classes, ignore_index)
-        sums += tl.load(at(start_of(grad_ptr, grads, row), grads, place), is_class, other=0)
+        grad = tl.load(at(start_of(grad_ptr, grads, row), grads, place), is_class, other=0)
+        sums += nan_from(classes, index if ignore_index is None else tl.where(index == ignore_index, -1, index), grad)
         done += WIDTH
     normaliser_ptr = start_of(normalisers_ptr, normalisers, row)
-    total, summed = tl.load(normaliser_ptr + normalisers.step), tl.sum(sums, 1, keep_dims=True)
+    total, summed = tl.load(normaliser_ptr + normalisers.step).to(tl.float32), tl.sum(sums, 1, keep_dims=True)
     inverse_temperature = of_row(inverse_temperature, row, chosen.total)
     if grad_logsumexp_ptr is not None:
         summed -= tl.load(start_of(grad_logsumexp_ptr, logsumexp_grads, row))
     if grad_entropy_ptr is not None:
         of_entropy = tl.div_rn(tl.load(start_of(grad_entropy_ptr, entropy_grads, row)), total)
-        summed += of_entropy * tl.load(normaliser_ptr + 2 * normalisers.step)
+        summed += of_entropy * tl.load(normaliser_ptr + 2 * normalisers.step).to(tl.float32)
         tl.store(slopes_ptr + row, over_temperature(of_entropy, inverse_temperature) * -LN_2, row < chosen.total)
     tl.store(
         factors_ptr + row, tl.div_rn(over_temperature(summed, inverse_temperature) * -1, total), row < chosen.total
@@ -88,7 +89,7 @@ def logit_gradient(
         gradient = over_temperature(own, inverse_temperature) + gradient
     if softcap is not None:
         tanh = saturation(x, softcap)
-        gradient *= portable.fma(tanh * -1, tanh, tl.full(tanh.shape, 1, tl.float32))
+        gradient *= portable.fma(tanh * -1, tanh, tl.full(tanh.shape, 1, tanh.dtype)).to(tl.float32)
     return gradient
 
 

@@ -17,7 +17,7 @@ from triton_ops.kernels.rows import (
     start_of,
     widened,
 )
-from triton_ops.kernels.runs import load_indices
+from triton_ops.kernels.runs import load_indices, nan_from
 from triton_ops.kernels.topk.loading import load_between, load_padded, rotated_spans
 from triton_ops.kernels.topk.order import largest
 
@@ -60,7 +60,7 @@ def partials_kernel(
     parts: tl.tensor,
     segments: tl.tensor,
     blocks: tl.tensor,
-    HAS_MOMENT: tl.constexpr,
+    MOMENTS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -78,7 +78,7 @@ def partials_kernel(
             places = tl.arange(0, BLOCK)[None, :]
             exists = places < row_length(src) - span * BLOCK
             x = load_padded(at(start_of(logits_ptr, src, row), src, span * BLOCK), src, places, exists, largest())
-        partials = partials_of(capped(x, exists, softcap), inverse_temperature, HAS_MOMENT)
+        partials = partials_of(capped(x, exists, softcap), inverse_temperature, MOMENTS)
         store_partials(partials_ptr, row, span, parts, partials, row < src.total)
         span += 1
 
@@ -113,6 +113,7 @@ def log_probs_kernel(
     stats: Rows,
     classes: tl.tensor,
     parts: tl.tensor,
+    MOMENTS: tl.constexpr,
     IS_GATHERED: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -121,7 +122,6 @@ def log_probs_kernel(
 
     If `src` `IS_GATHERED`, it holds only the logits at the indices. `dst` has a length of at least 1.
     """
-    HAS_STATS: tl.constexpr = entropy_ptr is not None
     row, place = places_of(dst, ROWS, WIDTH)
     index, is_class = load_classes(indices_ptr, chosen, row, place, classes, ignore_index)
     x = capped(
@@ -129,17 +129,17 @@ def log_probs_kernel(
     )
     inverse_temperature = of_row(inverse_temperature, row, dst.total)
     own_row = tl.minimum(row, dst.total - 1)
-    peak, total, moment = whole_row(partials_ptr, own_row, parts, classes, inverse_temperature, HAS_STATS, WIDTH)
+    normaliser = whole_row(partials_ptr, own_row, parts, classes, inverse_temperature, MOMENTS, WIDTH)
+    peak, total = normaliser[0], normaliser[1]
     log_total = portable.log(total)
-    log_probs = tl.where(is_class, over_temperature(x - peak, inverse_temperature) - log_total, float("-inf"))
+    log_probs = over_temperature(x - peak, inverse_temperature) - log_total
+    log_probs = tl.where(is_class, log_probs, nan_from(classes, index, float("-inf")))
     if ignore_index is not None:
         log_probs = tl.where(index == ignore_index, 0, log_probs)
     tl.store(at(start_of(log_probs_ptr, dst, row), dst, place), log_probs, (row < dst.total) & (place < chosen.length))
 
     offset, is_first = row_offset(stats, own_row), (row < dst.total) & (tl.min(place, 1, keep_dims=True) == 0)
-    if HAS_STATS:
-        store_partials(normalisers_ptr, offset, 0, 1, (peak, total, moment), is_first)
-        tl.store(entropy_ptr + offset, log_total + tl.div_rn(moment, total), is_first)
+    store_partials(normalisers_ptr, offset, 0, 1, normaliser, is_first)
+    if MOMENTS >= 1:
+        tl.store(entropy_ptr + offset, log_total + tl.div_rn(normaliser[2], total), is_first)
         tl.store(logsumexp_ptr + offset, over_temperature(peak, inverse_temperature) + log_total, is_first)
-    else:
-        store_partials(normalisers_ptr, offset, 0, 1, (peak, total), is_first)

@@ -16,6 +16,7 @@ from triton_ops.kernels.moe_route.scoring import (
     winners_sum,
 )
 from triton_ops.kernels.rows import at, row_length, start_of, widened
+from triton_ops.kernels.runs import nan_from
 from triton_ops.kernels.topk.loading import load_padded
 from triton_ops.kernels.topk.order import largest
 from triton_ops.kernels.topk.rounds import tile_coordinates
@@ -78,6 +79,9 @@ def route_backward_kernel(
 
     token, place = first_row + tl.arange(0, ROWS * PLACES) // PLACES, tl.arange(0, ROWS * PLACES) % PLACES
     expert = tl.load(at(start_of(experts_ptr, chosen, token), chosen, place), place < k, other=-1).to(tl.int32)
+    if MAY_REPEAT:  # only a replay can name an expert past the end, which makes its token's gradient NaN
+        fault = winners_sum(nan_from(src.length, expert, tl.zeros(expert.shape, tl.float32)), PLACES)
+        expert = tl.where(expert < src.length, expert, -1)
     is_real = expert >= 0
     own = tl.load(at(start_of(logits_ptr, src, token), src, tl.maximum(expert, 0)))
     own = tl.where(is_real, score(own, for_each_place(peak, PLACES), for_each_place(inverse_sum, PLACES), SCORE), 0)
@@ -92,14 +96,14 @@ def route_backward_kernel(
         mean += row_sum(grad * scores)
     if SCORE == "softmax" or scores_grad_ptr is not None:  # otherwise they are zeros, and the tile need not be read
         grad = through_score(grad, scores, mean, SCORE)
-    grad = tl.ravel(grad)
+    grad = tl.ravel(tl.where(fault == 0, grad, fault) if MAY_REPEAT else grad)
     if mask_ptr is not None:
         grad = tl.where(is_kept(mask_ptr, masks, row), grad, 0)
     stored = (column < row_length(dst)) & (row < src.total)
     tl.store(start_of(result_ptr, dst, row) + column, convert(grad, DTYPE), stored)
 
     if MAY_REPEAT:
-        own_grad = _added_by_expert(own_grad, expert, k, PLACES)
+        own_grad = _added_by_expert(own_grad, expert, k, PLACES) + for_each_place(fault, PLACES)
     own_grad += _load_gradient(scores_grad_ptr, scores_grads, token, expert, is_real)
     own_grad = convert(through_score(own_grad, own, for_each_place(mean, PLACES), SCORE), DTYPE)
     tl.debug_barrier()  # another thread wrote these places first

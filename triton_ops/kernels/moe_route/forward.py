@@ -12,9 +12,17 @@ import triton.language as tl
 from triton_ops.core.integers import ceil_pow2
 from triton_ops.core.rows import Rows
 from triton_ops.kernels.elementwise.conversion import convert, float32_from_bits
-from triton_ops.kernels.moe_route.scoring import for_each_place, is_kept, score, softmax_terms, weight_sum
+from triton_ops.kernels.moe_route.in_float64 import best_slots_in_float64
+from triton_ops.kernels.moe_route.scoring import (
+    for_each_place,
+    is_kept,
+    score,
+    softmax_terms,
+    unrounded_score,
+    weight_sum,
+)
 from triton_ops.kernels.rows import at, start_of, widened
-from triton_ops.kernels.runs import load_indices
+from triton_ops.kernels.runs import load_indices, nan_from
 from triton_ops.kernels.topk.bitonic import log2
 from triton_ops.kernels.topk.collect import Winners, store_winners
 from triton_ops.kernels.topk.loading import load_padded
@@ -171,11 +179,33 @@ def route_kernel(
 
     row, place = first_row + tl.arange(0, ROWS * PLACES) // PLACES, tl.arange(0, ROWS * PLACES) % PLACES
     row_start, is_real = start_of(logits_ptr, src, row), place < k
+    tile_peak, tile_inverse_sum = peak, inverse_sum
     peak, inverse_sum = for_each_place(peak, PLACES), for_each_place(inverse_sum, PLACES)
     winners, weights, exactly = tl.zeros(place.shape, tl.int32), tl.zeros(place.shape, tl.float32), True
-    if replayed_ptr is not None:  # the compiler then drops the keys
-        given, is_real = load_indices(replayed_ptr, replayed, row, place, is_real, src.length)
-        winners = tl.where(is_real, given, 0).to(tl.int32)
+    if replayed_ptr is not None:  # the compiler drops the keys, here and in float64
+        given, is_expert = load_indices(replayed_ptr, replayed, row, place, is_real, src.length)
+        weights = score(tl.load(at(row_start, src, tl.where(is_expert, given, 0))), peak, inverse_sum, SCORE)
+        weights, is_real = nan_from(src.length, given, weights), is_expert | (given > src.length)
+        winners, exactly = tl.minimum(given, src.length + 1).to(tl.int32), False
+    elif x.dtype == tl.float64:
+        choice = x
+        if bias_ptr is not None:
+            bias = tl.reshape(convert(tl.load(at(bias_ptr, biases, expert), exists), tl.float64), x.shape)
+            choice = unrounded_score(x, tile_peak, tile_inverse_sum, SCORE) + bias
+        slots = best_slots_in_float64(
+            choice,
+            tl.reshape(exists, x.shape),
+            k,
+            top_groups,
+            group_top,
+            tile_peak,
+            tile_inverse_sum,
+            EXPERTS,
+            bias_ptr is None,
+            SCORE,
+            PLACES,
+        )
+        winners = _expert_in(slots, 0, EXPERTS)[0]
         weights, exactly = score(tl.load(at(row_start, src, winners)), peak, inverse_sum, SCORE), False
     elif PLACES <= _MOST_PLACES_TO_GUESS:
         winners = _expert_in(best_columns(keys >> log2(SLOTS), k, PLACES), 0, EXPERTS)[0]
@@ -212,8 +242,9 @@ def counts_kernel(
     """A launch of its own, because an atomic for each winner would queue up on the addresses of a few experts."""
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     expert = tl.load(experts_ptr + place, place < total, other=-1).to(tl.int32)
+    is_expert = expert.to(tl.uint32) < experts.to(tl.uint32)
     if BUCKETS > BLOCK:
-        tl.atomic_add(counts_ptr + expert, 1, expert >= 0, sem="relaxed")
+        tl.atomic_add(counts_ptr + expert, 1, is_expert, sem="relaxed")
     else:
-        counts, bucket = tl.histogram(tl.maximum(expert, 0), BUCKETS, expert >= 0), tl.arange(0, BUCKETS)
+        counts, bucket = tl.histogram(tl.where(is_expert, expert, 0), BUCKETS, is_expert), tl.arange(0, BUCKETS)
         tl.atomic_add(counts_ptr + bucket, counts.to(tl.int64), bucket < experts, sem="relaxed")

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from triton_ops.core.rows import Rows
 from triton_ops.kernels import portable
-from triton_ops.kernels.elementwise.conversion import convert
+from triton_ops.kernels.elementwise.conversion import at_least_float32
 from triton_ops.kernels.elementwise.division import reciprocal
 from triton_ops.kernels.elementwise.unary import negative, sigmoid, softplus, square_root
 from triton_ops.kernels.layout import spread
@@ -39,14 +39,20 @@ def for_each_place(per_row: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def score(x: tl.tensor, peak: tl.tensor, inverse_sum: tl.tensor, SCORE: tl.constexpr) -> tl.tensor:
-    """The same bits for a logit in the tile and for one read again as a winner."""
-    x = convert(x, tl.float32)
+    """In float32, with the same bits for a logit in the tile and for one read again as a winner."""
+    return unrounded_score(x, peak, inverse_sum, SCORE).to(tl.float32)
+
+
+@triton.jit
+def unrounded_score(x: tl.tensor, peak: tl.tensor, inverse_sum: tl.tensor, SCORE: tl.constexpr) -> tl.tensor:
+    """In float64 for such logits."""
+    x = at_least_float32(x)
     if SCORE == "softmax":
         return portable.exp(x - peak) * inverse_sum
     elif SCORE == "sigmoid":
         return sigmoid(x)
     elif SCORE == "sqrt_softplus":
-        return square_root(softplus(x, tl.full((), 1, tl.float32), 20))
+        return square_root(softplus(x, tl.full((), 1, x.dtype), 20))
     else:
         return x
 
@@ -72,7 +78,7 @@ def is_kept(mask_ptr: tl.tensor, masks: Rows, token: tl.tensor) -> tl.tensor:
 @triton.jit
 def softmax_terms(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """What `score` needs for each row. For other scores they go unused, and the compiler drops them."""
-    x = convert(x, tl.float32)
+    x = at_least_float32(x)
     peak = tl.max(tl.max(x, 0, keep_dims=True), 2, keep_dims=True)
     return peak, reciprocal(row_sum(portable.exp(x - peak)))
 

@@ -1,7 +1,7 @@
 """Which ranks are wanted of each row, and where the elements that have them go.
 
 A row has `dst.length` results, in *groups* of one rank or, for a quantile to interpolate, of a `PAIR` of neighbours.
-A group's first rank is `k`, or else in `ks_ptr`. Ranks count from 1, in top-k's order.
+A group's first rank is in `ks_ptr`, or is `k` where that has no positive one. Ranks count from 1, in top-k's order.
 """
 
 import triton
@@ -19,7 +19,8 @@ def ranks_of(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A group's rank and the next, both clamped to the row."""
     if ks_ptr is not None:
-        k = tl.load(at(start_of(ks_ptr, ks, row), ks, group))
+        own = tl.load(at(start_of(ks_ptr, ks, row), ks, group)).to(tl.int64)
+        k = tl.where(own > 0, own, k)
     rank = widened(tl.minimum(tl.maximum(k.to(tl.int64), 1), n), n)
     return rank, rank + (rank < n).to(rank.dtype)
 

@@ -58,7 +58,7 @@ def div(
     a: Operand, b: Operand, *, rounding_mode: Literal["trunc", "floor"] | None = None, out: Tensor | None = None
 ) -> Tensor:
     """`a / b`, which `rounding_mode` rounds toward zero or down. An integer so divided by zero gives 0."""
-    if rounding_mode not in (None, "trunc", "floor"):
+    if rounding_mode is not None and not (isinstance(rounding_mode, str) and rounding_mode in ("trunc", "floor")):
         raise RuntimeError(f"div: rounding_mode must be None, 'trunc' or 'floor', not {rounding_mode!r}")
     return apply("div" if rounding_mode is None else "div_" + rounding_mode, (a, b), out)
 

@@ -80,18 +80,20 @@ def _extreme(loses: str, wins: str) -> dict[str, Formula]:
     }
 
 
-def _extreme_without_nan(loses: str, wins: str, keeps: str) -> dict[str, Formula]:
-    """Up to torch 2.13, the operand that was returned gets all of the gradient, and `a` wins a tie."""
-    if _SHARES_TIES:
-        return _extreme(loses, wins)
+def _extreme_without_nan(wins: str, keeps: str) -> dict[str, Formula]:
+    """A NaN that was passed over gets no gradient, although torch 2.14 gives it one. Up to 2.13, `a` wins a tie."""
 
-    def takes_a(f: Any, a: Any, b: Any) -> Any:
-        return f.logical_or(getattr(f, keeps)(a, b), f.ne(b, b))
+    def share(f: Any, grad: Any, a: Any, b: Any) -> Any:
+        return f.select_eq(a, b, f.div(grad, 2), grad) if _SHARES_TIES else grad
 
-    return {
-        "a": lambda f, grad, a, b: f.where(takes_a(f, a, b), grad, 0),
-        "b": lambda f, grad, a, b: f.where(takes_a(f, a, b), 0, grad),
-    }
+    def by_a(f: Any, grad: Any, a: Any, b: Any) -> Any:
+        return f.select_logical_or(getattr(f, keeps)(a, b), f.ne(b, b), share(f, grad, a, b), 0)
+
+    def by_b(f: Any, grad: Any, a: Any, b: Any) -> Any:
+        loses = getattr(f, wins if _SHARES_TIES else keeps)(a, b)
+        return f.select_logical_or(loses, f.ne(b, b), 0, share(f, grad, a, b))
+
+    return {"a": by_a, "b": by_b}
 
 
 def _select(name: str) -> dict[str, Formula]:
@@ -226,8 +228,8 @@ DERIVATIVES: dict[str, dict[str, Formula]] = {
     "log": {"a": lambda f, grad, a: f.div(grad, a)},
     "minimum": _extreme(loses="gt", wins="lt"),
     "maximum": _extreme(loses="lt", wins="gt"),
-    "fmin": _extreme_without_nan(loses="gt", wins="lt", keeps="le"),
-    "fmax": _extreme_without_nan(loses="lt", wins="gt", keeps="ge"),
+    "fmin": _extreme_without_nan(wins="lt", keeps="le"),
+    "fmax": _extreme_without_nan(wins="gt", keeps="ge"),
     "atan2": {
         "a": lambda f, grad, a, b: _atan2(f, f.mul(grad, b), a, b),
         "b": lambda f, grad, a, b: _atan2(f, f.mul(_negated(f, grad), a), a, b),

@@ -1,10 +1,14 @@
 """The public decorator, and its way through `torch.compile`."""
 
 import functools
+import importlib
 import itertools
+import operator
+import re
+import sys
 import weakref
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -19,6 +23,7 @@ _Returned = TypeVar("_Returned")
 
 # A compiled graph names its function by a string. Dynamo guards on that, and would not on what it cannot enter.
 _functions: weakref.WeakValueDictionary[str, FusedFunction] = weakref.WeakValueDictionary()
+_renamed: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count()
 
 
@@ -47,7 +52,24 @@ def fuse(fn: Callable[_Parameters, _Returned]) -> Callable[_Parameters, _Returne
         return function.call((*args, *kwargs.values()), tuple(kwargs)) if kwargs else function.call(args)
 
     fused.__code__ = fused.__code__.replace(co_name=name)  # Dynamo allows each code object only a few compilations
-    return functools.wraps(fn)(fused)
+    functools.update_wrapper(fused, fn)
+    # pickle finds a function by its name. Unless `fuse` is a decorator, that leads to `fn`, so this one gets its own.
+    if isinstance(fn, FunctionType) and _by_name(sys.modules.get(fn.__module__), fn.__qualname__) is fn:
+        path = f"{fn.__module__}:{fn.__qualname__}".replace(".", "/")
+        fused.__module__, fused.__qualname__ = "triton_ops", f"fuse({path})#{handle}"
+        _renamed[fused.__qualname__] = fused
+    return fused
+
+
+def fused_by_name(name: str) -> Callable[..., Any]:
+    """The package's `__getattr__`, through which pickle finds `fuse(helper)`. Another process fuses `helper` anew."""
+    if not (parts := re.fullmatch(r"fuse\((.+):(.+)\)#\d+", name.replace("/", "."))):
+        raise AttributeError(f"module 'triton_ops' has no attribute {name!r}")
+    return _renamed.get(name) or fuse(operator.attrgetter(parts[2])(importlib.import_module(parts[1])))
+
+
+def _by_name(module: ModuleType | None, qualified_name: str) -> Any:
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), qualified_name.split("."), module)
 
 
 def _digest_holder(function: FusedFunction) -> ModuleType:

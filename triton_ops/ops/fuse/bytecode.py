@@ -36,6 +36,7 @@ class Summary(NamedTuple):
     attributes: frozenset[str]  # all that it asks of any object
     counters: frozenset[str]  # closure variables that it adds a constant to
     obstacle: str | None  # something it does that a trace cannot stand in for
+    compared_type: str | None  # a variable whose `type()` it compares, which would be that of a stand-in
     digest: str  # the same in every process
 
 
@@ -46,11 +47,11 @@ class _Op(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def summarise(code: CodeType) -> Summary:
-    reads, attributes, counters, obstacles = [], set(), set(), []
+    reads, attributes, counters, obstacles, compared = [], set(), set(), [], None
     for each in _with_inner(code):
         ops, at = list(_ops(each)), 0
         while at < len(ops):
-            name, argument = ops[at]
+            (name, argument), compared = ops[at], compared or _compared_type(ops, at)
             if _is_count(ops[at : at + 4]) and argument in code.co_freevars:
                 counters.add(argument)
                 at += 3
@@ -67,7 +68,7 @@ def summarise(code: CodeType) -> Summary:
             at += 1
     digest = hashlib.sha256(marshal.dumps(code, 2)).hexdigest()  # later formats depend on reference counts
     unique = tuple(dict.fromkeys(reads))
-    return Summary(unique, frozenset(attributes), frozenset(counters), next(iter(obstacles), None), digest)
+    return Summary(unique, frozenset(attributes), frozenset(counters), next(iter(obstacles), None), compared, digest)
 
 
 def _with_inner(code: CodeType) -> Iterator[CodeType]:
@@ -99,6 +100,14 @@ def _steps(ops: Sequence[_Op], at: int) -> Iterator[Step]:
             at += 2
         else:
             return
+
+
+def _compared_type(ops: Sequence[_Op], at: int) -> str | None:
+    """The variable in `type(x) is float`, or in the same with `==` or `in`."""
+    if ops[at] != ("LOAD_GLOBAL", "type") or ops[at + 1].name not in _VARIABLES or "CALL" not in ops[at + 2].name:
+        return None
+    use = next(each.name for each in ops[at + 2 :] if not each.name.startswith(("PRECALL", "CALL", "LOAD_", "BUILD_")))
+    return ops[at + 1].argument if use in ("IS_OP", "COMPARE_OP", "CONTAINS_OP") else None
 
 
 def _is_count(ops: Sequence[_Op]) -> bool:

@@ -16,7 +16,9 @@ from triton_ops.ops.fuse.spellings import SPELLED_NAMES
 
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, range, np.number, np.bool_, enum.Enum)
 _IMMUTABLE_IN_TORCH = (torch.dtype, torch.device, torch.finfo, torch.iinfo)
-_BUILTINS = (
+# As they are on import, because `torch.export` puts wrappers in the place of `max` and `min` while it traces.
+BUILTINS = dict(vars(builtins))
+_PURE_BUILTINS = (
     "abs all any bool dict divmod enumerate float frozenset int isinstance len list map max min pow range reversed "
     "round set sorted str sum tuple zip"
 )
@@ -35,16 +37,15 @@ def is_pure(value: Any) -> bool:
         is_named_tuple = issubclass(value, tuple) and hasattr(value, "_fields")
         if is_named_tuple or issubclass(value, BaseException | np.number | enum.Enum):
             return True
-    return isinstance(value, np.ufunc) or id(value) in _pure_functions()
+    return isinstance(value, np.ufunc) or id(value) in _PURE_FUNCTIONS
 
 
-@functools.cache
 def _pure_functions() -> dict[int, Any]:
     spelled = [name + suffix for name in SPELLED_NAMES for suffix in ("", "_")]
     found = [
         *(getattr(owner, name, None) for owner in (torch, torch.nn.functional, torch.Tensor, api) for name in spelled),
         *(getattr(torch, name) for name in _IN_TORCH.split()),
-        *(getattr(builtins, name) for name in _BUILTINS.split()),
+        *(BUILTINS[name] for name in _PURE_BUILTINS.split()),
         *(getattr(operator, name) for name in operator.__all__ if name not in ("attrgetter", "methodcaller")),
         *(getattr(numbers, name) for name in numbers.__all__),
         *vars(math).values(),
@@ -52,3 +53,6 @@ def _pure_functions() -> dict[int, Any]:
     ]
     changing = (operator.setitem, operator.delitem)
     return {id(each): each for each in found if callable(each) and each not in changing}
+
+
+_PURE_FUNCTIONS = _pure_functions()

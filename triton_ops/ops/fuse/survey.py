@@ -5,7 +5,6 @@ finds. It accepts only what it knows to be safe. Anything else, such as a clock 
 trace of that function can be used twice.
 """
 
-import builtins
 import contextlib
 import functools
 import hashlib
@@ -20,7 +19,7 @@ import torch
 
 from triton_ops.core.compat import DECORATOR_MODULE, MODULE_HOOKS
 from triton_ops.ops.fuse.bytecode import Step, summarise
-from triton_ops.ops.fuse.purity import is_constant, is_pure
+from triton_ops.ops.fuse.purity import BUILTINS, is_constant, is_pure
 
 Path = tuple[Step, ...]  # from the function to a value
 
@@ -140,6 +139,11 @@ class Survey:
             return self._visit_function(self._read(found, "attribute", "__wrapped__", found.name), instance)
         code = self._read(found, "attribute", "__code__").value
         summary, given, cells = summarise(code), self._defaults(found), function.__closure__ or ()
+        if summary.compared_type and not (instance and summary.compared_type == code.co_varnames[0]):
+            raise NotImplementedError(
+                f"fuse: {found.name} compares type({summary.compared_type}), which while it is traced is that of a "
+                "stand-in for a tensor or a number. Use isinstance"
+            )
         if summary.obstacle:
             raise _Obstacle(f"calls {found.name}, which {summary.obstacle}" if found.path != () else summary.obstacle)
         self._labels.append((found.name, summary.digest))
@@ -150,8 +154,8 @@ class Survey:
         elif instance:
             self._visit(instance)
         for name, is_global, steps in summary.reads:
-            if is_global and name not in function.__globals__ and name in vars(builtins):
-                self._follow(_Found(vars(builtins)[name], name, None), steps)
+            if is_global and name not in function.__globals__ and name in BUILTINS:
+                self._follow(_Found(BUILTINS[name], name, None), steps)
             elif is_global:
                 self._follow(self._read(found, "global", name, name), steps)
             elif name in code.co_freevars:

@@ -86,7 +86,7 @@ class LinearLogSoftmaxBackward(SoftmaxBackward, Head):
 
     @classmethod
     def differentiable(cls, operands: Operands, options: Options) -> Sequence[int]:
-        return 0, 1, 2, 6, 7, 8  # so that a second derivative is refused, and not silently zero
+        return 0, 1, 2, 6, 7, 8, 10  # so that a second derivative is refused, and not silently zero
 
     def reference(self, *operands: Any) -> Sequence[Tensor | None]:
         input, weight, bias = self.as_float32([x if x is None else x.detach() for x in operands[:3]])
@@ -188,7 +188,7 @@ class LinearLogSoftmaxBackward(SoftmaxBackward, Head):
         (input, weight, bias), scores, normalisers = self.as_float32(factors), [], []
         for scale, x, own in self.bands(Scale(1.0, None), input, indices):
             scores.append(chosen_logits(logits := self.logits_of(x, weight, bias), own))
-            normalisers.append(scale.normalisers(logits, has_moment=False))
+            normalisers.append(scale.normalisers(logits, moments=0))
         saved = torch.cat(scores).view(self.scores.shape), torch.cat(normalisers).view(self.normalisers.shape)
         grad = data.filled(self.grad, data.USUAL_DATA, -1, device, seed=9)
         return [*factors, indices, *saved, grad, None, None, 1.0, None, None, None]
@@ -226,11 +226,13 @@ def _multiply_out(
 
 
 def _multiply(a: Tensor, b: Tensor, result: Tensor, adds: bool) -> None:
-    """Only on a GPU can torch give a float32 product of 16-bit factors."""
+    """torch gives a float32 product of 16-bit factors only on a GPU, and not where it may add up in float16."""
+    sums_in_half = a.is_cuda and a.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
     if result.dtype == a.dtype:
         torch.addmm(result, a, b, beta=int(adds), out=result)
-    elif result.dtype == torch.float32 and result.is_cuda:
+    elif result.dtype == torch.float32 and result.is_cuda and not sums_in_half:
         torch.addmm(result, a, b, out_dtype=torch.float32, beta=int(adds), out=result)
     else:
-        product = torch.mm(a.float(), b.float(), out=a.new_empty(result.shape, dtype=torch.float32))
-        result.copy_(result + product if adds else product)
+        dtype = a.dtype if sums_in_half else torch.float32
+        product = torch.mm(a.to(dtype), b.to(dtype), out=a.new_empty(result.shape, dtype=dtype))
+        (result.add_ if adds else result.copy_)(product)

@@ -33,15 +33,11 @@ class Head(Softmax, Product):
 
     table_name, family, words = "weight", "head", (*TABLE_WORDS, BIAS)
 
-    @property
-    def has_moment(self) -> bool:
-        return False
-
     def takes_config(self) -> bool:
         return self.weight.shape[1] > 0 and self.k > 0
 
     def problem(self, gpu: Gpu) -> Scoring:
-        extra = partial_bytes(self.weight.shape[0], self.has_moment)
+        extra = partial_bytes(self.weight.shape[0], self.moments)
         return scoring_of(self.dtype, self.input, self.weight, self.k, gpu, partial_bytes=extra)
 
     def bands(self, scale: Scale, *of_rows: Tensor | None) -> list[tuple[Any, ...]]:

@@ -4,6 +4,7 @@ Both also give the logits at their indices, the *scores*. Those and the normalis
 needs of the forward one.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from triton_ops.core.compat import require
 from triton_ops.core.entry import call
-from triton_ops.core.op import Operands, Output, Saved, optional_runtime, per_row, rows, runtime, table
+from triton_ops.core.op import Operands, Options, Output, Saved, optional_runtime, per_row, rows, runtime, table
 from triton_ops.core.plan import Plan
 from triton_ops.core.registration import register
 from triton_ops.core.tensors import TensorSpec, contiguous
@@ -24,9 +25,12 @@ from triton_ops.ops.linear_topk.space import Scoring
 from triton_ops.ops.log_softmax.backward import with_zeros
 from triton_ops.ops.log_softmax.reference import Scale, chosen_logits, gathered
 from triton_ops.ops.log_softmax.softmax import LogProbs, as_ignore_index, scaling_operands, with_last_axis
+from triton_ops.ops.log_softmax.temperature import WithMoments, temperature_gradient
 from triton_ops.ops.products import autocast_dtype
 from triton_ops.ops.topk.reference import topk
 from triton_ops.tuning import data
+
+_FACTORS = ("input", "weight", "bias")
 
 
 def linear_gather_log_softmax(
@@ -47,11 +51,11 @@ def linear_gather_log_softmax(
     Args:
         input: The hidden states, of shape (..., d), in float16, bfloat16 or float32.
         weight: Floats of shape (classes, d).
-        indices: Integers of shape (..., any), or of shape (...) as labels are. They may repeat. One that is out of
-            range gives -inf, and no gradient.
+        indices: Integers of shape (..., any), or of shape (...) as labels are. They may repeat. A negative one is
+            padding, which gives -inf and no gradient. One past the end is an `IndexError` on the CPU, and NaN on a GPU.
         bias: Floats of shape (classes,).
-        temperature: Divides the logits. A positive number, or a tensor that broadcasts to the leading dimensions. It
-            gets no gradient.
+        temperature: Divides the logits. A positive number, or a tensor that broadcasts to the leading dimensions. A
+            tensor has a gradient.
         softcap: A positive number. The logits first become `softcap * tanh(logits / softcap)`.
         ignore_index: An index that gives 0, and no gradient.
         return_stats: Whether to return a `LogProbs`, which also has each row's entropy and logsumexp.
@@ -82,8 +86,8 @@ def linear_topk_log_softmax(
         weight: Floats of shape (classes, d).
         k: From 0 to the number of classes.
         bias: Floats of shape (classes,).
-        temperature: Divides the logits. A positive number, or a tensor that broadcasts to the leading dimensions. It
-            gets no gradient.
+        temperature: Divides the logits. A positive number, or a tensor that broadcasts to the leading dimensions. A
+            tensor has a gradient.
         softcap: A positive number. The logits first become `softcap * tanh(logits / softcap)`.
     """
     scaling = scaling_operands("linear_topk_log_softmax", temperature, softcap)
@@ -91,14 +95,31 @@ def linear_topk_log_softmax(
 
 
 class _Forward(Head):
+    @classmethod
+    def differentiable(cls, operands: Operands, options: Options) -> Sequence[int]:
+        return cls.positions_of(*_FACTORS, "temperatures")
+
     def backward(self, saved: Sequence[Any], grads: Sequence[Any], is_part: bool = False) -> Sequence[Tensor | None]:
-        *tensors, temperatures, temperature, softcap, ignore_index = saved
-        of_results = with_zeros(grads[0], tensors[3]), *(grads[2:4] if self.has_moment else (None, None))
+        *factors, indices, scores, normalisers, temperatures, temperature, softcap, ignore_index = saved
+        of_results = with_zeros(grads[0], indices), *(grads[2:4] if self.moments else (None, None))
         wanted = [bool(x and x.requires_grad) for x in (self.input, self.weight, self.bias)]
-        operands = (*tensors, *of_results, temperature, temperatures, softcap, ignore_index)
-        options = (isinstance(self, LinearTopkLogSoftmax), is_part, *wanted, self.autocast)
-        gradients = call(LinearLogSoftmaxBackward, operands, options)
-        return [x if is_wanted else None for x, is_wanted in zip(gradients, wanted, strict=True)]
+        scaling, gradients = (temperature, temperatures, softcap), {}
+        if any(wanted):
+            operands = (*factors, indices, scores, normalisers, *of_results, *scaling, ignore_index)
+            options = (isinstance(self, LinearTopkLogSoftmax), is_part, *wanted, self.autocast)
+            named = zip(_FACTORS, call(LinearLogSoftmaxBackward, operands, options), strict=True)
+            gradients = dict(itertools.compress(named, wanted))
+        if self.learns_temperature:
+            gradients["temperatures"] = temperature_gradient(
+                lambda chosen: call(LinearLogSoftmaxMoments, (*factors, chosen, *scaling, None), (True, self.autocast)),
+                self.weight.shape[0],
+                temperatures,
+                indices,
+                ignore_index,
+                of_results,
+                normalisers if is_part else None,
+            )
+        return self.by_operand(**gradients)
 
     def reference(self, *operands: Any) -> Any:
         with torch.no_grad():
@@ -131,8 +152,8 @@ class LinearGatherLogSoftmax(_Forward):
         return with_last_axis(self.indices, len(self.input.shape)).shape[-1]
 
     @property
-    def has_moment(self) -> bool:
-        return self.return_stats
+    def moments(self) -> int:
+        return int(self.return_stats)
 
     def outputs(self) -> list[Output]:
         self.check_factors()
@@ -140,10 +161,13 @@ class LinearGatherLogSoftmax(_Forward):
         self.check_indices(self.indices)
         require(self.weight.shape[0] > 0, lambda: f"{self.name}: weight has no classes: its first size is 0")
         log_probs, scores = (contiguous(self.indices.shape, dtype) for dtype in (torch.float32, self.dtype))
-        return [log_probs, *self.row_outputs(self.return_stats), scores]
+        return [log_probs, *self.row_outputs(), scores]
 
     def is_vacuous(self) -> bool:
         return 0 in (self.leading if self.return_stats else self.indices.shape)
+
+    def check_values(self, *operands: Any) -> None:
+        self.check_classes(operands[3], self.weight.shape[0], operands[7])
 
     def plan(self, problem: Scoring, config: Any) -> Plan:
         return plan_gather(self, self.indices, problem, config or choose_gather_config(problem))
@@ -174,9 +198,14 @@ class LinearGatherLogSoftmax(_Forward):
         def of_band(scale: Scale, input: Tensor, indices: Tensor) -> Sequence[Any]:
             logits = self.logits_of(input, weight, bias)
             scores = chosen_logits(logits.detach(), indices.long())
-            return *gathered(logits, indices, scale, ignore_index, self.return_stats), scores
+            return *gathered(logits, indices, scale, ignore_index, self.moments), scores
 
         return self.joined(of_band, self.bands(Scale.of(*scale), input, indices), weight.requires_grad)
+
+
+@register
+class LinearLogSoftmaxMoments(WithMoments, LinearGatherLogSoftmax):
+    name, function = "linear_log_softmax_moments", "linear_gather_log_softmax"
 
 
 @register
@@ -203,7 +232,7 @@ class LinearTopkLogSoftmax(_Forward):
         self.check_temperatures()
         shape = self.winners_shape(self.k)
         log_probs, indices, scores = (contiguous(shape, dtype) for dtype in (torch.float32, torch.int64, self.dtype))
-        return [log_probs, indices, self.row_outputs(False)[0], scores]
+        return [log_probs, indices, self.row_outputs()[0], scores]
 
     def is_vacuous(self) -> bool:
         return 0 in self.result.shape

@@ -63,7 +63,7 @@ def _bands(
     for start in range(0, problem.rows, config.band):
         with scratch.borrowed():
             band, parts = factors.band(start, config.band), _parts(problem, config)
-            yield start, band, Partials.take(scratch, band.rows, parts, scaling.after(start), op.has_moment)
+            yield start, band, Partials.take(scratch, op, band.rows, parts, scaling.after(start))
 
 
 def _parts(problem: Scoring, config: Config) -> int:
@@ -112,7 +112,7 @@ def _finish(
 ) -> Launch:
     widths = {
         "log_probs_ptr": chosen.length,
-        "normalisers_ptr": partial_fields(op.has_moment),
+        "normalisers_ptr": partial_fields(op.moments),
         "entropy_ptr": 1,
         "logsumexp_ptr": 1,
     }

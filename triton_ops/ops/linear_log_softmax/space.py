@@ -21,9 +21,9 @@ _WIDE_SLICE = 4096
 _WORTH_A_SLICE = 2**31  # multiplications in one product
 
 
-def partial_bytes(n: int, has_moment: bool) -> int:
+def partial_bytes(n: int, moments: int) -> int:
     """For one row."""
-    return ceil_div(n, STRIPE) * 4 * partial_fields(has_moment)
+    return ceil_div(n, STRIPE) * 4 * partial_fields(moments)
 
 
 @dataclass(frozen=True)

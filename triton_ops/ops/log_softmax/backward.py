@@ -41,7 +41,7 @@ class SoftmaxBackward(Softmax):
     grad_entropy: TensorSpec | None
     grad_logsumexp: TensorSpec | None
     distinct: bool  # whether no row repeats an index
-    is_part: bool  # whether the rows are parts of longer ones, to which the indices out of range belong
+    is_part: bool  # whether the rows are parts of longer ones, to which the negative indices belong
 
     def rows_in_order(self, tensor: TensorSpec) -> Any:
         like = contiguous((*self.leading, 1), torch.float32)
@@ -128,7 +128,7 @@ class LogSoftmaxBackward(SoftmaxBackward):
 
     @classmethod
     def differentiable(cls, operands: Operands, options: Options) -> Sequence[int]:
-        return 0, 1, 8, 9  # so that a second derivative is refused, and not silently zero
+        return 0, 1, 5, 8, 9  # so that a second derivative is refused, and not silently zero
 
     def reference(self, *operands: Any) -> Sequence[Tensor]:
         grad, logits, indices, normalisers, *scale, ignore_index, of_entropy, of_logsumexp = operands

@@ -1,7 +1,7 @@
 """`topk_log_softmax` and `gather_log_softmax`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from triton_ops.ops.log_softmax.backward import LogSoftmaxBackward, with_zeros
 from triton_ops.ops.log_softmax.partials import Partials, span_of, spans_in
 from triton_ops.ops.log_softmax.reference import Scale, gathered
 from triton_ops.ops.log_softmax.softmax import LogProbs, Softmax, as_ignore_index, scaling_operands, with_last_axis
+from triton_ops.ops.log_softmax.temperature import WithMoments, temperature_gradient
 from triton_ops.ops.streaming import STREAMS, Pass, Stream
 from triton_ops.ops.topk.configs import Config, Selection
 from triton_ops.ops.topk.heuristic import choose_config, with_split_pass
@@ -38,8 +39,8 @@ def topk_log_softmax(
     Args:
         logits: Floats of shape (..., classes). The softmax is over all classes.
         k: From 0 to the number of classes.
-        temperature: Divides the logits. A positive number, or a tensor that broadcasts to the leading dimensions. It
-            gets no gradient.
+        temperature: Divides the logits. A positive number, or a tensor that broadcasts to the leading dimensions. A
+            tensor has a gradient.
         softcap: A positive number. The logits first become `softcap * tanh(logits / softcap)`.
     """
     return call(TopkLogSoftmax, (logits, *scaling_operands("topk_log_softmax", temperature, softcap)), (k,))[:2]
@@ -58,10 +59,10 @@ def gather_log_softmax(
 
     Args:
         logits: Floats of shape (..., classes). The softmax is over all classes.
-        indices: Integers of shape (..., any), or of shape (...) as labels are. They may repeat. One that is out of
-            range gives -inf, and no gradient.
-        temperature: Divides the logits. A positive number, or a tensor that broadcasts to the leading dimensions. It
-            gets no gradient.
+        indices: Integers of shape (..., any), or of shape (...) as labels are. They may repeat. A negative one is
+            padding, which gives -inf and no gradient. One past the end is an `IndexError` on the CPU, and NaN on a GPU.
+        temperature: Divides the logits. A positive number, or a tensor that broadcasts to the leading dimensions. A
+            tensor has a gradient.
         softcap: A positive number. The logits first become `softcap * tanh(logits / softcap)`.
         ignore_index: An index that gives 0, and no gradient.
         return_stats: Whether to return a `LogProbs`, which also has each row's entropy and logsumexp.
@@ -82,13 +83,28 @@ class _OfLogits(Softmax, Tunable):
         check_has_rows(self.function, "logits", self.logits, FLOAT_DTYPES)
         self.check_temperatures()
 
-    def backward(self, saved: Sequence[Any], grads: Sequence[Any], is_part: bool = False) -> Sequence[Tensor]:
+    @classmethod
+    def differentiable(cls, operands: Operands, options: Options) -> Sequence[int]:
+        return cls.positions_of("logits", "temperatures")
+
+    def backward(self, saved: Sequence[Any], grads: Sequence[Any], is_part: bool = False) -> Sequence[Tensor | None]:
         logits, indices, normalisers, temperatures, temperature, softcap, ignore_index = saved
-        of_stats = grads[2:] if isinstance(self, GatherLogSoftmaxStats) else (None, None)
-        operands = (with_zeros(grads[0], indices), logits, indices, normalisers, temperature, temperatures, softcap)
-        return call(
-            LogSoftmaxBackward, (*operands, ignore_index, *of_stats), (isinstance(self, TopkLogSoftmax), is_part)
-        )
+        grad, of_stats = with_zeros(grads[0], indices), grads[2:] if self.moments else (None, None)
+        scaling, of_logits, of_temperatures = (temperature, temperatures, softcap), None, None
+        if self.logits.requires_grad:
+            operands = (grad, logits, indices, normalisers, *scaling, ignore_index, *of_stats)
+            (of_logits,) = call(LogSoftmaxBackward, operands, (isinstance(self, TopkLogSoftmax), is_part))
+        if self.learns_temperature:
+            of_temperatures = temperature_gradient(
+                lambda chosen: call(GatherLogSoftmaxMoments, (logits, chosen, *scaling, None), ()),
+                self.logits.shape[-1],
+                temperatures,
+                indices,
+                ignore_index,
+                (grad, *of_stats),
+                normalisers if is_part else None,
+            )
+        return self.by_operand(logits=of_logits, temperatures=of_temperatures)
 
     def _gathering(
         self, partials: Partials, indices: TensorSpec, indices_ptr: Buffer, results: Sequence[Any]
@@ -130,7 +146,7 @@ class TopkLogSoftmax(_OfLogits):
     def outputs(self) -> list[Output]:
         self.check_logits()
         shape = winners_shape(self.name, "logits", self.logits, self.k, -1)
-        return [contiguous(shape, torch.float32), contiguous(shape, torch.int64), self.row_outputs(False)[0]]
+        return [contiguous(shape, torch.float32), contiguous(shape, torch.int64), self.row_outputs()[0]]
 
     def is_vacuous(self) -> bool:
         return self.k == 0 or super().is_vacuous()
@@ -149,7 +165,7 @@ class TopkLogSoftmax(_OfLogits):
         logits, (log_probs, indices, normalisers) = buffer_of(problem.dtype, 0, problem.src), self.result_buffers()
         steps, scaling = self.scaling(self.logits, scratch)
         buffers = TopkBuffers(logits, scratch.take(problem.dtype, problem.rows * problem.k), indices)
-        partials = Partials.take(scratch, problem.rows, spans_in(problem.n), scaling)
+        partials = Partials.take(scratch, self, problem.rows, spans_in(problem.n), scaling)
         if takes_partials(problem, config):
             buffers = buffers._replace(partials_ptr=partials.buffer, **scaling._asdict())
         else:
@@ -190,21 +206,23 @@ class GatherLogSoftmax(_OfLogits):
         " Scalar? ignore_index=None) -> (Tensor, Tensor)"
     )
     space = STREAMS
-    return_stats: ClassVar[bool] = False
 
     def outputs(self) -> list[Output]:
         self.check_logits()
         self.check_indices(self.indices)
         require(self.logits.shape[-1] > 0, lambda: f"{self.function}: logits has no classes: its last size is 0")
-        outputs = [contiguous(self.indices.shape, torch.float32), *self.row_outputs(self.return_stats)]
-        return outputs if self.return_stats else outputs[:2]
+        outputs = [contiguous(self.indices.shape, torch.float32), *self.row_outputs()]
+        return outputs if self.moments else outputs[:2]
 
     def is_vacuous(self) -> bool:
-        return 0 in (self.logits if self.return_stats else self.indices).shape
+        return 0 in (self.logits if self.moments else self.indices).shape
+
+    def check_values(self, *operands: Any) -> None:
+        self.check_classes(operands[1], self.logits.shape[-1], operands[5])
 
     def reference(self, *operands: Any) -> Sequence[Tensor]:
-        results = gathered(*operands[:2], Scale.of(*operands[2:5]), operands[5], self.return_stats)  # type: ignore[call-arg]
-        return results if self.return_stats else results[:2]
+        results = gathered(*operands[:2], Scale.of(*operands[2:5]), operands[5], self.moments)  # type: ignore[call-arg]
+        return results if self.moments else results[:2]
 
     def problem(self, gpu: Gpu) -> Pass:
         return Pass(self.logits.dtype, rows_of(self.logits), gpu.multiprocessors)
@@ -212,7 +230,7 @@ class GatherLogSoftmax(_OfLogits):
     def plan(self, problem: Pass, config: Stream | None) -> Plan:
         config, scratch, src = config or problem.choose_config(), Scratch(), problem.rows
         steps, scaling = self.scaling(self.logits, scratch)
-        partials = Partials.take(scratch, src.total, spans_in(src.length), scaling, self.return_stats)
+        partials = Partials.take(scratch, self, src.total, spans_in(src.length), scaling)
         steps.append(partials.from_logits(buffer_of(problem.dtype, 0, src), problem, config))
         steps.append(self._gathering(partials, self.indices, self.buffer("indices"), self.result_buffers()))
         return Plan(config, tuple(steps), scratch.nbytes)
@@ -248,7 +266,7 @@ class GatherLogSoftmaxStats(GatherLogSoftmax):
 
     name = "gather_log_softmax_stats"
     schema = GatherLogSoftmax.schema.replace("(Tensor, Tensor)", "(Tensor, Tensor, Tensor, Tensor)")
-    return_stats = True
+    moments = 1
 
     @classmethod
     def functions(cls) -> Mapping[str, str]:
@@ -258,3 +276,8 @@ class GatherLogSoftmaxStats(GatherLogSoftmax):
     def checked(cls, operands: Operands, options: Options) -> tuple[Operands, Options]:
         """So that an error names the public function."""
         return GatherLogSoftmax.checked(operands, options)
+
+
+@register
+class GatherLogSoftmaxMoments(WithMoments, GatherLogSoftmaxStats):
+    name = "gather_log_softmax_moments"

@@ -2,20 +2,18 @@
 
 from typing import Any, NamedTuple
 
-import torch
-
 from triton_ops.core.device import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.core.plan import Buffer, Launch, Scratch, launch
 from triton_ops.core.rows import VECTOR_BYTES, Rows, places_grid
 from triton_ops.kernels.exponentials import FOLDED_SPAN, SPAN
 from triton_ops.kernels.log_softmax.forward import log_probs_kernel, partials_kernel
-from triton_ops.ops.log_softmax.softmax import Scaling, partial_fields
+from triton_ops.ops.log_softmax.softmax import Scaling, Softmax, partial_dtype, partial_fields
 from triton_ops.ops.streaming import Pass, Stream
 from triton_ops.ops.topk.operands import COPY_WARPS
 
 _MOST_A_THREAD = 64
-NO_PARTIALS = dict.fromkeys(("partials_ptr", "HAS_MOMENT", *Scaling._fields))
+NO_PARTIALS = dict.fromkeys(("partials_ptr", "MOMENTS", *Scaling._fields))
 
 
 def spans_in(classes: int) -> int:
@@ -33,18 +31,19 @@ class Partials(NamedTuple):
     buffer: Buffer
     parts: int
     scaling: Scaling
-    has_moment: bool
+    moments: int
 
     @classmethod
-    def take(cls, scratch: Scratch, rows: int, parts: int, scaling: Scaling, has_moment: bool = False) -> "Partials":
-        return cls(scratch.take(torch.float32, partial_fields(has_moment) * rows * parts), parts, scaling, has_moment)
+    def take(cls, scratch: Scratch, op: Softmax, rows: int, parts: int, scaling: Scaling) -> "Partials":
+        buffer = scratch.take(partial_dtype(op.specs[0].dtype), partial_fields(op.moments) * rows * parts)
+        return cls(buffer, parts, scaling, op.moments)
 
     @property
     def arguments(self) -> dict[str, Any]:
         return {
             "partials_ptr": self.buffer,
             "parts": self.parts,
-            "HAS_MOMENT": self.has_moment,
+            "MOMENTS": self.moments,
         } | self.scaling._asdict()
 
     def from_logits(self, logits: Buffer, whole: Pass, config: Stream | None = None, first: int = 0) -> Launch:
@@ -54,7 +53,7 @@ class Partials(NamedTuple):
         given = {
             "logits_ptr": logits,
             "src": whole.rows,
-            "partials_ptr": self.buffer.after(partial_fields(self.has_moment) * first),
+            "partials_ptr": self.buffer.after(partial_fields(self.moments) * first),
         }
         return launch(partials_kernel, programs, config.warps, self.arguments | sizes | given)
 

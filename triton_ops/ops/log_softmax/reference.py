@@ -1,11 +1,11 @@
-"""The log-softmax ops in plain torch, in float32. DTensors also use these steps on what their ranks exchange."""
+"""The log-softmax ops in plain torch. DTensors also use these steps on what their ranks exchange."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from triton_ops.ops.log_softmax.softmax import LEAST, MOST
+from triton_ops.ops.log_softmax.softmax import LEAST, MOST, partial_dtype, without_ignored
 
 
 class Scale(NamedTuple):
@@ -20,34 +20,51 @@ class Scale(NamedTuple):
         return cls(column.where((column >= LEAST) & (column <= MOST), torch.nan), softcap)
 
     def capped(self, logits: Tensor) -> Tensor:
-        return logits.float() if self.softcap is None else (logits.float() / self.softcap).tanh() * self.softcap
+        logits = _widened(logits)
+        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
 
     def depths(self, capped: Tensor, peak: Tensor) -> Tensor:
         return (peak.masked_fill(peak == -torch.inf, 0) - capped) / self.temperature
 
-    def normalisers(self, logits: Tensor, has_moment: bool) -> Tensor:
+    def normalisers(self, logits: Tensor, moments: int) -> Tensor:
         peak = (capped := self.capped(logits)).detach().amax(-1, keepdim=True)
         depths = self.depths(capped, peak)
         terms = (-depths).exp()
-        sums = [terms, terms * _finite(depths)] if has_moment else [terms]
+        sums = [terms, *(terms * _finite(depths) ** (power + 1) for power in range(moments))]
         return _normalisers(peak, [each.sum(-1, keepdim=True) for each in sums])
 
     def merged(self, parts: Tensor) -> Tensor:
         """From the normalisers of a row's parts, along the first axis. A part with a total of 0 has no peak."""
-        peaks, totals, *moments = parts.split(1, -1)
-        peaks = peaks.masked_fill(totals == 0, -torch.inf)
-        depths = self.depths(peaks, peak := peaks.amax(0))
-        sums = [totals, *(each + _finite(depths) * totals for each in moments)]
-        return _normalisers(peak, [(each * (-depths).exp()).sum(0) for each in sums])
+        peak = _peaks(parts).amax(0)
+        return _normalisers(peak, [each.sum(0) for each in self.sums_below(peak, parts)])
+
+    def sums_below(self, peak: Tensor, part: Tensor) -> list[Tensor]:
+        """The total and the moments of a part's normalisers, with depths that count from the whole row's `peak`."""
+        depths, (total, *moments) = self.depths(_peaks(part), peak), part[..., 1:].split(1, -1)
+        sums, shift = [total], _finite(depths)
+        if moments:
+            sums.append(moments[0] + shift * total)
+        if moments[1:]:
+            sums.append(moments[1] + shift * (moments[0] + sums[1]))
+        return [each * (-depths).exp() for each in sums]
 
     def log_probs(self, chosen: Tensor, normalisers: Tensor) -> Tensor:
         """Of the logits at some indices."""
-        return (self.capped(chosen) - normalisers[..., :1].detach()) / self.temperature - normalisers[..., 1:2].log()
+        below = self.capped(chosen) - normalisers[..., :1].detach()
+        return (below / self.temperature - normalisers[..., 1:2].log()).float()
 
     def stats(self, normalisers: Tensor) -> tuple[Tensor, Tensor]:
-        peak, total, moment = normalisers.split(1, -1)
+        peak, total, moment, *_ = normalisers.split(1, -1)
         entropy, logsumexp = total.log() + moment / total, peak.detach() / self.temperature + total.log()
-        return entropy[..., 0].clone(), logsumexp[..., 0].clone()
+        return entropy[..., 0].float().clone(), logsumexp[..., 0].float().clone()
+
+
+def _widened(logits: Tensor) -> Tensor:
+    return logits.to(partial_dtype(logits.dtype))
+
+
+def _peaks(normalisers: Tensor) -> Tensor:
+    return normalisers[..., :1].masked_fill(normalisers[..., 1:2] == 0, -torch.inf)
 
 
 def _finite(depths: Tensor) -> Tensor:
@@ -63,31 +80,36 @@ def as_rows(indices: Tensor, rank: int) -> Tensor:
     return indices[..., None] if indices.ndim < rank else indices
 
 
-def names_class(indices: Tensor, classes: int, ignore_index: int | None) -> Tensor:
-    is_class = (indices >= 0) & (indices < classes)
-    return is_class if ignore_index is None else is_class & (indices != ignore_index)
+def _names_class(indices: Tensor, classes: int) -> Tensor:
+    return (indices >= 0) & (indices < classes)
+
+
+def _nan_from(classes: int, indices: Tensor) -> Tensor:
+    """To be added. Elsewhere it is -0.0, which changes no bit."""
+    return torch.full_like(indices, -0.0, dtype=torch.float32).masked_fill(indices >= classes, torch.nan)
 
 
 def padded(log_probs: Tensor, indices: Tensor, classes: int, ignore_index: int | None) -> Tensor:
-    log_probs = log_probs.masked_fill(~names_class(indices, classes, None), -torch.inf)
+    """With -inf for padding, NaN for an index past the end, and 0 for one that is ignored."""
+    log_probs = log_probs.masked_fill(indices < 0, -torch.inf) + _nan_from(classes, indices)
     return log_probs if ignore_index is None else log_probs.masked_fill(indices == ignore_index, 0)
 
 
 def chosen_logits(logits: Tensor, indices: Tensor) -> Tensor:
     """With 0 for padding."""
-    is_class = names_class(indices, logits.shape[-1], None)
+    is_class = _names_class(indices, logits.shape[-1])
     return logits.gather(-1, indices * is_class).masked_fill(~is_class, 0)
 
 
 def gathered(
-    logits: Tensor, indices: Tensor, scale: Scale, ignore_index: int | None = None, has_stats: bool = False
+    logits: Tensor, indices: Tensor, scale: Scale, ignore_index: int | None = None, moments: int = 0
 ) -> tuple[Any, ...]:
     """The log-probabilities, the normalisers, and the entropy and logsumexp or Nones."""
-    logits, columns = logits.float(), as_rows(indices.long(), logits.ndim)
-    normalisers = scale.normalisers(logits, has_stats)
+    logits, columns = _widened(logits), as_rows(indices.long(), logits.ndim)
+    normalisers = scale.normalisers(logits, moments)
     log_probs = scale.log_probs(chosen_logits(logits, columns), normalisers)
     log_probs = padded(log_probs, columns, logits.shape[-1], ignore_index).reshape(indices.shape)
-    results = [log_probs, normalisers.detach(), *(scale.stats(normalisers) if has_stats else (None, None))]
+    results = [log_probs, normalisers.detach(), *(scale.stats(normalisers) if moments else (None, None))]
     return tuple([x if x is None else x.clone(memory_format=torch.contiguous_format) for x in results])
 
 
@@ -101,15 +123,19 @@ def logit_gradients(
     is_part: bool,
 ) -> Tensor:
     """`grads` are those of the log-probabilities, the entropy and logsumexp. The last two may be None."""
-    indices, grad = as_rows(indices.long(), logits.ndim), as_rows(grads[0], logits.ndim)
-    is_class, capped = names_class(indices, logits.shape[-1], ignore_index), scale.capped(logits)
+    indices, capped = as_rows(without_ignored(indices, ignore_index), logits.ndim), scale.capped(logits)
+    grad = as_rows(grads[0], logits.ndim).to(capped.dtype) + _nan_from(logits.shape[-1], indices)
+    is_class = _names_class(indices, logits.shape[-1])
     own, (peak, total, *moment) = grad.masked_fill(~is_class, 0), normalisers.split(1, -1)
-    depths, factors = scale.depths(capped, peak), -(grad if is_part else own).sum(-1, keepdim=True)
+    depths, factors = (
+        scale.depths(capped, peak),
+        -(grad if is_part else grad.where(indices >= 0, 0)).sum(-1, keepdim=True),
+    )
     if grads[1] is not None:
         factors = factors + grads[1][..., None] * (_finite(depths) - moment[0] / total)
     if grads[2] is not None:
         factors = factors + grads[2][..., None]
     result = ((-depths).exp() / total * factors).scatter_add_(-1, indices * is_class, own) / scale.temperature
     if scale.softcap is not None:
-        result *= 1 - (logits.float() / scale.softcap).tanh().square()
+        result *= 1 - (_widened(logits) / scale.softcap).tanh().square()
     return result.to(logits.dtype).contiguous()

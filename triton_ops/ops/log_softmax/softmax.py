@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_ops.core.checks import REAL_DTYPES, as_int, as_number, check_dtype, check_for_each_row, check_leading
+from triton_ops.core.checks import (
+    REAL_DTYPES,
+    as_int,
+    as_number,
+    check_dtype,
+    check_for_each_row,
+    check_index_range,
+    check_leading,
+)
 from triton_ops.core.integers import ceil_div
 from triton_ops.core.op import Op, Output, float32_bits
 from triton_ops.core.plan import Buffer, Number, Scratch, Step, launch
@@ -47,9 +55,14 @@ class Scaling(NamedTuple):
         return self._replace(inverse_temperature=inverse.after(rows)) if isinstance(inverse, Buffer) else self
 
 
-def partial_fields(has_moment: bool) -> int:
-    """The floats in a partial or a normaliser: the peak, the total, and any moment."""
-    return 2 + has_moment
+def partial_fields(moments: int) -> int:
+    """The floats in a partial or a normaliser: the peak, the total, and the moments."""
+    return 2 + moments
+
+
+def partial_dtype(logits: torch.dtype) -> torch.dtype:
+    """It holds the peak exactly."""
+    return torch.promote_types(logits, torch.float32)
 
 
 def scaling_operands(function: str, temperature: Any, softcap: Any) -> tuple[Any, Tensor | None, Any]:
@@ -62,21 +75,25 @@ def scaling_operands(function: str, temperature: Any, softcap: Any) -> tuple[Any
 
 
 def as_ignore_index(function: str, value: Any) -> Any:
-    if value is not None and not -(2**63) <= (value := as_int(function, "ignore_index", value)) < 2**63:
-        raise ValueError(f"{function}: ignore_index must fit in int64, but it is {value}")
-    return value
+    return value if value is None else as_int(function, "ignore_index", value)
 
 
 def _positive(function: str, name: str, value: Any, wanted: str) -> Any:
     number = as_number(function, name, value, wanted)
     if not LEAST <= number <= MOST:
         raise ValueError(f"{function}: {name} must be positive, from 1e-30 to 1e30, not {number}")
-    return number
+    return float(number) if type(number) is int else number  # torch's dispatcher takes no int above 64 bits
 
 
 def inverse_bits(temperature: float) -> int:
     """It is rounded first, so that a number and a float32 tensor give the same bits."""
     return float32_bits(1 / _FLOAT32.unpack(_FLOAT32.pack(temperature))[0])
+
+
+def without_ignored(indices: Tensor, ignore_index: int | None) -> Tensor:
+    """As int64, with padding in the place of those that are ignored."""
+    indices = indices.long()
+    return indices if ignore_index is None else indices.masked_fill(indices == ignore_index, -1)
 
 
 def with_last_axis(indices: TensorSpec, rank: int) -> TensorSpec:
@@ -92,8 +109,21 @@ class Softmax(Op):
     softcap: Any
 
     @property
+    def moments(self) -> int:
+        """How many its normalisers have: one for the entropy, and two for the gradient of a temperature."""
+        return 0
+
+    @property
+    def learns_temperature(self) -> bool:
+        return bool(self.temperatures and self.temperatures.requires_grad)
+
+    @property
     def leading(self) -> tuple[int, ...]:
         return self.specs[0].shape[:-1]
+
+    @classmethod
+    def positions_of(cls, *operands: str) -> list[int]:
+        return [at for at, each in enumerate(cls.operand_parameters) if each.name in operands]
 
     def position(self, operand: str) -> int:
         return self.operand_names.index(operand)
@@ -121,10 +151,17 @@ class Softmax(Op):
         trailing = int(len(indices.shape) != len(first.shape) - 1)
         check_leading(self.function, "indices", indices, self.operand_names[0], first, trailing)
 
-    def row_outputs(self, has_stats: bool) -> Sequence[Output]:
-        """The normalisers, the entropy and logsumexp."""
-        stat = contiguous(self.leading, torch.float32) if has_stats else torch.float32
-        return contiguous((*self.leading, partial_fields(has_stats)), torch.float32), stat, stat
+    def check_classes(self, indices: Tensor, classes: int, ignore_index: int | None) -> None:
+        limit = f"there are {classes} classes"
+        check_index_range(self.function, "indices", without_ignored(indices, ignore_index), classes, limit)
+
+    def row_outputs(self) -> Sequence[Output]:
+        """The normalisers, and with a moment the entropy and logsumexp."""
+        stat = contiguous(self.leading, torch.float32) if self.moments else torch.float32
+        return contiguous((*self.leading, partial_fields(self.moments)), partial_dtype(self.specs[0].dtype)), stat, stat
+
+    def by_operand(self, **gradients: Tensor | None) -> list[Tensor | None]:
+        return [gradients.get(name) for name in self.operand_names]
 
     def scaling(self, like: TensorSpec, scratch: Scratch) -> tuple[list[Step], Scaling]:
         """For rows that are numbered as those of `like` are."""

@@ -91,7 +91,8 @@ class MoeExpertsBackward(GroupedProduct):
         offsets, slots, sources, scales = (steps.packed(self.specs[at], at) for at in range(3, 7))
         tile = config.within(config.rows, self.inner)
         stripes, gated = ceil_div(self.inner, tile.columns), steps.take_rows(self.inner) if self.down_dtype else None
-        grad = steps.tokens(operand(self.grad, 0), slots, sources, config.copies)
+        is_scaled, placed = reference.scales_gated_rows(self.dtype), operand(self.grad, 0)
+        grad = steps.tokens(placed, slots, sources, config.copies)
         with steps.scratch.borrowed():
             hidden, (bands, most) = steps.packed(self.hidden, 2, is_wide=True), steps.bands(offsets, tile.rows)
             terms = steps.scratch.take(torch.float32, count * stripes, vectors=False) if self.weights_dtype else None
@@ -99,14 +100,17 @@ class MoeExpertsBackward(GroupedProduct):
             given |= {"hidden_ptr": hidden, "half": gate_half(hidden.dtype, count, self.inner), "scales_ptr": scales}
             given |= {"hidden_grad_ptr": result_matrix(self.result, 7).buffer, "gated_ptr": gated and gated.buffer}
             given |= {"dst": rows_in(gated) if gated else given["half"], "terms_ptr": terms, "bands_ptr": bands}
-            given |= {"ACTIVATION": self.activation}
+            given |= {"ACTIVATION": self.activation, "SCALED": is_scaled}
             steps.launch(gate_backward_kernel, most * stripes, given, tile)
             if self.weights_dtype:
                 given = {"terms_ptr": terms, "slots_ptr": slots, "result_ptr": Buffer(self.weights_dtype, 8)}
                 given |= {"slots": count, "stripes": stripes, "BLOCK": SLOTS_A_PROGRAM}
                 steps.launch(slot_sums_kernel, ceil_div(count, SLOTS_A_PROGRAM), given)
         if gated and isinstance(of_down := self.outputs()[2], TensorSpec):
-            tile = problem.for_gradient(gathers=not config.copies)
+            if not is_scaled:  # the plain copy has served, so the scaled one may take its place
+                copy = grad.matrix if config.copies else steps.take_rows(problem.depth)
+                grad = steps.dispatched(placed, slots, copy, scales)
+            tile = problem.for_gradient(gathers=bool(grad.sources))
             steps.weight_gradient(grad, Factor(gated), offsets, result_matrix(of_down, 9), tile)
         return steps.plan(config)
 
@@ -142,4 +146,5 @@ class MoeExpertsBackward(GroupedProduct):
         gated, of_hidden, of_scales = reference.gate_backward(
             grouped_mm(grad, down.to(self.dtype), offs=offsets), hidden, scales.to(self.dtype), self.activation
         )
-        return of_hidden, of_scales[slots].float(), grouped_mm(grad.T, gated, offs=offsets).to(down.dtype)
+        of_down = grouped_mm(grad.T, gated * scales.to(self.dtype)[:, None], offs=offsets)
+        return of_hidden, of_scales[slots].float(), of_down.to(down.dtype)

@@ -25,7 +25,7 @@ from triton_ops.ops.moe_experts.dispatch import ordering_steps
 from triton_ops.ops.moe_experts.grouped import GroupedLinear, GroupedProduct, random_stack, stack_from, stack_gradient
 from triton_ops.ops.moe_experts.planning import GroupedSteps
 from triton_ops.ops.moe_experts.space import Grouped, Grouping
-from triton_ops.ops.products import PRODUCT_DTYPES, autocast_dtype, in_order
+from triton_ops.ops.products import PRODUCT_DTYPES, IndexedProduct, autocast_dtype, in_order
 from triton_ops.ops.sparse_products.derivatives import only_if
 from triton_ops.tuning import data
 
@@ -41,7 +41,8 @@ def moe_experts(
 
     Args:
         input: Floats of shape (..., d), in float16, bfloat16 or float32.
-        experts: Integers of shape (..., k). They may repeat. One out of range adds nothing, whatever its weight.
+        experts: Integers of shape (..., k). They may repeat. A negative one, or the number of experts itself, is
+            padding and adds nothing. A larger one is an `IndexError` on the CPU, and makes its token NaN on a GPU.
         weights: Floats of the same shape as `experts`, in any of those three dtypes.
         gate_up: Floats of shape (experts, 2 * inner, d), with the gate's rows first.
         down: Floats of shape (experts, d, inner).
@@ -53,7 +54,7 @@ def moe_experts(
 
 
 @register
-class MoeExperts(GroupedProduct):
+class MoeExperts(IndexedProduct, GroupedProduct):
     """It also gives the hidden rows if it `keeps` them, the offsets, the slots, and each row's token and weight."""
 
     input: TensorSpec = rows()
@@ -72,6 +73,7 @@ class MoeExperts(GroupedProduct):
     )
     table_name, factor_names, words = "gate_up", ("input", "weights", "gate_up", "down"), BLOCK_WORDS
     inner_results, frees_saved = (1, 2, 3, 4, 5), True
+    index_name, padding_past_end = "experts", 1  # transformers gives an absent expert the number of experts as its id
 
     @property
     def k(self) -> int:
@@ -117,6 +119,7 @@ class MoeExperts(GroupedProduct):
         given |= {"offsets_ptr": offsets, "slots_ptr": slots, "sources_ptr": sources, "scales_ptr": scales}
         steps.steps += ordering_steps(operand(self.experts, 1), problem.experts, steps.scratch, **given)
         bands, gated = steps.bands(offsets, config.rows), steps.take_rows(self.inner)
+        is_scaled = reference.scales_gated_rows(self.dtype)
         with steps.scratch.borrowed():
             tokens = steps.tokens(operand(self.input, 0), slots, sources, config.copies)
             tile = config.within(config.rows, problem.width)
@@ -125,11 +128,12 @@ class MoeExperts(GroupedProduct):
             given |= {"hidden_ptr": hidden, "half": gate_half(self.dtype, problem.slots, self.inner)}
             given |= {"gated_ptr": gated.buffer, "dst": rows_in(gated), "scales_ptr": scales, "bands_ptr": bands[0]}
             programs = bands[1] * ceil_div(problem.width, tile.columns)
-            steps.launch(gate_kernel, programs, given | {"ACTIVATION": self.activation}, tile)
+            steps.launch(gate_kernel, programs, given | {"ACTIVATION": self.activation, "SCALED": is_scaled}, tile)
         terms = steps.take_rows(problem.depth)
         steps.linear(gated, steps.stack(operand(self.down, 4)), None, bands, terms, config)
         placed = with_leading(terms, (problem.slots,))
-        summing, summed = combining(placed[1], self.experts, problem.gpu), [(slots, outputs[3]), placed, None]
+        weights = None if is_scaled else (Buffer(self.weights.dtype, 2), self.weights)
+        summing, summed = combining(placed[1], self.experts, problem.gpu), [(slots, outputs[3]), placed, weights]
         steps.steps += combining_steps(summing, summing.choose_config(), summed, result, steps.scratch)
         return steps.plan(config)
 

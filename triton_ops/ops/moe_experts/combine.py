@@ -18,7 +18,7 @@ from triton_ops.core.tensors import TensorSpec, contiguous
 from triton_ops.kernels.sparse_products import sparse_matmul_kernel
 from triton_ops.ops.elementwise.embedded import Placed
 from triton_ops.ops.moe_experts import reference
-from triton_ops.ops.products import PRODUCT_DTYPES, in_order
+from triton_ops.ops.products import PRODUCT_DTYPES, IndexedProduct, in_order
 from triton_ops.ops.sparse_products.at_indices import AtIndices
 from triton_ops.ops.sparse_products.derivatives import chosen_scores, only_if, sum_of, table_gradients
 from triton_ops.ops.sparse_products.planning import gathering, product_steps
@@ -35,7 +35,8 @@ def moe_combine(outputs: Tensor, slots: Tensor, weights: Tensor | None = None) -
 
     Args:
         outputs: Floats of shape (rows, d), in float16, bfloat16 or float32.
-        slots: Integers of shape (..., k). One that is out of range adds nothing, whatever its weight.
+        slots: Integers of shape (..., k). A negative one is padding, which adds nothing whatever its weight. One past
+            the end is an `IndexError` on the CPU, and makes its row NaN on a GPU.
         weights: Floats of the same shape as `slots`, in any of those three dtypes.
     """
     return call(MoeCombine, (slots, outputs, weights), ())[0]
@@ -56,13 +57,13 @@ def combining_steps(
 
 
 @register
-class MoeCombine(AtIndices):
+class MoeCombine(IndexedProduct, AtIndices):
     slots: TensorSpec = rows()
     table: TensorSpec = table(argument="outputs")
     weights: TensorSpec | None = rows(default=None)
 
     name, schema = "moe_combine", "(Tensor slots, Tensor outputs, Tensor? weights=None) -> Tensor"
-    table_name, factor_names, family = "table", ("table", "weights"), "experts"
+    table_name, index_name, factor_names, family = "table", "slots", ("table", "weights"), "experts"
     words = (K, switch("unweighted", "with no weights.", negated="weights"))
     autocast = torch.float32  # for the derivatives, which then round no factor
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_ops.core.checks import check_has_rows, check_leading
+from triton_ops.core.checks import check_has_rows, check_index_range, check_leading
 from triton_ops.core.compat import require
 from triton_ops.core.device import WARP, Gpu
 from triton_ops.core.entry import call
@@ -45,7 +45,8 @@ class Dispatch(NamedTuple):
         tokens: A row for each entry of `experts`, ordered by expert and then by position. Rows past the last offset
             are zero.
         offsets: int32, of shape (num_experts,): the end of each expert's rows, as `F.grouped_mm` takes it.
-        slots: int64, with the shape of `experts`: each entry's row in `tokens`, or -1 for padding.
+        slots: int64, with the shape of `experts`: each entry's row in `tokens`, or -1 for padding. On a GPU, an id
+            above `num_experts` gets `len(tokens)`, for which `moe_combine` gives NaN.
     """
 
     tokens: Tensor
@@ -60,7 +61,8 @@ def moe_dispatch(input: Tensor, experts: Tensor, num_experts: int) -> Dispatch:
 
     Args:
         input: Floats of shape (..., d), in float16, bfloat16 or float32.
-        experts: Integers of shape (..., k). They may repeat. One that is out of range is padding, and gets no row.
+        experts: Integers of shape (..., k). They may repeat. A negative one, or `num_experts` itself, is padding and
+            gets no row. A larger one is an `IndexError` on the CPU, and gets a slot past the end on a GPU.
         num_experts: From 1 to 2**20.
     """
     return Dispatch(*call(MoeDispatch, (input, experts), (num_experts,)))
@@ -118,19 +120,23 @@ def check_slots(function: str, name: str, slots: int) -> None:
 
 def ordering_steps(experts: Placed, count: int, scratch: Scratch, **given: Any) -> list[Step]:
     """They fill the buffers that are `given` for `slots_kernel`. Those for the router's weights may be left out."""
+    ids, chosen = Buffer(experts[1].dtype, experts[0].operand), in_order(experts[1])
     with scratch.borrowed():
-        steps, runs = run_steps(Buffer(experts[1].dtype, experts[0].operand), in_order(experts[1]), count, scratch)
+        steps, runs = run_steps(ids, chosen, count, scratch)
     common = dict.fromkeys(("weights_ptr", "weights", "sources_ptr", "scales_ptr")) | runs._asdict() | given
+    common |= {"experts_ptr": ids, "chosen": chosen}
     programs = ceil_div(max(runs.slots, count), SLOTS_A_PROGRAM)
     return [*steps, launch(slots_kernel, programs, COPY_WARPS, common, overlaps=True, BLOCK=SLOTS_A_PROGRAM)]
 
 
-def dispatch_step(problem: Copying, config: Copy, input: Buffer, slots: Buffer, result: View) -> Step:
+def dispatch_step(
+    problem: Copying, config: Copy, input: Buffer, slots: Buffer, result: View, scales: Buffer | None = None
+) -> Step:
     src = problem.tokens
     programs = ceil_div(src.total, config.rows) * ceil_div(src.length, config.width)
     given = {"input_ptr": input, "slots_ptr": slots, "result_ptr": result.buffer, "src": src, "dst": rows_in(result)}
     tile = {"ROWS": config.rows, "WIDTH": config.width}
-    return launch(dispatch_kernel, programs, config.warps, given | tile, overlaps=True, k=problem.k)
+    return launch(dispatch_kernel, programs, config.warps, given | tile, overlaps=True, scales_ptr=scales, k=problem.k)
 
 
 def clearing_step(offsets: Buffer, experts: int, result: View, multiprocessors: int) -> Step:
@@ -167,6 +173,9 @@ class MoeDispatch(Tunable):
 
     def takes_config(self) -> bool:
         return self.input.shape[-1] > 0
+
+    def check_values(self, *operands: Any) -> None:
+        check_index_range(self.name, "experts", operands[1], self.num_experts + 1, f"num_experts is {self.num_experts}")
 
     def reference(self, *operands: Any) -> Sequence[Tensor]:
         offsets, slots, order = reference.ordering(operands[1], self.num_experts)

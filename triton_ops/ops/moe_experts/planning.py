@@ -84,10 +84,12 @@ class GroupedSteps:
     def tokens(self, placed: Placed, slots: Buffer, sources: Buffer, copies: bool) -> Factor:
         if not copies:
             return Factor(self.matrix(placed), sources)
+        return self.dispatched(placed, slots, self.take_rows(placed[1].shape[-1]))
+
+    def dispatched(self, placed: Placed, slots: Buffer, copy: View, scales: Buffer | None = None) -> Factor:
         problem, src = self.problem, in_vectors(placed[1])
         copying = Copying(problem.dtype, src, problem.slots // src.total, problem.gpu.multiprocessors)
-        copy = self.take_rows(src.length)
-        self.steps.append(dispatch_step(copying, copying.tile(), placed[0], slots, copy))
+        self.steps.append(dispatch_step(copying, copying.tile(), placed[0], slots, copy, scales))
         return Factor(copy)
 
     def take_rows(self, width: int) -> View:

@@ -31,7 +31,13 @@ def ordering(experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     is_real = (flat >= 0) & (flat < count)
     keys, order = flat.where(is_real, count).sort(stable=True)
     offsets = torch.searchsorted(keys, torch.arange(1, count + 1, device=flat.device), out_int32=True)
-    return offsets, order.argsort().where(is_real, -1).view(experts.shape).clone(), order
+    slots = order.argsort().where(is_real, -1).masked_fill(flat > count, len(flat))
+    return offsets, slots.view(experts.shape).clone(), order
+
+
+def scales_gated_rows(dtype: torch.dtype) -> bool:
+    """Whether the router's weights apply before the down projection. float16 has too little range for that."""
+    return dtype != torch.float16
 
 
 def dispatched(input: Tensor, sources: Tensor, offsets: Tensor) -> Tensor:
@@ -72,16 +78,17 @@ def block(*operands: Any, activation: str, dtype: torch.dtype) -> tuple[Tensor, 
     sources, scales = (order // experts.shape[-1]).int(), weights.flatten()[order].float()
     hidden = linear(dispatched(input.float(), sources, offsets), gate_up, offsets, dtype).to(dtype)
     gate, up = hidden.float().chunk(2, -1)
-    outputs = linear(ACTIVATIONS[activation](gate) * up * scales[:, None], down, offsets, dtype).to(dtype)
-    return combine(outputs, slots), hidden, offsets, slots, sources, scales
+    gated, is_scaled = ACTIVATIONS[activation](gate) * up, scales_gated_rows(dtype)
+    outputs = linear(gated * scales[:, None] if is_scaled else gated, down, offsets, dtype).to(dtype)
+    return combine(outputs, slots, None if is_scaled else weights), hidden, offsets, slots, sources, scales
 
 
 def gate_backward(of_gated: Tensor, hidden: Tensor, scales: Tensor, activation: str) -> tuple[Tensor, Tensor, Tensor]:
-    """The gated rows, and the gradients of the hidden rows and of the scales."""
+    """The gated rows without their scales, and the gradients of the hidden rows and of the scales."""
     (gate, up), scaled = hidden.chunk(2, -1), of_gated * scales[:, None]
     value = ACTIVATIONS[activation](gate)
     of_hidden = torch.cat([_BACKWARDS[activation](scaled * up, gate), scaled * value], -1)
-    return value * up * scales[:, None], of_hidden, (of_gated * value * up).sum(-1)
+    return value * up, of_hidden, (of_gated * value * up).sum(-1)
 
 
 def block_backward(*operands: Any, activation: str, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
@@ -91,4 +98,7 @@ def block_backward(*operands: Any, activation: str, dtype: torch.dtype) -> tuple
     gated, of_hidden, of_scales = gate_backward(
         linear(grad, down.mT, offsets, dtype), hidden.float(), scales, activation
     )
-    return of_hidden, of_scales[slots].where(slots >= 0, 0), weight_gradient(grad, gated, offsets, dtype)
+    column = scales[:, None]
+    left, right = (grad, gated * column) if scales_gated_rows(dtype) else (grad.to(dtype) * column, gated)
+    of_weights = functional.pad(of_scales, (0, 1), value=torch.nan)[slots].where(slots >= 0, 0)
+    return of_hidden, of_weights, weight_gradient(left, right, offsets, dtype)

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from triton_ops.core.autograd import describe
 from triton_ops.core.checks import (
     FLOAT_DTYPES,
     INTEGER_DTYPES,
+    as_int,
     as_number,
     can_be_equal,
     check_dtype,
     check_for_each_row,
     check_has_rows,
+    check_index_range,
     check_leading,
 )
 from triton_ops.core.compat import require
@@ -63,7 +66,7 @@ def moe_route(
     score: str = "softmax",
     bias: Tensor | None = None,
     groups: int = 1,
-    top_groups: int = 1,
+    top_groups: int | None = None,
     group_top: int = 2,
     normalize: bool = True,
     scale: float = 1.0,
@@ -72,9 +75,9 @@ def moe_route(
     mask: Tensor | None = None,
     experts: Tensor | None = None,
 ) -> Routing:
-    """Chooses `k` experts for each token, and weighs them. All arithmetic is in float32.
+    """Chooses `k` experts for each token, and weighs them. It computes in float32, but ranks float64 logits in float64.
 
-    Gradients flow from the weights and the scores to the logits, and never to `bias`.
+    Gradients flow from the weights and the scores to the logits. `bias` only chooses, and so has none, as in torch.
 
     Args:
         logits: Floats of shape (..., experts), with up to 4096 experts.
@@ -82,7 +85,7 @@ def moe_route(
         score: "softmax", "sigmoid" or "sqrt_softplus" of the logits, or "none" for the logits themselves.
         bias: Floats of shape (experts,), added to the scores for choosing but not for weighing.
         groups: Divides the experts into so many equal runs.
-        top_groups: How many of the best groups a token may choose from. Set it whenever you set `groups`.
+        top_groups: How many of the best groups a token may choose from. It is required where `groups` is above 1.
         group_top: A group ranks by the sum of so many of its best biased scores.
         normalize: Divides a token's weights by their sum.
         scale: A Python number that multiplies the weights.
@@ -91,12 +94,17 @@ def moe_route(
         mask: Bools or integers that broadcast to the shape (...). A token that has False or 0 is padding: its experts
             are -1, its weights and scores are 0, and it has no gradient and no part in the counts.
         experts: Integers of shape (..., k), which replay an earlier choice. They are weighed in their own order, and
-            may repeat. One that is out of range is padding.
+            may repeat. A negative one, or the number of experts itself, is padding. A larger one is an `IndexError` on
+            the CPU. On a GPU it gets a weight of NaN, and stays past the end.
     """
     if not abs(scale := as_number("moe_route", "scale", scale)) <= _FLOAT32_MAX:
         raise ValueError(f"moe_route: scale must be finite in float32, not {scale}")
-    options = (k, score, groups, top_groups, group_top, normalize, return_scores, return_counts)
-    weights, chosen, scores, counts = call(MoeRoute, (logits, bias, scale, mask, experts), options)
+    operands, eligible = (logits, bias, scale * 1.0, mask, experts), groups if top_groups is None else top_groups
+    options = (k, score, groups, eligible, group_top, normalize, return_scores, return_counts)
+    if top_groups is None and experts is None and as_int("moe_route", "groups", groups) > 1:
+        describe(MoeRoute, *MoeRoute.checked(operands, options)).outputs()  # any fault in `groups` itself comes first
+        raise ValueError(f"moe_route: groups = {groups} needs top_groups, the groups that a token may choose from")
+    weights, chosen, scores, counts = call(MoeRoute, operands, options)
     return Routing(weights, chosen, scores if return_scores else None, counts if return_counts else None)
 
 
@@ -170,6 +178,11 @@ class MoeRoute(Tunable):
     def summed_results(self) -> Sequence[int]:
         return (3,) if self.return_counts else ()
 
+    def check_values(self, *operands: Any) -> None:
+        (*_, mask, experts), n = operands, self.logits.shape[-1]
+        if experts is not None:
+            check_index_range(self.name, "experts", reference.masked(experts, mask), n + 1, f"there are {n} experts")
+
     def reference(self, *operands: Any) -> Sequence[Tensor | None]:
         return self._results_from(reference.scores_of(operands[0], self.score), *operands)
 
@@ -179,9 +192,9 @@ class MoeRoute(Tunable):
             sizes = (self.k, self.groups, self.top_groups, self.group_top)
             experts = reference.choose(logits, scores, bias, self.score, *sizes)
         experts = experts.long().contiguous()
-        experts = reference.masked(experts.where((experts >= 0) & (experts < n), -1), mask, -1)
-        counts = (experts.flatten() + 1).bincount(minlength=n + 1)[1:].clone() if self.return_counts else None
-        weights = reference.weigh(scores, experts, scale, self.normalize)
+        experts = reference.masked(experts.clamp(-1, n + 1).masked_fill(experts == n, -1), mask, -1)
+        counts = (experts.flatten() + 1).bincount(minlength=n + 1)[1 : n + 1].clone() if self.return_counts else None
+        weights = reference.weigh(scores := scores.float(), experts, scale, self.normalize)
         return weights, experts, reference.masked(scores, mask) if self.return_scores else None, counts
 
     def takes_config(self) -> bool:
@@ -274,12 +287,10 @@ class MoeRoute(Tunable):
     def expected(self, *inputs: Any) -> Sequence[Tensor | None]:
         """Our own scores decide, if they are right, because their last bit can settle a near tie."""
         scores = reference.scores_of(inputs[0], self.score)
-        ours: Any = moe_route(
-            inputs[0].detach(), 1, score=self.score, groups=self.groups, group_top=1, return_scores=True
-        )[2]
-        return self._results_from(
-            ours + (scores - scores.detach()) if verify.is_close(ours, scores) else scores, *inputs
-        )
+        groups = {"groups": self.groups, "top_groups": 1, "group_top": 1}
+        ours: Any = moe_route(inputs[0].detach(), 1, score=self.score, return_scores=True, **groups)[2]  # type: ignore[arg-type]
+        decides = ours.dtype == scores.dtype and verify.is_close(ours, scores)
+        return self._results_from(ours + (scores - scores.detach()) if decides else scores, *inputs)
 
 
 def _usual_group_top(logits: TensorSpec, groups: int) -> int:

@@ -17,7 +17,8 @@ SCORES: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def scores_of(logits: Tensor, score: str) -> Tensor:
-    return SCORES[score](logits.float().contiguous())
+    """In float32, or in float64 for such logits."""
+    return SCORES[score](logits.to(torch.promote_types(logits.dtype, torch.float32)).contiguous())
 
 
 def choose(
@@ -32,7 +33,7 @@ def choose(
 ) -> Tensor:
     """The experts, given the `scores` of the `logits`."""
     logits, scores = logits.detach(), scores.detach()
-    choice = logits.float() if bias is None else scores + bias.detach().float()
+    choice = logits.to(scores.dtype) if bias is None else scores + bias.detach().to(scores.dtype)
     eligible = torch.arange(choice.shape[-1], device=choice.device).expand(choice.shape)
     if groups > 1:
         best, members = topk(choice.unflatten(-1, (groups, -1)), group_top, -1, largest=True, sorted=True)
@@ -55,7 +56,9 @@ def masked(tensor: Tensor, mask: Tensor | None, fill: int = 0) -> Tensor:
 
 
 def _chosen(scores: Tensor, experts: Tensor) -> Tensor:
-    return scores.gather(-1, experts.clamp(min=0)).where(experts >= 0, 0)
+    """With 0 for padding, and NaN for an expert past the end."""
+    chosen = scores.gather(-1, experts.clamp(0, scores.shape[-1] - 1)).where(experts >= 0, 0)
+    return chosen.where(experts < scores.shape[-1], torch.nan)
 
 
 def _top_groups_by_logit(logits: Tensor, scores: Tensor, top_groups: int, is_bounded: bool) -> Tensor:
@@ -87,7 +90,8 @@ def route_backward(
     score: str,
     normalize: bool,
 ) -> Tensor:
-    scores, is_real = scores_of(logits, score), experts >= 0
+    has_mistake = (experts >= logits.shape[-1]).any(-1, keepdim=True)
+    scores, is_real, experts = scores_of(logits, score).float(), experts >= 0, experts.clamp(max=logits.shape[-1] - 1)
     grad = torch.zeros_like(scores) if scores_grad is None else scores_grad
     if weights_grad is not None:
         own_grad, own = (weights_grad * scale).where(is_real, 0), _chosen(scores, experts)
@@ -96,7 +100,11 @@ def route_backward(
         grad = grad.scatter_add(-1, experts.clamp(min=0), own_grad.where(is_real, 0))
     if score != "softmax" and scores_grad is None:  # an expert that was not chosen gets 0, even if its logit is NaN
         scores = scores.where(torch.zeros_like(scores).scatter_add_(-1, experts.clamp(min=0), is_real.float()) > 0, 0)
-    return masked(_through_score(grad, scores, score), mask).to(logits.dtype).contiguous()
+    return (
+        masked(_through_score(grad, scores, score).masked_fill(has_mistake, torch.nan), mask)
+        .to(logits.dtype)
+        .contiguous()
+    )
 
 
 def _through_score(grad: Tensor, scores: Tensor, score: str) -> Tensor:

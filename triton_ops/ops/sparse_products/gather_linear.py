@@ -13,7 +13,15 @@ from triton_ops.core.plan import Buffer, Plan
 from triton_ops.core.registration import register
 from triton_ops.core.tensors import TensorSpec, buffer_of, contiguous
 from triton_ops.kernels.sparse_products import gather_linear_kernel
-from triton_ops.ops.products import TABLE_WORDS, TRANSPOSED, autocast_dtype, in_order, in_vectors, table_from
+from triton_ops.ops.products import (
+    TABLE_WORDS,
+    TRANSPOSED,
+    IndexedProduct,
+    autocast_dtype,
+    in_order,
+    in_vectors,
+    table_from,
+)
 from triton_ops.ops.sparse_products import reference
 from triton_ops.ops.sparse_products.at_indices import AtIndices
 from triton_ops.ops.sparse_products.derivatives import Linear
@@ -30,14 +38,15 @@ def gather_linear(input: Tensor, weight: Tensor, indices: Tensor, *, bias: Tenso
     Args:
         input: Floats of shape (..., d), in float16, bfloat16 or float32.
         weight: Floats of shape (n, d), which is fastest with contiguous rows. Its gradient is dense.
-        indices: Integers of shape (..., k). They may repeat. One that is out of range gives 0, and no gradient.
+        indices: Integers of shape (..., k). They may repeat. A negative one is padding, which gives 0 and no gradient.
+            One past the end is an `IndexError` on the CPU, and gives NaN on a GPU.
         bias: Floats of shape (n,).
     """
     return call(GatherLinear, (input, weight, indices, bias), (autocast_dtype(input),))[0]
 
 
 @register
-class GatherLinear(Linear, AtIndices):
+class GatherLinear(Linear, IndexedProduct, AtIndices):
     input: TensorSpec = rows()
     weight: TensorSpec = table()
     indices: TensorSpec = rows()
@@ -46,7 +55,7 @@ class GatherLinear(Linear, AtIndices):
 
     name = "gather_linear"
     schema = "(Tensor input, Tensor weight, Tensor indices, Tensor? bias=None, ScalarType? autocast=None) -> Tensor"
-    words = (*TABLE_WORDS, TRANSPOSED, BIAS)
+    words, sums_slots = (*TABLE_WORDS, TRANSPOSED, BIAS), False
 
     def outputs(self) -> list[TensorSpec]:
         self.check_factors()

@@ -27,7 +27,7 @@ def sparse_matmul(values: Tensor, indices: Tensor, table: Tensor, dtype: torch.d
     for slots, part, is_real in _slices(indices, *table.shape):
         rows = _factors(table[part], dtype, is_real[..., None])
         total = total + (_factors(values[..., slots], dtype, is_real)[..., None] * rows).sum(-2)
-    return total.contiguous()
+    return total.masked_fill((indices.long() >= len(table)).any(-1, keepdim=True), torch.nan).contiguous()
 
 
 def gather_linear(input: Tensor, weight: Tensor, indices: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -35,7 +35,7 @@ def gather_linear(input: Tensor, weight: Tensor, indices: Tensor, bias: Tensor |
     for _, part, is_real in _slices(indices, *weight.shape):
         scores = (input * _factors(weight[part], dtype, is_real[..., None])).sum(-1)
         parts.append((scores if bias is None else scores + bias[part].to(dtype).float()).where(is_real, 0))
-    return torch.cat(parts, -1).contiguous()
+    return torch.cat(parts, -1).masked_fill(indices.long() >= len(weight), torch.nan).contiguous()
 
 
 def table_gradient(values: Tensor, indices: Tensor, input: Tensor, n: int, dtype: torch.dtype) -> Tensor:

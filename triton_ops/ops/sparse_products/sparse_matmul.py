@@ -13,7 +13,7 @@ from triton_ops.core.plan import Buffer, Plan
 from triton_ops.core.registration import register
 from triton_ops.core.tensors import TensorSpec, contiguous
 from triton_ops.kernels.sparse_products import sparse_matmul_kernel
-from triton_ops.ops.products import TABLE_WORDS, TRANSPOSED, autocast_dtype, in_order, table_from
+from triton_ops.ops.products import TABLE_WORDS, TRANSPOSED, IndexedProduct, autocast_dtype, in_order, table_from
 from triton_ops.ops.sparse_products import reference
 from triton_ops.ops.sparse_products.at_indices import AtIndices
 from triton_ops.ops.sparse_products.derivatives import (
@@ -35,14 +35,15 @@ def sparse_matmul(values: Tensor, indices: Tensor, table: Tensor) -> Tensor:
 
     Args:
         values: Floats of shape (..., k), in float16, bfloat16 or float32.
-        indices: Integers of the same shape. They may repeat. One that is out of range adds nothing, whatever its value.
+        indices: Integers of the same shape. They may repeat. A negative one is padding, which adds nothing whatever
+            its value. One past the end is an `IndexError` on the CPU, and makes its row NaN on a GPU.
         table: Floats of shape (n, d), which is fastest with contiguous rows. Its gradient is dense.
     """
     return call(SparseMatmul, (values, indices, table), (autocast_dtype(values),))[0]
 
 
 @register
-class SparseMatmul(AtIndices):
+class SparseMatmul(IndexedProduct, AtIndices):
     values: TensorSpec = rows()
     indices: TensorSpec = rows()
     table: TensorSpec = table()

@@ -29,9 +29,12 @@ class RankBuffers(NamedTuple):
     indices_ptr: Buffer
 
 
-def rank_steps(problem: Ranks, config: Config, buffers: RankBuffers, scratch: Scratch) -> list[Step]:
-    """They may overlap each other, but not a launch that writes the input."""
-    common = {**buffers._asdict(), "k": problem.k or 0, "src": problem.src, "ks": problem.ks, "dst": problem.dst}
+def rank_steps(problem: Ranks, config: Config, buffers: RankBuffers, scratch: Scratch, unset: int = 0) -> list[Step]:
+    """They may overlap each other, but not a launch that writes the input.
+
+    A row whose own rank is 0 or less takes the rank `unset`, which is clamped to the row as any other is.
+    """
+    common = {**buffers._asdict(), "k": problem.k or unset, "src": problem.src, "ks": problem.ks, "dst": problem.dst}
     common |= {"ORDER": problem.order, "PAIR": problem.pair, "NAN_WINS": problem.nan_wins}
     if isinstance(config, Planes):
         return [_planes(problem, config, common)]

@@ -60,8 +60,9 @@ def quantile(
     if out is not None:
         _check_out(out, input, q)
     if not isinstance(q, Tensor):
-        q = float(as_number("quantile", "q", q, "a Python number or a Tensor"))
-        result = call(Quantile, (lined_up, None), (q, along, interpolation))[0].squeeze(along)
+        if not 0 <= (q := as_number("quantile", "q", q, "a Python number or a Tensor")) <= 1:
+            raise RuntimeError(f"quantile: q must be from 0 to 1, but it is {q}")
+        result = call(Quantile, (lined_up, None), (float(q), along, interpolation))[0].squeeze(along)
     else:
         _check_qs(q)
         result = call(Quantile, (lined_up, q.reshape(-1)), (0.0, along, interpolation))[0].movedim(along, 0)
@@ -81,6 +82,7 @@ def _check_out(out: Tensor, input: Tensor, q: Any) -> None:
 
 def _check_qs(q: Tensor) -> None:
     check_tensor("quantile", "q", q)
+    check_dtype("quantile", "q", q.dtype, FLOAT_DTYPES)
     if q.ndim > 1:
         raise RuntimeError(f"quantile: q must have at most one dimension, but it has shape {list(q.shape)}")
     if q.device.type == "cpu" and not is_watched() and keys_of([q]) and not ((q >= 0) & (q <= 1)).all():
@@ -210,8 +212,10 @@ class Quantile(Ranked):
                 of_qs = (grad * self._slopes(values, weights)).movedim(self.dim, -1)
                 of_qs = of_qs.sum_to_size(self.count).to(qs.dtype)
         of_input = of_values.new_zeros(self.input.shape)
-        # Several q may meet in one element. One at a time, their sum has a fixed order.
-        for columns, terms in zip(*(each.split(1 + self.pair, self.dim) for each in (indices, of_values)), strict=True):
+        # Terms may meet in one element, and a GPU adds those of one scatter in any order. That changes no bit only for
+        # the first two, which are added to zero.
+        sizes = [1 + self.pair] * min(self.count, 1) + [1] * ((self.count - 1) * (1 + self.pair))
+        for columns, terms in zip(*(each.split(sizes, self.dim) for each in (indices, of_values)), strict=True):
             of_input = _added_at(of_input, self.dim, columns, terms)
         return of_input, of_qs
 

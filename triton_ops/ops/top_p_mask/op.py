@@ -60,12 +60,13 @@ def top_p_mask(
     """`logits` with all but each row's nucleus replaced by `fill`. Kept logits are unchanged, and take the gradient.
 
     The nucleus is the shortest prefix of top-k's order whose probability reaches `p`, and has at least one element.
-    `p`, `k` and `temperature` may each be a tensor with a value for each row, which is clamped to its range.
+    `p`, `k` and `temperature` may each be a tensor with a value for each row, which is clamped to its range. In a
+    tensor `k`, every value below 1 sets no limit.
 
     Args:
         logits: float16, bfloat16 or float32, of shape (..., classes), with at most 2**21 classes.
         p: From 0 to 1. With 1, all are kept.
-        k: From 1 up. Only the k best may be kept, and the softmax is taken over those.
+        k: Only the k best may be kept, and the softmax is taken over those. None, 0 and -1 set no limit.
         temperature: The softmax is of `logits / temperature`. It is from 1e-30 to 1e30.
         fill: A Python number that fits the dtype.
     """
@@ -79,8 +80,9 @@ def top_p_mask(
         k, ks = 0, k
     else:
         k, ks = as_int("top_p_mask", "k", k), None
-        if is_known(k < 1):
-            raise ValueError(f"top_p_mask: k must be at least 1, or None for no limit, not {k}")
+        if is_known(k < -1):
+            raise ValueError(f"top_p_mask: k must be at least 1, or None, 0 or -1 for no limit, not {k}")
+        k = torch.sym_max(k, 0)
     temperature, temperatures, _ = scaling_operands("top_p_mask", temperature, None)
     operands = (logits, p, temperature, as_number("top_p_mask", "fill", fill), ps, ks, temperatures)
     return call(TopPMask, operands, (k,))[0]
@@ -133,14 +135,15 @@ class TopPMask(Cutting, Tunable):
         return [contiguous(self.logits.shape, self.logits.dtype), contiguous((*self.logits.shape[:-1], 1), torch.int64)]
 
     def settings(self, *operands: Any) -> tuple[Tensor, Tensor | None, Tensor]:
-        """`p`, `k` and `temperature`, as tensors that broadcast to a column."""
+        """`p`, a `k` from 1 to n, and `temperature`, as tensors that broadcast to a column."""
         logits, p, temperature, _, ps, ks, temperatures = operands
 
         def column(tensor: Tensor | None, number: float, dtype: torch.dtype = torch.float64) -> Tensor:
             return logits.new_full([1], number, dtype=dtype) if tensor is None else tensor.detach()[..., None]
 
-        k = column(ks, self.k, torch.int64) if ks is not None or self.has_one_limit else None
-        return column(ps, p), k, column(temperatures, temperature)
+        k = column(ks, self.k, torch.int64).long()
+        limit = k.where(k > 0, self.n).clamp(max=self.n) if ks is not None or self.has_one_limit else None
+        return column(ps, p), limit, column(temperatures, temperature)
 
     def reference(self, *operands: Any) -> Sequence[Tensor]:
         logits, fill = operands[0], operands[3]
@@ -187,7 +190,7 @@ class TopPMask(Cutting, Tunable):
             ranks = Ranks(dtype, src, dst, Order(), size, None if ks else self.k, of_ks)
             with scratch.borrowed():
                 found = RankBuffers(logits, ks, None, limits)
-                steps += overlapping(rank_steps(ranks, rank_space.choose_config(ranks), found, scratch))
+                steps += overlapping(rank_steps(ranks, rank_space.choose_config(ranks), found, scratch, unset=self.n))
         return steps, {"logits_ptr": logits, "src": src, "columns_ptr": None, "limits_ptr": limits}
 
     @classmethod

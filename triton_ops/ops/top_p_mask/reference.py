@@ -20,7 +20,7 @@ def kept_counts(logits: Tensor, p: Tensor, k: Tensor | None, temperature: Tensor
     """How many a row keeps, and its columns in top-k's order. The other tensors broadcast to one column."""
     n, order = logits.shape[-1], ranking(logits, "value").sort(dim=-1, descending=True, stable=True).indices
     best_first = logits.gather(-1, order)
-    most = order.new_full((), n) if k is None else k.long().clamp(1, n)
+    most = order.new_full((), n) if k is None else k
     masses = odds(best_first, best_first[..., :1], temperature)
     running = masses.masked_fill_(torch.arange(n, device=logits.device) >= most, 0).cumsum_(-1)
     short = (running < p.double() * running[..., -1:]).sum(-1, keepdim=True)

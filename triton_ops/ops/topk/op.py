@@ -1,7 +1,7 @@
 """`topk`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any
 
 import torch
@@ -71,9 +71,16 @@ def topk(
         index_dtype: torch.int64, or torch.int32 for rows of at most 2**31 elements.
     """
     if out is not None:
-        check_out_pair("topk", out, input, index_dtype)
+        check_out_pair("topk", out, input, _as_index_dtype("topk", "index_dtype", index_dtype) or torch.int64)
     result = call(Topk, (input, lengths, starts), (k, dim, largest, sorted, by, index_dtype))
     return torch.return_types.topk(result if out is None else write_out("topk", result, out))
+
+
+def _as_index_dtype(function: str, name: str, value: Any) -> Any:
+    """In the schema, None stands for torch.int64."""
+    if not (value is None or value is torch.int64 or value is torch.int32):
+        raise TypeError(f"{function}: {name} must be torch.int64 or torch.int32, not {value!r}")
+    return value
 
 
 def winners_shape(function: str, name: str, input: TensorSpec, k: int, dim: int, may_exceed: bool = False) -> list[int]:
@@ -98,7 +105,7 @@ class Topk(Tunable):
     by: str = one_of(*RANKINGS)
     lengths: TensorSpec | None = per_row(default=None)
     starts: TensorSpec | None = per_row(default=None)
-    index_dtype: torch.dtype | None = torch.int64  # or None for that, in the schema
+    index_dtype: torch.dtype | None = field(default=torch.int64, metadata={"check": _as_index_dtype})
 
     name = family = "topk"
     schema = (
@@ -130,8 +137,6 @@ class Topk(Tunable):
                 check_for_each_row(self.name, name, spec, "input", without(self.input.shape, self.dim))
         if self.int32:
             require(self.n <= 2**31, lambda: f"{self.name}: index_dtype torch.int32 cannot count to n = {self.n}")
-        elif not (self.index_dtype is None or self.index_dtype is torch.int64):
-            raise TypeError(f"{self.name}: index_dtype must be torch.int64 or torch.int32, not {self.index_dtype!r}")
         return [contiguous(shape, self.input.dtype), contiguous(shape, self.index_dtype or torch.int64)]
 
     def is_vacuous(self) -> bool:
