@@ -64,6 +64,7 @@ class Survey:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.obstacle: str | None = None
         self.constants: list[_Found] = []
+        self._module = getattr(function, "__module__", None)
         self._labels: list[tuple[str, str]] = []
         self._watched: dict[Any, tuple[Callable[[Any, Any], Any], Any, Any, Any]] = {}
         self._seen: set[Any] = set()
@@ -139,7 +140,9 @@ class Survey:
             return self._visit_function(self._read(found, "attribute", "__wrapped__", found.name), instance)
         code = self._read(found, "attribute", "__code__").value
         summary, given, cells = summarise(code), self._defaults(found), function.__closure__ or ()
-        if summary.compared_type and not (instance and summary.compared_type == code.co_varnames[0]):
+        # A library's function may well compare the type of something else, and so may a method that of `self`.
+        is_users = function.__module__ == self._module
+        if is_users and summary.compared_type in code.co_varnames[bool(instance) : code.co_argcount]:
             raise NotImplementedError(
                 f"fuse: {found.name} compares type({summary.compared_type}), which while it is traced is that of a "
                 "stand-in for a tensor or a number. Use isinstance"
