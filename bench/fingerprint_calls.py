@@ -36,6 +36,8 @@ in_top_k --shape 64x50257 --shape 4096x96 --k 4 --ties include --ties exclude --
 in_top_k --shape 64x4096 --k 4 --dtype int32
 moe_route --shape 4096x96 --k 4 --k 40 --groups 2 --score softmax --score sigmoid --unnormalized --return-counts
 moe_route --shape 4096x96 --k 4 --score softmax --score sigmoid --return-scores
+moe_route --shape 4096x96 --k 4 --groups 2 --dtype fp64
+moe_route --shape 4096x96 --k 4 --groups 2 --dtype fp64 --bias
 sparse_matmul --shape 2x100 --n 4096 --k 512 --transposed
 gather_linear --shape 2x8192 --n 4096 --k 3 --bias
 linear_topk --shape 4096x100 --n 50257 --k 8 --dtype fp16 --dtype fp32 --bias --smallest
@@ -84,6 +86,8 @@ def workloads() -> Iterator[Workload]:
     yield Workload("the gradient of part of a row", _gradient_of_part, [logits.detach(), indices])
     hidden, weight = (_meta(contiguous((rows, 64), torch.bfloat16)) for rows in (64, 9999))
     yield Workload("every option of a softmax", _every_option, [logits, hidden, weight, indices])
+    temperature, doubles = logits.detach()[:, 0].requires_grad_(), logits.detach().double().requires_grad_()
+    yield Workload("a learnable temperature", _with_temperature, [doubles, hidden, weight, indices, temperature])
     yield Workload("a tensor for each token", _for_each_token, [logits, indices])
 
 
@@ -114,6 +118,11 @@ def _every_option(logits: Tensor, hidden: Tensor, weight: Tensor, indices: Tenso
         triton_ops.linear_topk_log_softmax(hidden, weight, 4, **scale),
         triton_ops.linear_gather_log_softmax(hidden, weight, **others),
     ]
+
+
+def _with_temperature(logits: Tensor, hidden: Tensor, weight: Tensor, indices: Tensor, temperature: Tensor) -> Any:
+    of_logits = triton_ops.gather_log_softmax(logits, indices, temperature=temperature, softcap=30)
+    return of_logits, triton_ops.linear_gather_log_softmax(hidden, weight, indices, temperature=temperature)
 
 
 def _for_each_token(logits: Tensor, indices: Tensor) -> list[Any]:
