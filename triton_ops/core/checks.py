@@ -18,19 +18,23 @@ NUMBER_TYPES = frozenset((float, int, bool))
 SYMBOLIC_TYPES = {torch.SymFloat: float, torch.SymInt: int, torch.SymBool: bool}
 
 
+def is_concrete_int(value: Any) -> bool:
+    """To Dynamo a symbolic size is an int too, and comparing it would add a guard."""
+    return type(value) is int and not torch.compiler.is_dynamo_compiling()
+
+
 def as_int(function: str, name: str, value: Any) -> Any:
     """An int, from anything that torch takes for one; a symbolic size stays symbolic."""
-    if isinstance(value, torch.SymInt):
-        return value
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    is_int = isinstance(value, int | torch.SymInt)
+    if isinstance(value, bool) or not (is_int or hasattr(value, "__index__")):
         raise TypeError(f"{function}: {name} must be an int, not {type(value).__name__}")
-    if not isinstance(value, int):
+    if not is_int:
         try:
             value = operator.index(value)
         except TypeError:  # every tensor and array has that method
             kind = f"{type(value).__name__} of dtype {value.dtype} and shape {list(value.shape)}"
             raise TypeError(f"{function}: {name} must be an int, not a {kind}") from None
-    if is_known(value < -(2**63)) or is_known(value >= 2**63):
+    if is_concrete_int(value) and not -(2**63) <= value < 2**63:
         raise ValueError(f"{function}: {name} must fit in int64, but it is {value}")
     return value
 

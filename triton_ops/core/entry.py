@@ -10,6 +10,7 @@ import torch
 from torch import get_default_dtype
 
 from triton_ops.core import autograd
+from triton_ops.core.checks import is_concrete_int
 from triton_ops.core.compat import has_only_default_device, ignoring_function_modes, is_transforming, is_watched
 from triton_ops.core.memory import PLAIN_TYPES, check_memory, keys_of, spec_from
 from triton_ops.core.op import Op, Operands, Options, Run
@@ -51,7 +52,7 @@ def _call_with_care(op: type[Op], operands: Operands, options: Options) -> Any:
     if not is_watched() and (keys := keys_of(operands)) is not None:
         return prepare(op, keys, options)(*operands)
     for at, x in enumerate(operands):
-        if type(x) is int and not -(2**63) <= x < 2**64:  # the dispatcher's own error would name nothing
+        if is_concrete_int(x) and not -(2**63) <= x < 2**64:  # the dispatcher's own error would name nothing
             described = autograd.describe(op, operands, options)
             raise OverflowError(f"{described.function}: {described.operand_names[at]} = {x} does not fit in 64 bits")
     operands = autograd.detached(operands, op.differentiable(operands, options))

@@ -82,7 +82,7 @@ def top_p_mask(
         k, ks = as_int("top_p_mask", "k", k), None
         if is_known(k < -1):
             raise ValueError(f"top_p_mask: k must be at least 1, or None, 0 or -1 for no limit, not {k}")
-        k = torch.sym_max(k, 0)
+        k = 0 if is_known(k == -1) else k
     temperature, temperatures, _ = scaling_operands("top_p_mask", temperature, None)
     operands = (logits, p, temperature, as_number("top_p_mask", "fill", fill), ps, ks, temperatures)
     return call(TopPMask, operands, (k,))[0]
