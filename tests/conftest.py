@@ -35,6 +35,10 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that torch and transformers have made
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report all that was frozen as leaked
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs a GPU")
