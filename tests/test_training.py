@@ -1,8 +1,10 @@
 """Tiny versions of the training loops in `bench/training`, and the examples."""
 
+import itertools
 import json
 import runpy
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -32,6 +34,22 @@ def test_every_version_has_the_same_loss_curve(words, other_versions, tmp_path, 
     assert len(set(plain)) == 8
     assert others == [pytest.approx(plain, rel=1e-5)] * other_versions
     assert load_training(output).tasks[task]["torch"].losses == plain
+
+
+def test_versions_that_run_one_after_another_get_the_same_batches(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench" / "training")
+    from loop import Task, train
+
+    draws = itertools.count(1.0)  # which no seed repeats
+
+    def build(uses_ops, tiny):
+        model = torch.nn.Linear(1, 1)
+        return Task(model, lambda: torch.tensor([next(draws)]), lambda batch: model(batch).sum(), learning_rate=0.01)
+
+    task = SimpleNamespace(build=build, TAKES_TURNS=False)
+    plain, *others = (run.losses for run in train(task, 3, torch.device("cpu"), True, False, False).values())
+    assert len(set(plain)) == 3
+    assert others == [plain] * 3
 
 
 def test_the_example(capsys):

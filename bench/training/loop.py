@@ -45,6 +45,8 @@ def train(
     A task whose versions would not fit on the GPU together sets `TAKES_TURNS` to False, and they run one after another.
     """
     versions = _VERSIONS | getattr(task, "MORE_VERSIONS", {}) | (_COMPILED_VERSIONS if compiled else {})
+    groups = [list(versions)] if getattr(task, "TAKES_TURNS", True) else [[version] for version in versions]
+    kept: dict[int, Tensor] = {}  # for later groups, because one seed need not give the same draws on a GPU
 
     def trainer_of(version: str) -> _Trainer:
         return _Trainer(partial(task.build, **versions[version]), version, steps, device, tiny, graph)
@@ -53,14 +55,14 @@ def train(
         torch.compiler.reset()
         gc.collect()  # now, and not while a version's memory is counted
         trainers = {version: trainer_of(version) for version in group}
-        for _ in range(steps):
+        for step in range(steps):
             batch = trainers[group[0]].task.next_batch()
+            batch = kept.setdefault(step, batch) if len(groups) > 1 else batch
             for trainer in trainers.values():
                 trainer.step(batch)
         return {version: trainer.result() for version, trainer in trainers.items()}
 
     trainer_of("torch").step()  # so that no version pays for cuBLAS's workspace
-    groups = [list(versions)] if getattr(task, "TAKES_TURNS", True) else [[version] for version in versions]
     return {version: run for group in groups for version, run in side_by_side(group).items()}
 
 
