@@ -1,9 +1,11 @@
 """Writes this tree's fingerprint for an H100 to the JSON file that it is given. See `fingerprint.py`.
 
-Names are left out, so that a kernel or a parameter can be renamed.
+Names and paths are left out, so that a kernel, a parameter, a config or its fields can be renamed or moved. The
+exception is the names of the elementwise functions in a chain, which say what it computes.
 """
 
 import ast
+import dataclasses
 import functools
 import hashlib
 import json
@@ -19,12 +21,13 @@ import triton.language as tl
 from fingerprint_calls import Workload, workloads
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from triton import JITFunction
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.compiler.code_generator import CodeGenerator
 
-import triton_ops.kernels
+import triton_ops
 from triton_ops.core.compilation import variant_of
 from triton_ops.core.device import Gpu
 from triton_ops.core.memory import keys_of, spec_from
@@ -33,7 +36,7 @@ from triton_ops.core.registration import REGISTRY
 from triton_ops.core.rows import Rows
 
 H100, SM_90 = Gpu("NVIDIA H100 80GB HBM3", 132), GPUTarget("cuda", 90, 32)
-KERNELS = Path(triton_ops.kernels.__file__).parent
+PACKAGE = Path(triton_ops.__file__).parent
 
 
 def plan_of(registered: Any, given: Sequence[Any]) -> Plan:
@@ -88,12 +91,18 @@ def described(plan: Plan) -> str:
     def of(value: Any) -> Any:
         if isinstance(value, Buffer):
             return value.dtype, order.setdefault(value.operand, len(order)), value.alignment, value.offset, value.numel
-        return ("number", order.setdefault(value.operand, len(order))) if isinstance(value, Number) else value
+        if isinstance(value, Number):
+            return "number", order.setdefault(value.operand, len(order))
+        if isinstance(value, JITFunction):
+            return value.__name__
+        if dataclasses.is_dataclass(value):
+            return [of(getattr(value, field.name)) for field in dataclasses.fields(value)]
+        return list(map(of, leaves_of(value))) if isinstance(value, tuple) else value
 
     steps = [
         (isinstance(step, Launch) and settings_of(step), *map(of, leaves_of(step.arguments))) for step in plan.steps
     ]
-    return repr((plan.config, plan.scratch_bytes, steps))
+    return repr((of(plan.config), plan.scratch_bytes, steps))
 
 
 def features_of(launch: Launch) -> set[Any]:
@@ -161,7 +170,7 @@ def compiled(name: str) -> tuple[str, set[tuple[str, int]]]:
 
 
 def statements() -> Iterator[tuple[str, int]]:
-    for path in sorted(KERNELS.rglob("*.py")):
+    for path in sorted(PACKAGE.rglob("*.py")):
         for function in ast.walk(ast.parse(path.read_text())):
             if isinstance(function, ast.FunctionDef) and "triton.jit" in map(ast.unparse, function.decorator_list):
                 inside = [each for each in ast.walk(function) if isinstance(each, ast.stmt) and each is not function]
@@ -173,7 +182,7 @@ def main(output: Path) -> None:
     with multiprocessing.get_context("fork").Pool() as pool:
         digests, reached = zip(*pool.map(compiled, launches, chunksize=1), strict=True)
     unreached = [
-        f"{Path(path).relative_to(KERNELS)}:{line}" for path, line in sorted({*statements()}.difference(*reached))
+        f"{Path(path).relative_to(PACKAGE)}:{line}" for path, line in sorted({*statements()}.difference(*reached))
     ]
     output.write_text(
         json.dumps({"plans": plans, "code": dict(zip(launches, digests, strict=True)), "unreached": unreached})
