@@ -136,6 +136,10 @@ class Op:
         """The positions of the operands that can get a gradient."""
         return (0,)
 
+    @classmethod
+    def positions_of(cls, *operands: str) -> list[int]:
+        return [at for at, each in enumerate(cls.operand_parameters) if each.name in operands]
+
     def constant_results(self) -> Sequence[int]:
         """The positions of the floating-point results that have no gradient."""
         return ()

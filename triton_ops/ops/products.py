@@ -116,7 +116,7 @@ class Product(Tunable):
 
     @classmethod
     def differentiable(cls, operands: Operands, options: Options) -> Sequence[int]:
-        return [at for at, each in enumerate(cls.operand_parameters) if each.name in cls.factor_names]
+        return cls.positions_of(*cls.factor_names)
 
     # For the command line, sweeps and the benchmark.
 
@@ -165,18 +165,18 @@ class IndexedProduct(Product):
     padding_past_end: ClassVar[int] = 0  # how many indices right after the table's end are padding too
 
     @property
-    def least_mistake(self) -> int:
+    def first_invalid_index(self) -> int:
         return self.table_spec.shape[0] + self.padding_past_end
 
     def check_values(self, *operands: Any) -> None:
         table = next(each.argument for each in self.operand_parameters if each.name == self.table_name)
         indices, limit = self._indices_among(operands), f"{table} has shape {list(self.table_spec.shape)}"
-        check_index_range(self.name, self.index_name, indices, self.least_mistake, limit)
+        check_index_range(self.name, self.index_name, indices, self.first_invalid_index, limit)
 
     def vacuous_results(self, *operands: Any) -> Sequence[Tensor | None]:
         """An index can be past the end of an empty table too."""
         results: Any = super().vacuous_results(*operands)
-        is_mistake = self._indices_among(operands).long() >= self.least_mistake
+        is_mistake = self._indices_among(operands).long() >= self.first_invalid_index
         results[0].masked_fill_(is_mistake.any(-1, keepdim=True) if self.sums_slots else is_mistake, torch.nan)
         return results
 

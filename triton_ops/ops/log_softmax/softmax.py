@@ -61,7 +61,7 @@ def partial_fields(moments: int) -> int:
 
 
 def partial_dtype(logits: torch.dtype) -> torch.dtype:
-    """It holds the peak exactly."""
+    """The dtype of the partials, which is wide enough to hold the largest logit exactly."""
     return torch.promote_types(logits, torch.float32)
 
 
@@ -110,7 +110,7 @@ class Softmax(Op):
 
     @property
     def moments(self) -> int:
-        """How many its normalisers have: one for the entropy, and two for the gradient of a temperature."""
+        """The number of moments in its normalisers. The entropy needs one, and a temperature's gradient two."""
         return 0
 
     @property
@@ -120,10 +120,6 @@ class Softmax(Op):
     @property
     def leading(self) -> tuple[int, ...]:
         return self.specs[0].shape[:-1]
-
-    @classmethod
-    def positions_of(cls, *operands: str) -> list[int]:
-        return [at for at, each in enumerate(cls.operand_parameters) if each.name in operands]
 
     def position(self, operand: str) -> int:
         return self.operand_names.index(operand)

@@ -29,7 +29,7 @@ class WithMoments(Softmax):
         return {}
 
     def constant_results(self) -> Sequence[int]:
-        """None is, so that a second derivative is refused and never silently zero."""
+        """No result counts as constant, so that a second derivative is refused and never silently zero."""
         return ()
 
     def backward(self, saved: Sequence[Any], grads: Sequence[Any], is_part: bool = False) -> NoReturn:

@@ -99,7 +99,8 @@ def moe_route(
     """
     if not abs(scale := as_number("moe_route", "scale", scale)) <= _FLOAT32_MAX:
         raise ValueError(f"moe_route: scale must be finite in float32, not {scale}")
-    operands, eligible = (logits, bias, scale * 1.0, mask, experts), groups if top_groups is None else top_groups
+    operands = (logits, bias, scale * 1.0, mask, experts)  # torch's dispatcher takes no int above 64 bits
+    eligible = groups if top_groups is None else top_groups
     options = (k, score, groups, eligible, group_top, normalize, return_scores, return_counts)
     if top_groups is None and experts is None and as_int("moe_route", "groups", groups) > 1:
         describe(MoeRoute, *MoeRoute.checked(operands, options)).outputs()  # any fault in `groups` itself comes first
@@ -287,8 +288,9 @@ class MoeRoute(Tunable):
     def expected(self, *inputs: Any) -> Sequence[Tensor | None]:
         """Our own scores decide, if they are right, because their last bit can settle a near tie."""
         scores = reference.scores_of(inputs[0], self.score)
-        groups = {"groups": self.groups, "top_groups": 1, "group_top": 1}
-        ours: Any = moe_route(inputs[0].detach(), 1, score=self.score, return_scores=True, **groups)[2]  # type: ignore[arg-type]
+        ours: Any = moe_route(
+            inputs[0].detach(), 1, score=self.score, groups=self.groups, top_groups=1, group_top=1, return_scores=True
+        ).scores
         decides = ours.dtype == scores.dtype and verify.is_close(ours, scores)
         return self._results_from(ours + (scores - scores.detach()) if decides else scores, *inputs)
 

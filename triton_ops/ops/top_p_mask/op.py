@@ -141,9 +141,11 @@ class TopPMask(Cutting, Tunable):
         def column(tensor: Tensor | None, number: float, dtype: torch.dtype = torch.float64) -> Tensor:
             return logits.new_full([1], number, dtype=dtype) if tensor is None else tensor.detach()[..., None]
 
-        k = column(ks, self.k, torch.int64).long()
-        limit = k.where(k > 0, self.n).clamp(max=self.n) if ks is not None or self.has_one_limit else None
-        return column(ps, p), limit, column(temperatures, temperature)
+        k = None
+        if ks is not None or self.has_one_limit:
+            given = column(ks, self.k, torch.int64).long()
+            k = given.where(given > 0, self.n).clamp(max=self.n)
+        return column(ps, p), k, column(temperatures, temperature)
 
     def reference(self, *operands: Any) -> Sequence[Tensor]:
         logits, fill = operands[0], operands[3]
