@@ -41,3 +41,13 @@ def test_a_closed_relu_stops_an_infinite_gradient(dtype, path):
     grad = torch.tensor([[torch.inf]], device=DEVICE)
     of_gate, _ = with_gradients(relu_experts, *one_expert(1, -1, 2, 1.0, 3, dtype), grad=grad)[3].flatten()
     assert of_gate == 0
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_no_tokens_or_a_zero_tensor_upstream_give_float16_gradients_of_zeros(rows, path):
+    token, expert, weight, *stacks = one_expert(1, 1, 2, 0.5, 3, torch.float16)
+    leaves = [each.requires_grad_() for each in (token[:rows], weight[:rows], *stacks)]
+    result = moe_experts(leaves[0], expert[:rows], *leaves[1:])
+    grad = torch._efficientzerotensor(result.shape, dtype=result.dtype, device=DEVICE)
+    for gradient, leaf in zip(torch.autograd.grad(result, leaves, grad), leaves, strict=True):
+        assert torch.equal(gradient, torch.zeros_like(leaf))

@@ -69,3 +69,14 @@ def test_ties_and_special_values_rank_as_in_float32(groups, path):
         moe_route(x, 3, score="none", groups=groups, top_groups=groups // 2 or 1) for x in (logits, logits.float())
     )
     assert torch.equal(wide.experts, narrow.experts)
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_no_rows_or_a_zero_tensor_upstream_give_a_gradient_of_zeros(rows, path):
+    logits = torch.randn(rows, 12, dtype=torch.float64, device=DEVICE, requires_grad=True)
+    labels = torch.tensor([1, -1, 5], device=DEVICE)[:rows]
+    routing = moe_route(logits, 2, groups=3, top_groups=2, mask=labels >= 0)
+    assert (routing.experts[1:2] == -1).all()
+    for result in (routing.weights, gather_log_softmax(logits, labels), topk_log_softmax(logits, 2)[0]):
+        (gradient,) = torch.autograd.grad(result, logits, torch._efficientzerotensor(result.shape, device=DEVICE))
+        assert torch.equal(gradient, torch.zeros_like(logits))

@@ -85,6 +85,15 @@ def test_masked_classes_add_nothing(path):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.parametrize("op", range(4))
+@pytest.mark.parametrize("rows", [0, 2])
+def test_no_rows_or_a_zero_tensor_upstream_give_zero(op, rows, path):
+    (x, weight, labels), temperature = operands(40), torch.tensor(0.7, device=DEVICE, requires_grad=True)
+    result = four_ops(x[:rows], weight, labels[:rows], temperature)[op]
+    grad = torch._efficientzerotensor(result.shape, device=DEVICE) if rows else torch.ones_like(result)
+    assert torch.autograd.grad(result, temperature, grad)[0].item() == 0
+
+
 @pytest.mark.parametrize("way", ["compile", "func.grad", "vmap"])
 def test_under_the_rest_of_pytorch(way):
     def loss(temperature):
