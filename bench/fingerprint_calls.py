@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.functional import gelu, logsigmoid, silu, softplus
 
 import triton_ops
-from triton_ops.bench.suites import suite
-from triton_ops.bench.workloads import chains
 from triton_ops.core.op import Role
 from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.tools.bench.suites import suite
+from triton_ops.tools.bench.workloads import chains
 from triton_ops.tuning.calls import parse_line
 
 _LINES = """

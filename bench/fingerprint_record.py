@@ -29,7 +29,7 @@ from triton.compiler.code_generator import CodeGenerator
 
 import triton_ops
 from triton_ops.core.compilation import variant_of
-from triton_ops.core.device import Gpu
+from triton_ops.core.gpu import Gpu
 from triton_ops.core.memory import keys_of, spec_from
 from triton_ops.core.plan import Buffer, Launch, Number, Plan, View
 from triton_ops.core.registration import REGISTRY
@@ -47,7 +47,7 @@ def plan_of(registered: Any, given: Sequence[Any]) -> Plan:
 
 def settings_of(launch: Launch) -> tuple[Any, ...]:
     programs = launch.grid[0] if launch.grid[1:] == (1, 1) else launch.grid
-    return programs, launch.warps, launch.max_registers, launch.overlaps, *filter(None, [launch.stages])
+    return programs, launch.warps, launch.max_registers, launch.pdl, *filter(None, [launch.stages])
 
 
 class Recorder(TorchDispatchMode):

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import torch
 
 from triton_ops.core.tensors import contiguous
-from triton_ops.ops.topk.op import Topk
+from triton_ops.ops.topk.topk import Topk
 from triton_ops.tuning.sweeps.sweep import sweep
 
 

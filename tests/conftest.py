@@ -15,7 +15,9 @@ if not ON_GPU:
     os.environ["OMP_NUM_THREADS"] = "1"  # for NumPy and torch in the processes to come, whose idle threads would spin
 TESTS = Path(__file__).parent
 # For the processes that tests start. Without bytecode, each of them would compile our source.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS.parent), str(TESTS), os.getenv("PYTHONPATH")]))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(TESTS.parent), str(TESTS / "support" / "startup"), os.getenv("PYTHONPATH")])
+)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # On the CPU, Inductor would spend minutes on test programs that find out which vector instructions it may use.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
@@ -64,7 +66,7 @@ def _seed():
 
 @pytest.fixture(autouse=True, scope="session")
 def _quicker_interpreter():
-    import quick_interpreter
+    from tests.support import quick_interpreter
 
     with pytest.MonkeyPatch.context() as patch:
         if not ON_GPU:  # the compiler builds its types with the same classes

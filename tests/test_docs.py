@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 import typer
-from support import ROOT, blocks_of, run_python
 from typer.testing import CliRunner
 
 import triton_ops
-from triton_ops.cli.main import app
+from tests.support import ROOT, blocks_of, run_python
+from triton_ops.tools.cli.main import app
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 REFERENCE = ROOT / "docs" / "reference.md"  # its blocks are signatures
@@ -87,6 +87,16 @@ def test_the_reference_has_an_entry_for_each_public_name():
 
 
 def test_the_guide_to_adding_an_op_quotes_the_real_one():
-    (quoted,) = blocks_of(ROOT / "docs" / "development.md", "py")
-    source = (ROOT / "triton_ops" / "ops" / "in_top_k.py").read_text()
+    quoted = "".join(blocks_of(ROOT / "docs" / "development.md", "py"))
+    source = "".join((ROOT / "triton_ops" / "ops" / "topk" / name).read_text() for name in ("in_top_k.py", "cases.py"))
     assert [line for line in quoted.splitlines() if line.partition(" ...")[0].partition("  # ")[0] not in source] == []
+
+
+def test_the_walk_through_a_call_lists_its_launches_and_their_files():
+    page = (ROOT / "docs" / "development.md").read_text()
+    (command,) = re.findall("^triton-ops (explain moe_experts .*)", page, re.MULTILINE)
+    launched = re.findall(r"(\w+_kernel):", CliRunner().invoke(app, command.split()).output)
+    assert re.findall(r"`(\w+_kernel)`", page) == list(dict.fromkeys(launched))
+    for kernels, files in re.findall(r"^\| (`\w+_kernel.*?) \| .* \| (.*) \|$", page, re.MULTILINE):
+        source = "".join((ROOT / "triton_ops" / name).read_text() for name in re.findall("`(.*?)`", files))
+        assert all(f"def {name}(" in source for name in re.findall("`(.*?)`", kernels))

@@ -5,7 +5,9 @@ import typing as _typing
 
 from triton_ops.integrations.override import disable, enable
 from triton_ops.integrations.transformers import register_with_transformers
-from triton_ops.ops.elementwise.api import (
+from triton_ops.ops.elementwise import chain as _chain  # noqa: F401
+from triton_ops.ops.elementwise.binary import (
+    Opcode,
     add,
     atan2,
     binary,
@@ -38,24 +40,24 @@ from triton_ops.ops.elementwise.api import (
     sub,
     where,
 )
-from triton_ops.ops.elementwise.opcode import Opcode
-from triton_ops.ops.fuse.api import fuse
-from triton_ops.ops.in_top_k import in_top_k
-from triton_ops.ops.linear_log_softmax.op import linear_gather_log_softmax, linear_topk_log_softmax
-from triton_ops.ops.linear_topk.op import linear_topk
-from triton_ops.ops.log_softmax.op import gather_log_softmax, topk_log_softmax
-from triton_ops.ops.log_softmax.softmax import LogProbs
-from triton_ops.ops.moe_experts.block import moe_experts
-from triton_ops.ops.moe_experts.combine import moe_combine
-from triton_ops.ops.moe_experts.dispatch import Dispatch, moe_dispatch
-from triton_ops.ops.moe_route.op import Routing, moe_route
-from triton_ops.ops.sparse_products.gather_linear import gather_linear
-from triton_ops.ops.sparse_products.sparse_matmul import sparse_matmul
+from triton_ops.ops.elementwise.fuse import fuse
+from triton_ops.ops.head.base import LogProbs
+from triton_ops.ops.head.linear_log_softmax import linear_gather_log_softmax, linear_topk_log_softmax
+from triton_ops.ops.head.log_softmax import gather_log_softmax, topk_log_softmax
+from triton_ops.ops.moe.moe_combine import moe_combine
+from triton_ops.ops.moe.moe_dispatch import Dispatch, moe_dispatch
+from triton_ops.ops.moe.moe_experts import moe_experts
+from triton_ops.ops.moe.moe_route import Routing, moe_route
+from triton_ops.ops.sparse import table_gradient as _table_gradient  # noqa: F401
+from triton_ops.ops.sparse.gather_linear import gather_linear
+from triton_ops.ops.sparse.linear_topk import linear_topk
+from triton_ops.ops.sparse.sparse_matmul import sparse_matmul
 from triton_ops.ops.thresholds.kthvalue import kthvalue, median
 from triton_ops.ops.thresholds.quantile import quantile
-from triton_ops.ops.top_p_mask.op import top_p_mask
-from triton_ops.ops.topk.op import topk
-from triton_ops.ops.topk_mask import topk_mask
+from triton_ops.ops.thresholds.top_p_mask import top_p_mask
+from triton_ops.ops.thresholds.topk_mask import topk_mask
+from triton_ops.ops.topk.in_top_k import in_top_k
+from triton_ops.ops.topk.topk import topk
 from triton_ops.tuning.calls import pin_config
 from triton_ops.tuning.lookup import ConfigWarning
 from triton_ops.tuning.shape_list import record_shapes
@@ -125,10 +127,20 @@ __all__ = [
 ]
 
 if not _typing.TYPE_CHECKING:  # or a type checker would accept any name in this module
-    from triton_ops.ops.fuse.api import fused_by_name as __getattr__  # noqa: F401
+    from triton_ops.ops.elementwise.fuse import fused_by_name as __getattr__  # noqa: F401
 
-# A pickle names the module that defined a class or a function when it was written.
-_FORMER_MODULES = """configs configs.lookup configs.shape_list ops.chain ops.chain.api ops.fused ops.fused.api
-ops.pointwise ops.pointwise.api ops.pointwise.opcode ops.topk.api ops.tuning"""
+for _name in __all__:
+    globals()[_name].__module__ = __name__  # which is all that a pickle will know of where it is defined
+
+# Pickles of versions up to 0.2.0 name these modules instead.
+_FORMER_MODULES = """
+configs.lookup configs.shape_list integrations.override integrations.transformers ops.chain.api ops.elementwise.api
+ops.elementwise.opcode ops.fuse.api ops.fused.api ops.in_top_k ops.linear_log_softmax.op ops.linear_topk.op
+ops.log_softmax.op ops.log_softmax.softmax ops.moe_experts.block ops.moe_experts.combine ops.moe_experts.dispatch
+ops.moe_route.op ops.pointwise.api ops.pointwise.opcode ops.sparse_products.gather_linear
+ops.sparse_products.sparse_matmul ops.thresholds.kthvalue ops.thresholds.quantile ops.top_p_mask.op ops.topk.api
+ops.topk.op ops.topk_mask ops.tuning tuning.calls tuning.lookup tuning.shape_list
+"""
 for _name in _FORMER_MODULES.split():
-    _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]
+    for _module in (_name, _name.rpartition(".")[0]):
+        _sys.modules.setdefault(f"{__name__}.{_module}", _sys.modules[__name__])

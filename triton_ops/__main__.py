@@ -1,4 +1,4 @@
-from triton_ops.cli.main import main
+from triton_ops.tools.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from loop import largest_gap, train
 
-from triton_ops.bench.results_file import keep_earlier_results, load_training
+from triton_ops.tools.bench.results_file import keep_earlier_results, load_training
 
 TASKS = ("qwen3", "qwen3_moe", "moe", "sae", "sae_large", "distill", "policy")
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import triton_ops
-from triton_ops.bench.results import COMPILED_LOOP, OURS_COMPILED_LOOP, TrainingRun
+from triton_ops.tools.bench.results import COMPILED_LOOP, OURS_COMPILED_LOOP, TrainingRun
 
 # Plain torch; the same once more, which shows the noise; the same code under `triton_ops.enable()`; and that with a few
 # lines changed to the training ops. Each has its arguments for a task's `build`, and a task may have `MORE_VERSIONS`.

@@ -8,8 +8,6 @@ import tempfile
 
 import torch
 import torch.distributed as dist
-from every_op import OPS
-from support import functions_in
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -18,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import triton_ops
+from tests.support import functions_in
+from tests.support.every_op import OPS
 from triton_ops import (
     fuse,
     gather_linear,

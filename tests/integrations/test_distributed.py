@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import pytest
-from support import run_python
+
+from tests.support import run_python
 
 SCRIPT = Path(__file__).with_name("on_ranks.py")
 

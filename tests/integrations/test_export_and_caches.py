@@ -4,10 +4,10 @@ import io
 
 import pytest
 import torch
-from every_op import OPS
-from support import DEVICE, run_python
 
 import triton_ops
+from tests.support import DEVICE, run_python
+from tests.support.every_op import OPS
 
 
 class Calling(torch.nn.Module):

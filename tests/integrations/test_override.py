@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import DEVICE, run_python
-from topk_support import assert_matches_oracle
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from typer.testing import CliRunner
 
 import triton_ops
-from triton_ops.cli.main import app
+from tests.ops.topk.support import assert_matches_oracle
+from tests.support import DEVICE, run_python
 from triton_ops.integrations import override
+from triton_ops.tools.cli.main import app
 
 
 @pytest.fixture(autouse=True)

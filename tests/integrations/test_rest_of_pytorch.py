@@ -5,16 +5,15 @@ import inspect
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
-import every_op
 import pytest
 import torch
-from every_op import OPS, loss_and_gradient
-from support import DEVICE
 from torch.utils.checkpoint import checkpoint
 
 import triton_ops
+from tests.support import DEVICE, every_op
+from tests.support.every_op import OPS, loss_and_gradient
 from triton_ops.core.entry import drop_plans
-from triton_ops.ops.elementwise.primitives import BINARY_NAMES
+from triton_ops.ops.elementwise.ir.primitives import BINARY_NAMES
 
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 

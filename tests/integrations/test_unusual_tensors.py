@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import DEVICE
 
 import triton_ops
-from triton_ops.ops.moe_experts.grouped import grouped_linear
+from tests.support import DEVICE
+from triton_ops.ops.moe.grouped_linear import grouped_linear
 
 # Each is called last, so that the gradient that a test gives reaches its own backward pass.
 BARE = {

@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 import triton
-from misbehaviour import always_wrong
-from store_support import GPU, edit, looked_up, only_candidates, path_of, store, stored_entries
-from support import DEVICE, run_python
 from typer.testing import CliRunner
 
+from tests.support import DEVICE, run_python
+from tests.tuning.misbehaviour import always_wrong
+from tests.tuning.support import GPU, edit, looked_up, only_candidates, path_of, store, stored_entries
 from triton_ops import ConfigWarning
-from triton_ops.cli.main import app
 from triton_ops.ops.topk.configs import Block
+from triton_ops.tools.cli.main import app
 from triton_ops.tuning import lookup
 from triton_ops.tuning.sweeps import trial
 
@@ -182,7 +182,7 @@ def test_the_interpreter_refuses_large_calls(folder):
 def test_with_no_gpu_a_dry_run_works_and_a_sweep_says_why_not(folder):
     script = """if True:
         from typer.testing import CliRunner
-        from triton_ops.cli.main import app
+        from triton_ops.tools.cli.main import app
         for line in ("tune --suite distill --dry-run", "tune --suite distill", "explain add --shape 8", "env"):
             result = CliRunner().invoke(app, line.split())
             print(result.exit_code, result.output, end="@")

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import triton
-from products_support import integers
-from support import DEVICE
 
+from tests.ops.sparse.support import integers
+from tests.support import DEVICE
 from triton_ops import linear_topk_log_softmax, pin_config
 from triton_ops.core import entry, execution
 

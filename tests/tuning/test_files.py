@@ -7,12 +7,12 @@ import signal
 from pathlib import Path
 
 import pytest
-from store_support import edit, path_of, store, stored_entries
 
-from triton_ops.core.device import Gpu
+from tests.tuning.support import edit, path_of, store, stored_entries
+from triton_ops.core.gpu import Gpu
 from triton_ops.ops.topk.configs import Block, Prune
-from triton_ops.tuning import files
-from triton_ops.tuning.files import StoreError
+from triton_ops.tuning import store as files
+from triton_ops.tuning.store import StoreError
 
 LINE = "topk --shape 8x512 --k 4"
 FORK = multiprocessing.get_context("fork")

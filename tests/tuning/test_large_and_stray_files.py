@@ -8,13 +8,13 @@ import time
 import pytest
 import torch
 import triton
-from store_support import GPU, call_of, looked_up, path_of, store
-from support import DEVICE
 from typer.testing import CliRunner
 
 import triton_ops
-from triton_ops.cli.main import app
-from triton_ops.core.device import UNNAMED_GPU
+from tests.support import DEVICE
+from tests.tuning.support import GPU, call_of, looked_up, path_of, store
+from triton_ops.core.gpu import UNNAMED_GPU
+from triton_ops.tools.cli.main import app
 from triton_ops.tuning import lookup
 from triton_ops.tuning.calls import parse_line, space_of
 

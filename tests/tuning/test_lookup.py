@@ -4,17 +4,18 @@ import threading
 
 import pytest
 import torch
-from store_support import GPU, call_of, edit, looked_up, store
-from support import DEVICE, assert_same_bits
-from topk_support import assert_matches_oracle
 
 import triton_ops
+from tests.ops.topk.support import assert_matches_oracle
+from tests.support import DEVICE, assert_same_bits
+from tests.tuning.support import GPU, call_of, edit, looked_up, store
 from triton_ops import ConfigWarning, pin_config
 from triton_ops.core import execution
-from triton_ops.core.device import Gpu
+from triton_ops.core.gpu import Gpu
 from triton_ops.ops.elementwise.configs import Flat, Tiled
 from triton_ops.ops.topk.configs import Block, Prune, Tile
-from triton_ops.tuning import files, tunable
+from triton_ops.tuning import store as files
+from triton_ops.tuning import tunable
 from triton_ops.tuning.sweeps.ledger import Ledger
 
 LINE = "topk --shape 3x512 --k 4"

@@ -4,11 +4,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from store_support import call_of
 
-from triton_ops.bench.suites import suite
-from triton_ops.core.device import UNNAMED_GPU
+from tests.tuning.support import call_of
+from triton_ops.core.gpu import UNNAMED_GPU
 from triton_ops.core.tensors import TensorSpec
+from triton_ops.tools.bench.suites import suite
 from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.shape_list import read_calls
 

@@ -4,17 +4,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from store_support import edit, looked_up, store
 from typer.testing import CliRunner
 
-from triton_ops.bench.suites import suite
-from triton_ops.bench.workloads.topk import WORKLOADS
-from triton_ops.cli.configs import survey
-from triton_ops.cli.main import app
-from triton_ops.core.device import Gpu, gpu_of
+from tests.tuning.support import edit, looked_up, store
+from triton_ops.core.gpu import Gpu, gpu_of, model_named
 from triton_ops.ops.topk.configs import Block, Prune
+from triton_ops.tools.bench.suites import suite
+from triton_ops.tools.bench.workloads.topk import WORKLOADS
+from triton_ops.tools.cli.configs import survey
+from triton_ops.tools.cli.main import app
 from triton_ops.tuning.lookup import choose
-from triton_ops.tuning.models import model_named
 
 LINE = "topk --shape 256x512 --k 4"
 LARGE, TWIN, SMALL = (Gpu(*each, architecture="sm_89") for each in [("Large", 128), ("Twin", 128), ("Small", 32)])

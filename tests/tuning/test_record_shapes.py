@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from store_support import call_of
-from support import DEVICE
 
 import triton_ops
+from tests.support import DEVICE
+from tests.tuning.support import call_of
 from triton_ops import record_shapes
-from triton_ops.core.device import UNNAMED_GPU
+from triton_ops.core.gpu import UNNAMED_GPU
 from triton_ops.tuning import lookup, tunable
 
 

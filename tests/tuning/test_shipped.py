@@ -8,13 +8,13 @@ import zipfile
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
-from store_support import looked_up
-from support import ROOT
 
-from triton_ops.bench.suites import suite
-from triton_ops.cli.configs import survey
+from tests.support import ROOT
+from tests.tuning.support import looked_up
 from triton_ops.core.compilation import variant_of
-from triton_ops.core.device import Gpu
+from triton_ops.core.gpu import Gpu
+from triton_ops.tools.bench.suites import suite
+from triton_ops.tools.cli.configs import survey
 from triton_ops.tuning.folders import SHIPPED
 from triton_ops.tuning.sweeps.ledger import Ledger
 

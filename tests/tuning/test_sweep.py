@@ -8,20 +8,18 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from misbehaviour import find_fault_or_misbehave
-from store_support import GPU, call_of, only_candidates, store
-from support import DEVICE
 
-from triton_ops.bench.suites import suite
-from triton_ops.core.device import UNNAMED_GPU
+from tests.support import DEVICE
+from tests.tuning.misbehaviour import find_fault_or_misbehave
+from tests.tuning.support import GPU, call_of, only_candidates, store
+from triton_ops.core.gpu import UNNAMED_GPU
 from triton_ops.ops.elementwise.configs import Flat, Tiled
-from triton_ops.ops.elementwise.primitives import PUBLIC
+from triton_ops.ops.elementwise.ir.primitives import PUBLIC
 from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Tile
+from triton_ops.tools.bench.suites import suite
 from triton_ops.tuning.sweeps import trial
-from triton_ops.tuning.sweeps.compiler import Compiler
-from triton_ops.tuning.sweeps.planner import Planner
-from triton_ops.tuning.sweeps.sweep import job_for, sweep
-from triton_ops.tuning.sweeps.trial import Setting, Trial
+from triton_ops.tuning.sweeps.sweep import Compiler, job_for, sweep
+from triton_ops.tuning.sweeps.trial import Planner, Setting, Trial
 from triton_ops.tuning.sweeps.worker import Failure, Worker
 
 

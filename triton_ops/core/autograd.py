@@ -10,7 +10,7 @@ from torch import Tensor
 
 from triton_ops.core.checks import SYMBOLIC_TYPES
 from triton_ops.core.compat import bare_apply, is_transforming, is_watched, release_saved
-from triton_ops.core.op import Op, Operands, Options, Run
+from triton_ops.core.op import Op, Operands, Options, Run, named, picker
 from triton_ops.core.tensors import spec_of
 
 
@@ -19,7 +19,7 @@ def may_need_gradient(tensor: Tensor) -> bool:
     return tensor.requires_grad or (is_transforming() and tensor.is_floating_point())
 
 
-def signature_of(operand: Any) -> Any:
+def operand_spec_of(operand: Any) -> Any:
     """The `TensorSpec` of a tensor that may be fake, the type of a number that may be symbolic, or None."""
     if isinstance(operand, Tensor):
         return spec_of(operand, may_need_gradient(operand))
@@ -27,39 +27,55 @@ def signature_of(operand: Any) -> Any:
 
 
 def describe(op: type[Op], operands: Operands, options: Options) -> Any:
-    return op.describe([signature_of(x) for x in operands], options)
+    return op.describe([operand_spec_of(x) for x in operands], options)
 
 
 def detached(operands: Operands, kept: Sequence[int]) -> list[Any]:
-    """So that the graph has no edge to an operand that never gets a gradient."""
+    """Detaches all but the `kept` operands, so that the graph has no edge to one that never gets a gradient."""
     is_cut = [at not in kept and isinstance(x, Tensor) and x.requires_grad for at, x in enumerate(operands)]
     return [x.detach() if cut else x for x, cut in zip(operands, is_cut, strict=True)]
 
 
-def save(ctx: Any, call: Op, operands: Operands, results: Sequence[Any]) -> Sequence[Tensor | None]:
-    tensors, numbers = call.saved(operands, results)
-    ctx.state = call, numbers, (None,) * len(operands)
-    ctx.save_for_backward(*tensors)
+class Saving:
+    """Turns the names that a call saves into positions, once for all calls that share its plan."""
+
+    def __init__(self, call: Op) -> None:
+        names, operands = list(filter(None, call.saved())), tuple(call.operand_names)
+        numbers = [name for name in names if name in operands and not call.spec(name)]
+        tensors = [name for name in names if name not in numbers]
+        self.pick_tensors, self.pick_numbers = (picker(list(map(call.position, each))) for each in (tensors, numbers))
+        self.saved = named((*tensors, *numbers), absent=(*operands, *call.result_names))
+        self.grads, self.nones = named(tuple(call.result_names)), (None,) * len(operands)
+
+
+def save(ctx: Any, call: Op, operands: Operands, results: Sequence[Any], saving: Saving | None = None) -> Sequence[Any]:
+    saving, values = saving or Saving(call), (*operands, *results)
+    ctx.state = call, saving, saving.pick_numbers(values)
+    ctx.save_for_backward(*(tensors := saving.pick_tensors(values)))
     ctx.set_materialize_grads(False)
     return tensors
 
 
 def constants_among(call: Op, results: Sequence[Tensor]) -> list[Tensor]:
-    """For results that have come through the dispatcher."""
-    constant = (*call.constant_results(), *(at for at, x in enumerate(call.outputs()) if isinstance(x, torch.dtype)))
-    return [x for at, x in enumerate(results) if at in constant or not x.is_floating_point()]
+    """Picks the results without a gradient, of a call that has come through the dispatcher."""
+    constant, described = call.constant_results(), zip(call.result_names, call.outputs(), results, strict=True)
+    return [
+        x
+        for name, spec, x in described
+        if name in constant or isinstance(spec, torch.dtype) or not x.is_floating_point()
+    ]
 
 
 def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    """None for a `Function`'s first argument, then the operands' gradients. Autograd takes any surplus of Nones."""
-    call, numbers, nones = ctx.state
+    """Returns None for a `Function`'s first argument, then the operands' gradients. Autograd takes surplus Nones."""
+    call, saving, numbers = ctx.state
     for grad in grads:
         if grad is not None:
-            saved = [*ctx.saved_tensors, *numbers]
+            saved = saving.saved((*ctx.saved_tensors, *numbers))
             if call.frees_saved and not is_watched():
                 release_saved(ctx)
-            return None, *call.backward(saved, grads), *nones
-    return None, *nones
+            return None, *call.backward(saved, saving.grads(grads)), *saving.nones
+    return None, *saving.nones
 
 
 @dataclass(frozen=True)
@@ -68,14 +84,15 @@ class _Site:
 
     run: Run
     subject: Any  # an `Op`, or under a transform a function that describes one
+    saving: Saving | None = None
     constant_results: Sequence[int] = ()
 
 
 def recording(call: Op, run: Run, recorded: Sequence[int], differentiable: Sequence[int]) -> Run:
-    """`run` with a place in the graph, where the operands at `recorded` require a gradient."""
+    """Gives `run` a node in the graph, where the operands at `recorded` require a gradient."""
     if not set(recorded) & set(differentiable):
         return torch.no_grad()(run) if call.device.type == "cpu" else run  # a reference is made of torch's ops
-    site = _Site(run, call, call.constant_results())
+    site = _Site(run, call, Saving(call), list(map(call.result_names.index, call.constant_results())))
     apply = functools.partial(bare_apply(_function_named(call.name, _Plain)), site)
     if set(recorded) <= set(differentiable):
         return apply
@@ -86,7 +103,7 @@ class _Plain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, site: _Site, *operands: Any) -> Any:
         results = site.run(*operands)
-        save(ctx, site.subject, operands, results)
+        save(ctx, site.subject, operands, results, site.saving)
         if site.constant_results:
             ctx.mark_non_differentiable(*[results[at] for at in site.constant_results])
         return results
@@ -121,8 +138,8 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
-        call, numbers, _ = ctx.state
-        given = call.jvp((*ctx.saved_tensors, *numbers), tangents[1:])
+        call, saving, numbers = ctx.state
+        given = call.jvp(saving.saved((*ctx.saved_tensors, *numbers)), call.by_name(tangents[1:]))
         return *given, *[None] * (ctx.result_count - len(given))
 
 

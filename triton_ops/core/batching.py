@@ -1,7 +1,4 @@
-"""`torch.vmap`. `dims` says of each operand which of its dimensions is the batch, if any.
-
-An op whose operands have no roles gives its own rule, as a class method `batched` like `by_roles`.
-"""
+"""`torch.vmap`. `dims` says of each operand which of its dimensions is the batch, if any."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -45,12 +42,12 @@ def describe_sample(op: type[Op], operands: Operands, dims: Dims, options: Optio
 
 
 def with_rank(batch: torch.Tensor, rank: int) -> torch.Tensor:
-    """With axes of size 1 after the first, so that it broadcasts as its samples do."""
+    """Adds axes of size 1 after the first, so that a batch broadcasts as its samples do."""
     return batch[(slice(None), *[None] * (rank - batch.ndim))]
 
 
 def one_by_one(op: type[Op], operands: Operands, dims: Dims, options: Options, batch_size: int) -> Batched:
-    """For a call that has no batched form."""
+    """Loops over the samples of a call that has no batched form."""
     pairs = list(zip(operands, dims, strict=True))
     samples = [[x if dim is None else x.select(dim, at) for x, dim in pairs] for at in range(batch_size)]
     results = [torch.stack(each) for each in zip(*(through_dispatcher(op, x, options) for x in samples), strict=True)]

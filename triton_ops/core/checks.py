@@ -40,7 +40,7 @@ def as_int(function: str, name: str, value: Any) -> Any:
 
 
 def as_number(function: str, name: str, value: Any, wanted: str = "a Python number") -> Any:
-    """From NumPy's scalars and subclasses of Python's too. A tensor is refused: reading it would synchronise."""
+    """Accepts NumPy's scalars and subclasses of Python's too. A tensor is refused: reading it would synchronise."""
     if type(value) in NUMBER_TYPES or type(value) in SYMBOLIC_TYPES:
         return value
     if not isinstance(value, numbers.Real):
@@ -49,7 +49,7 @@ def as_number(function: str, name: str, value: Any, wanted: str = "a Python numb
 
 
 def as_operand(function: str, name: str, value: Any) -> Any:
-    """Of an elementwise op."""
+    """Checks an operand of an elementwise op, which is a tensor or a number."""
     if isinstance(value, torch.Tensor):
         check_dense(function, name, value)
         return value
@@ -111,7 +111,7 @@ def check_device(function: str, name: str, device: torch.device) -> None:
 
 
 def can_be_equal(size: Any, other: Any) -> bool:
-    """Where only the data can tell, as for the sizes of `x[mask]`, the compiled code asserts it."""
+    """Whether two sizes may be equal. Where only the data can tell, as for `x[mask]`, the compiled code asserts it."""
     if is_known(size != other):
         return False
     require(size == other)

@@ -1,4 +1,4 @@
-"""Every private or experimental name of torch and Triton that we use. `tests/test_compat.py` has a test for each.
+"""Every private or experimental name of torch and Triton that we use. `tests/core/test_compat.py` has a test for each.
 
 A new version of either can break this file, and should break no other.
 """
@@ -122,12 +122,12 @@ def is_in_forward_mode() -> bool:
 
 
 def carries_tangents() -> bool:
-    """It does not inside the `forward` of an `autograd.Function`."""
+    """Whether ops carry tangents now. They do not inside the `forward` of an `autograd.Function`."""
     return forward_ad._current_level >= 0 and forward_ad._is_fwd_grad_enabled()
 
 
 def carrying_tangents() -> Any:
-    """For torch's own ops on tangents inside a `jvp`. An outer `jvp` would take their results for constants."""
+    """Lets torch's own ops inside a `jvp` carry tangents, or an outer `jvp` would take their results for constants."""
     return forward_ad._set_fwd_grad_enabled(True)
 
 
@@ -176,13 +176,15 @@ def mark_cacheable(function: Callable[..., Any]) -> None:
 
 
 @functools.cache
-def source_digest(folder: str = "") -> str:
-    files = sorted((pathlib.Path(__file__).parent.parent / folder).rglob("*.py"))
+def source_digest(only_kernels: bool = False) -> str:
+    """A hash of the package's source, or of its Triton code alone, for the keys of compilers' caches."""
+    patterns = ("device/*.py", "ops/*/kernels/*.py") if only_kernels else ("**/*.py",)
+    files = sorted(path for each in patterns for path in pathlib.Path(__file__).parent.parent.glob(each))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 def is_known(condition: Any) -> bool:
-    """False where only the data can tell."""
+    """Whether a condition holds. It is False where only the data can tell."""
     return condition if isinstance(condition, bool) else _symbolic_shapes().guard_or_false(condition)
 
 
@@ -201,7 +203,7 @@ def _symbolic_shapes() -> Any:
 
 
 def all_gather(tensor: torch.Tensor, mesh: Any, mesh_dim: int) -> torch.Tensor:
-    """Along the first axis, in a way that a compiler can trace."""
+    """Gathers along the first axis, in a way that a compiler can trace."""
     collectives = importlib.import_module("torch.distributed._functional_collectives")
     gather = getattr(collectives, "all_gather_single", collectives.all_gather_tensor)  # later versions warn of this
     return collectives.wait_tensor(gather(tensor, 0, (mesh, mesh_dim)))
@@ -227,14 +229,14 @@ def current_target() -> Any:
 
 
 def targets_hopper_or_later(options: Any) -> bool:
-    """By the compiler's own options, which take `TRITON_OVERRIDE_ARCH` into account as a target does not."""
+    """Asks the compiler's own options, which take `TRITON_OVERRIDE_ARCH` into account as a target does not."""
     return options.backend_name == "cuda" and int(options.arch.removeprefix("sm")) >= 90
 
 
 @functools.cache
 def ptx_of(probe: Any, arch: str) -> str:
-    """Of a kernel that takes one int32 pointer, for an NVIDIA `arch` as the compiler's options name it."""
-    source = KernelSource(probe, ["*i32"], {}, {}, source_digest("kernels"))
+    """Compiles a kernel that takes one int32 pointer, for an NVIDIA `arch` as the compiler's options name it."""
+    source = KernelSource(probe, ["*i32"], {}, {}, source_digest(only_kernels=True))
     target = GPUTarget("cuda", int(arch.removeprefix("sm")), 32)
     compiled = triton.compile(source, target, {"num_warps": 1, **EXACT_ARITHMETIC})
     return compiled.asm.get("ptx", "")  # under TRITON_STORE_BINARY_ONLY there is none
@@ -245,7 +247,7 @@ def options_for(target: Any) -> Any:
 
 
 def options_in_builtin(semantic: Any) -> Any:
-    """From what Triton passes to a `kernel_builtin`."""
+    """Finds the compiler's options in what Triton passes to a `kernel_builtin`."""
     return semantic.builder.options
 
 
@@ -305,7 +307,7 @@ def claim_shared_memory(kernel: Any, nbytes: int) -> None:
 
 
 def build_launcher(kernel: Any) -> None:
-    """Into Triton's cache. Triton 3.6 runs a C compiler for each signature, which takes a quarter of a second."""
+    """Builds it into Triton's cache. Triton 3.6 runs a C compiler for each signature, for a quarter of a second."""
     triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
 
 

@@ -17,16 +17,8 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_ops.core.compat import (
-    EXACT_ARITHMETIC,
-    KernelSource,
-    claim_shared_memory,
-    declared_shared_memory,
-    hash_triton,
-    options_for,
-    source_digest,
-    targets_hopper_or_later,
-)
+from triton_ops.core import compat
+from triton_ops.core.compat import KernelSource, hash_triton, options_for, source_digest, targets_hopper_or_later
 from triton_ops.core.plan import Buffer, Launch, Number, View
 
 TRITON_DTYPES = {
@@ -48,7 +40,7 @@ TRITON_DTYPES = {
 _UNASKED_SHARED_BYTES = 48 * 1024  # a launch with more fails, unless the driver was asked for it
 
 # Taken on import, as Triton takes the source, so that a later edit cannot file old code under a new key.
-_KERNELS_DIGEST = source_digest("kernels")
+_KERNELS_DIGEST = source_digest(only_kernels=True)
 
 Path = tuple[int, ...]
 
@@ -61,7 +53,7 @@ class Variant:
     warps: int
     max_registers: int | None
     stages: int | None
-    overlaps: bool
+    pdl: bool
     types: tuple[Any, ...]
     constants: tuple[tuple[Path, Any], ...]
     alignments: tuple[tuple[Path, int], ...]
@@ -72,20 +64,20 @@ class Variant:
 
     def compile(self, target: Any) -> Any:
         """Triton keeps the result on disk."""
-        options = {"num_warps": self.warps, "maxnreg": self.max_registers, **EXACT_ARITHMETIC}
-        options["launch_pdl"] = self.overlaps and targets_hopper_or_later(options_for(target))
+        options = {"num_warps": self.warps, "maxnreg": self.max_registers, **compat.EXACT_ARITHMETIC}
+        options["launch_pdl"] = self.pdl and targets_hopper_or_later(options_for(target))
         binary = triton.compile(self.source, target, options | ({"num_stages": self.stages} if self.stages else {}))
         if target.backend == "cuda":
-            total = binary.metadata.shared + declared_shared_memory(binary)
+            total = binary.metadata.shared + compat.declared_shared_memory(binary)
             if binary.metadata.shared <= _UNASKED_SHARED_BYTES < total:
-                claim_shared_memory(binary, total)
+                compat.claim_shared_memory(binary, total)
         return binary
 
 
 def compile_side_by_side(
     variants: Collection[Variant], target: Any, warm_up: Callable[[Any], None] = lambda binary: None
 ) -> dict[Variant, Any]:
-    """In threads, because Triton's passes and the assembler run without Python's lock.
+    """Compiles in threads, because Triton's passes and the assembler run without Python's lock.
 
     What fails in a thread is compiled again in this one, which then raises any error that is real. Before Python
     3.11.8, two threads that parse source at once can fail, and no pool starts once the main thread has ended.
@@ -133,5 +125,5 @@ def variant_of(launch: Launch) -> Variant:
         return "i64" if isinstance(value, Number) or value >= 2**31 else "i32"
 
     types = type_of(tuple([tl.constexpr(x) if name.isupper() else x for name, x in launch.named.items()]), ())
-    settings = (launch.warps, launch.max_registers, launch.stages, launch.overlaps)
+    settings = (launch.warps, launch.max_registers, launch.stages, launch.pdl)
     return Variant(launch.kernel, *settings, types, tuple(constants), tuple(alignments))

@@ -3,7 +3,7 @@
 torch's dispatcher costs more than a small launch, so a call takes it only when something must see the call as one op.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,17 +12,24 @@ from torch import get_default_dtype
 from triton_ops.core import autograd
 from triton_ops.core.checks import is_concrete_int
 from triton_ops.core.compat import has_only_default_device, ignoring_function_modes, is_transforming, is_watched
-from triton_ops.core.memory import PLAIN_TYPES, check_memory, keys_of, spec_from
+from triton_ops.core.memory import check_memory, keys_of, spec_from
 from triton_ops.core.op import Op, Operands, Options, Run
-from triton_ops.core.symbol import Symbol
+from triton_ops.core.tensors import spec_of
+from triton_ops.core.variadic import Variadic, has_out
 
 _MOST_PLANS = 8192
 _plans: dict[Any, Run] = {}
+Interceptor = Callable[[type[Op], Operands, Options], Sequence[Any] | None]
+_interceptors: list[Interceptor] = []
 
 
-def on_dtensors(op: type[Op], operands: Operands, options: Options) -> Sequence[Any]:
-    """`triton_ops.integrations` replaces this, as imports point the other way."""
-    raise NotImplementedError
+def intercept(interceptor: Interceptor) -> Interceptor:
+    """Registers a function that may take over a call whose operands are not all plain tensors and numbers.
+
+    It gets the arguments of `call`, unchecked, and returns the results or None. The latest one is asked first.
+    """
+    _interceptors.insert(0, interceptor)
+    return interceptor
 
 
 def call(op: type[Op], operands: Operands, options: Options, only_if_plain: bool = False) -> Any:
@@ -45,22 +52,38 @@ def call(op: type[Op], operands: Operands, options: Options, only_if_plain: bool
 
 
 def _call_with_care(op: type[Op], operands: Operands, options: Options) -> Any:
-    for x in operands:
-        if isinstance(x, Symbol):
-            return op.traced(x.tracer, operands, options)
+    for interceptor in _interceptors:
+        if (results := interceptor(op, operands, options)) is not None:
+            return results
     operands, options = op.checked(operands, options)
+    if issubclass(op, Variadic) and has_out(op, operands, options):
+        return _call_with_out(op, operands, options)
     if not is_watched() and (keys := keys_of(operands)) is not None:
         return prepare(op, keys, options)(*operands)
+    operands = for_dispatcher(op, operands, options)
+    if not torch.compiler.is_compiling() and is_transforming():
+        return autograd.call_transformable(op, operands, options, through_dispatcher)
+    return through_dispatcher(op, operands, options)
+
+
+def _call_with_out(op: type[Variadic], operands: Operands, options: Options) -> Any:
+    """A schema has no `out`, so a call that goes through the dispatcher copies its result there."""
+    *inputs, out = operands
+    if is_watched() or keys_of(operands) is None:
+        (result,) = call(op, inputs, options)
+        op.fit_out(operands, options, spec_of(result))
+        return (out.copy_(result),)
+    op.fit_out(operands, options, autograd.describe(op, inputs, options).result)
+    return prepare(op, keys_of(operands, may_record=False) or (), options)(*operands)
+
+
+def for_dispatcher(op: type[Op], operands: Operands, options: Options) -> Operands:
+    """Detaches the checked operands that have no gradient, and refuses an int that the dispatcher cannot take."""
     for at, x in enumerate(operands):
         if is_concrete_int(x) and not -(2**63) <= x < 2**64:  # the dispatcher's own error would name nothing
             described = autograd.describe(op, operands, options)
             raise OverflowError(f"{described.function}: {described.operand_names[at]} = {x} does not fit in 64 bits")
-    operands = autograd.detached(operands, op.differentiable(operands, options))
-    if any(isinstance(x, torch.Tensor) and type(x) not in PLAIN_TYPES and hasattr(x, "placements") for x in operands):
-        return on_dtensors(op, operands, options)
-    if not torch.compiler.is_compiling() and is_transforming():
-        return autograd.call_transformable(op, operands, options, through_dispatcher)
-    return through_dispatcher(op, operands, options)
+    return autograd.detached(operands, op.differentiable_positions(options))
 
 
 def through_dispatcher(op: type[Op], operands: Operands, options: Options) -> tuple[Any, ...]:
@@ -84,17 +107,13 @@ def _key(op: type[Op], keys: Sequence[Any], options: Options) -> Any:
     return op, get_default_dtype(), options, op.has_typed_options and (*map(type, options),), *keys
 
 
-def prepared(op: type[Op], keys: Sequence[Any], options: Options) -> Run | None:
-    return _plans.get(_key(op, keys, options))
-
-
 def prepare(op: type[Op], keys: Sequence[Any], options: Options) -> Run:
     """What runs a call whose arguments have been checked, on operands with these keys."""
-    if (run := prepared(op, keys, options)) is None:
+    if (run := _plans.get(_key(op, keys, options))) is None:
         described = op.describe(list(map(spec_from, keys)), options)
         if recorded := [at for at, each in enumerate(keys) if isinstance(each, tuple) and each[-1]]:
             plain = prepare(op, [(*each[:-1], False) if isinstance(each, tuple) else each for each in keys], options)
-            run = autograd.recording(described, plain, recorded, op.differentiable(keys, options))
+            run = autograd.recording(described, plain, recorded, op.differentiable_positions(options))
         else:
             run = described.bind()
         if len(_plans) >= _MOST_PLANS:

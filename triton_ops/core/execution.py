@@ -21,7 +21,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from triton_ops.core import compat
 from triton_ops.core.compilation import Variant, check_size, compile_side_by_side, variant_of
-from triton_ops.core.device import INTERPRETED
+from triton_ops.core.gpu import INTERPRETED
 from triton_ops.core.plan import Buffer, Launch, Number, Plan, Step, TorchCall, View
 from triton_ops.core.tensors import TensorSpec, contiguous
 
@@ -83,7 +83,7 @@ def _written_out(
         if isinstance(value, Buffer):
             return f"operands[{value.operand}].data_ptr()" + (f" + {text_of(value.offset)}" if value.offset else "")
         if isinstance(value, View):
-            return f"{text_of(_descriptors(value))}({text_of(value.buffer)})"
+            return f"{text_of(_tma_descriptors(value))}({text_of(value.buffer)})"
         if isinstance(value, Number):
             return f"{text_of(value.encode)}(operands[{value.operand}])"
         if _has_operands(value):
@@ -113,7 +113,7 @@ def _written_out(
 
 @dataclass(frozen=True)
 class _Address:
-    """All that a descriptor asks of its tensor. It keeps no memory alive."""
+    """All that a TMA descriptor asks of its tensor. It keeps no memory alive."""
 
     address: int
     dtype: torch.dtype
@@ -122,20 +122,20 @@ class _Address:
         return self.address
 
 
-def _descriptors(view: View) -> Callable[[int], TensorDescriptor]:
-    """By address. Making one costs as much as several launches, and torch's allocator hands out few addresses."""
+def _tma_descriptors(view: View) -> Callable[[int], TensorDescriptor]:
+    """Caches them by address. Making one costs several launches, and torch's allocator hands out few addresses."""
     layout = [list(each or ()) for each in (view.shape, view.strides, view.tile)]
     return functools.lru_cache(16)(lambda address: TensorDescriptor(_Address(address, view.buffer.dtype), *layout))
 
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(source: str) -> CodeType:
-    """It holds no sizes, so one text serves many plans."""
+    """The source holds no sizes, so one text serves many plans."""
     return compile(source, "<a plan of triton_ops>", "exec")
 
 
 def _load(launches: Sequence[Launch], device: torch.device) -> list[Any]:
-    """The binary of each. `device` must be the current one."""
+    """Returns each launch's binary. `device` must be the current one."""
     variants, target = list(map(variant_of, launches)), compat.current_target()
     for launch in launches:
         check_size(launch, target)
@@ -146,7 +146,7 @@ def _load(launches: Sequence[Launch], device: torch.device) -> list[Any]:
 
 
 def _perform(step: Step, device: torch.device, operands: Sequence[Any]) -> None:
-    """By Triton's usual way in, which also calls a profiler's hooks."""
+    """Runs a step by Triton's usual way in, which also calls a profiler's hooks."""
     arguments = [_in_python(each, operands) for each in step.arguments]
     if isinstance(step, TorchCall):
         step.function(*arguments)

@@ -58,7 +58,7 @@ def spec_from(key: Any) -> Any:
 
 
 def check_memory(function: str, names: Iterable[str], values: Iterable[Any]) -> None:
-    """For arguments that the dispatcher has been through."""
+    """Refuses a tensor whose storage was freed, among arguments that the dispatcher has been through."""
     for name, value in zip(names, values, strict=False):
         if type(value) in PLAIN_TYPES and _is_freed(value):
             raise RuntimeError(

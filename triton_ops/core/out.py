@@ -40,7 +40,7 @@ def resize_out(function: str, out: torch.Tensor, shape: Sequence[int], strides: 
 
 
 def check_out_pair(function: str, out: Any, input: torch.Tensor, index_dtype: torch.dtype = torch.int64) -> None:
-    """For a function that gives values and indices."""
+    """Checks the `out` of a function that gives values and indices."""
     check_tensor(function, "input", input)
     if not (isinstance(out, tuple | list) and len(out) == 2 and all(isinstance(item, torch.Tensor) for item in out)):
         raise TypeError(f"{function}: out must be a tuple of two tensors, (values, indices)")

@@ -1,14 +1,19 @@
 """A plan: the launches of one call and their scratch memory, as a value that needs no GPU."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from triton_ops.core.integers import round_up
-from triton_ops.core.rows import VECTOR_BYTES
+from triton_ops.core.rows import VECTOR_BYTES, Rows
+from triton_ops.core.tensors import TensorSpec
+
+# For the kernels that only stream or move data.
+COPY_BLOCK = 512
+COPY_WARPS = 4
 
 MAX_PROGRAMS = (2**31 - 1, 2**16 - 1, 2**16 - 1)  # along each axis of a grid
 _SCRATCH_ALIGNMENT = 128
@@ -16,7 +21,7 @@ _SCRATCH_ALIGNMENT = 128
 
 @dataclass(frozen=True)
 class Buffer:
-    """A pointer argument: one of the call's operands by position, or a piece of its scratch memory."""
+    """A pointer argument: one of the call's operands or results by position, or a piece of its scratch memory."""
 
     dtype: torch.dtype
     operand: int | None = None
@@ -29,10 +34,14 @@ class Buffer:
         alignment = 0 if nbytes % VECTOR_BYTES else self.alignment
         return replace(self, alignment=alignment, offset=self.offset + nbytes, numel=max(self.numel - elements, 0))
 
+    def aligned_for(self, rows: Rows | None) -> "Buffer":
+        """Returns the same pointer, with just the alignment that these `rows` count on."""
+        return replace(self, alignment=VECTOR_BYTES if rows and rows.is_aligned else 0)
+
 
 @dataclass(frozen=True)
 class View:
-    """A strided tensor in a buffer, for torch. With a `tile`, a descriptor through which a kernel loads such tiles."""
+    """A strided tensor in a buffer, for torch. With a `tile`, it is a TMA descriptor for a kernel."""
 
     buffer: Buffer
     shape: tuple[int, ...]
@@ -40,7 +49,7 @@ class View:
     tile: tuple[int, ...] | None = None
 
     def narrow(self, start: int, length: int) -> "View":
-        """Up to `length` entries of the first axis."""
+        """Returns up to `length` entries of the first axis."""
         shape = (min(length, self.shape[0] - start), *self.shape[1:])
         return replace(self, buffer=self.buffer.after(start * self.strides[0]), shape=shape)
 
@@ -84,7 +93,8 @@ class Launch:
     arguments: tuple[Any, ...]  # in the kernel's order. Those whose names are in capitals are compiled in
     max_registers: int | None = None  # a thread's, on NVIDIA GPUs
     stages: int | None = None  # of a loop's pipeline, as Triton's `num_stages`
-    overlaps: bool = False  # whether it may start before the previous one ends. See `kernels/overlap.py`
+    pdl: bool = False  # whether it may start before the previous launch ends. See `device/pdl.py`
+    forbids_pdl: bool = False  # because a later launch counts on this one having waited in full
 
     @property
     def named(self) -> dict[str, Any]:
@@ -104,7 +114,7 @@ def launch(
     *,
     max_registers: int | None = None,
     stages: int | None = None,
-    overlaps: bool = False,
+    pdl: bool = False,
     **arguments: Any,
 ) -> Launch:
     """Arguments go by name. Those that are not given come from `common`, which may have more than the kernel takes."""
@@ -116,12 +126,12 @@ def launch(
         raise TypeError(f"{kernel.__name__} has no parameter {unknown.pop()}")
     known = {**(common or {}), **arguments}
     in_order = tuple([known[name] for name in kernel.arg_names])
-    return Launch(kernel, grid, warps, in_order, max_registers, stages, overlaps)
+    return Launch(kernel, grid, warps, in_order, max_registers, stages, pdl)
 
 
 @dataclass(frozen=True)
 class TorchCall:
-    """A step that torch performs, such as a sort or a product. It gets a piece of scratch memory as a flat view."""
+    """A step that torch performs, such as a sort or a matmul. It gets a piece of scratch memory as a flat view."""
 
     function: Callable[..., object]
     arguments: tuple[Any, ...]
@@ -145,3 +155,16 @@ class Plan:
 
     def __str__(self) -> str:
         return "\n  ".join([f"{self.config}, {self.scratch_bytes} bytes of scratch", *map(str, self.steps)])
+
+
+TensorRef = tuple[Buffer, TensorSpec]
+
+
+def with_pdl(steps: Sequence[Step]) -> list[Step]:
+    """Turns PDL on for each launch that follows another. Each of their kernels must call `pdl_wait`."""
+    return [
+        replace(step, pdl=True)
+        if isinstance(before, Launch) and isinstance(step, Launch) and not step.forbids_pdl
+        else step
+        for before, step in zip([None, *steps], steps, strict=False)
+    ]

@@ -1,7 +1,6 @@
 """Makes an op of a description: a dataclass, an entry in `REGISTRY`, and an op in `torch.ops.triton_ops`."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -13,7 +12,7 @@ from triton_ops.core import autograd, batching
 from triton_ops.core.checks import as_bool, as_int
 from triton_ops.core.compat import schema_of
 from triton_ops.core.entry import run_dispatched
-from triton_ops.core.op import Op, Operands, Options, Parameter, per_row, rows, runtime, table
+from triton_ops.core.op import Op, Operands, Options, Parameter, per_row, rows, runtime, table, variadic
 from triton_ops.core.tensors import TensorSpec
 
 REGISTRY: dict[str, type[Op]] = {}
@@ -21,7 +20,7 @@ REGISTRY: dict[str, type[Op]] = {}
 _Described = TypeVar("_Described", bound=type[Op])
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(rows, per_row, table, runtime))
+@dataclass_transform(frozen_default=True, field_specifiers=(rows, per_row, table, runtime, variadic))
 def register(op: _Described) -> _Described:
     fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(op))  # type: ignore[arg-type]
     op.parameters = tuple(map(_parameter_of, fields))
@@ -71,8 +70,8 @@ class _Kernels:
         operands, options = self._unpacked(arguments)
         of_tensors = (dim for x, dim in zip(_leaves(arguments), _leaves(in_dims), strict=True) if isinstance(x, Tensor))
         dims = [next(of_tensors) if isinstance(x, Tensor) else None for x in operands]
-        rule = getattr(self._op, "batched", functools.partial(batching.by_roles, self._op))
-        return tuple(map(self._packed, rule(operands, dims, options, info.batch_size)))
+        given = (operands, dims, options, info.batch_size)
+        return tuple(map(self._packed, self._op.batched(*given) or batching.by_roles(self._op, *given)))
 
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         (operands, options), results = self._unpacked(inputs), [output] if isinstance(output, Tensor) else output
@@ -113,7 +112,7 @@ def _leaves(arguments: Sequence[Any]) -> Iterator[Any]:
 
 
 def _tensor_count(argument: Any) -> int:
-    """For a list of tensors, as which torch also takes an empty one. Otherwise a bool."""
+    """Returns the length of a list of tensors, as which torch also takes an empty one, or else a bool."""
     if isinstance(argument, list) and all(isinstance(each, Tensor) for each in argument):
         return len(argument)
     return isinstance(argument, Tensor)

@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 import triton.language as tl
 
 from triton_ops.core.integers import ceil_div
-from triton_ops.core.strides import collapse
+from triton_ops.core.tensors import TensorSpec, broadcast_strides, collapse, row_major, without
 
 VECTOR_BYTES = 16
 
@@ -78,12 +79,48 @@ def rows_along(shape: Sequence[int], strides: Sequence[int], dim: int, like: Seq
     return make_rows(shape[dim], strides[dim], sizes, batch_strides, vector)
 
 
-def places_grid(rows: Rows, also: int = 0, places: int = 256) -> tuple[int, dict[str, int]]:
-    """The programs and the sizes for a kernel that takes so many `places` of short rows at once.
+def positions_grid(rows: Rows, also: int = 0, positions: int = 256) -> tuple[int, dict[str, int]]:
+    """The programs and the sizes for a kernel that takes so many `positions` of short rows at once.
 
     It may `also` loop over so many things a row. There are few widths, so that a new k seldom compiles.
     """
     longest = max(rows.length, also)
     width = 4 if longest <= 8 else 32 if longest <= 128 else 256
-    height = places // width
+    height = positions // width
     return ceil_div(rows.total, height) * ceil_div(rows.length, width), {"ROWS": height, "WIDTH": width}
+
+
+def rows_of(tensor: TensorSpec, dim: int = -1, like: TensorSpec | None = None, wide: bool = True) -> Rows:
+    """The rows along `dim`, numbered as those of `like` are.
+
+    Only `wide` rows get 16-byte accesses. Rows of k elements go without, so that k does not select a compilation.
+    """
+    vector = VECTOR_BYTES // tensor.dtype.itemsize if wide and not tensor.offset else 1
+    return rows_along(tensor.shape, tensor.strides, dim % len(tensor.shape), (like or tensor).strides, vector)
+
+
+def one_for_each_row(tensor: TensorSpec, like: TensorSpec, dim: int = -1) -> Rows:
+    """A tensor that broadcasts to `like` without `dim`, as rows of one element."""
+    shape = without(like.shape, dim)
+    strides = broadcast_strides(tensor.shape, tensor.strides, shape)
+    shape.insert(dim % len(like.shape), 1)
+    strides.insert(dim % len(like.shape), 1)
+    return rows_of(TensorSpec(tuple(shape), tuple(strides), tensor.dtype), dim, like, wide=False)
+
+
+def in_order(tensor: TensorSpec, vector: int = 1) -> Rows:
+    """Returns a tensor's rows, numbered as they would be if it were contiguous."""
+    return rows_along(tensor.shape, tensor.strides, len(tensor.shape) - 1, row_major(tensor.shape), vector)
+
+
+def in_vectors(tensor: TensorSpec) -> Rows:
+    """Is `in_order` with the widest accesses that the tensor's width and strides allow."""
+    vector = 1 if tensor.offset else VECTOR_BYTES // tensor.dtype.itemsize
+    while vector > 1 and not in_order(tensor, vector).is_aligned:
+        vector //= 2
+    return in_order(tensor, vector)
+
+
+def matrix_rows(total: int, length: int, dtype: torch.dtype) -> Rows:
+    """Returns the rows of a contiguous matrix that starts on a 16-byte boundary."""
+    return packed_rows(total, length, VECTOR_BYTES // dtype.itemsize)

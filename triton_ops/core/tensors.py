@@ -1,14 +1,11 @@
-"""What a plan knows of a tensor."""
+"""What a plan knows of a tensor, and the analysis of its strides. Sizes and strides may be symbolic."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from triton_ops.core.device import INTERPRETED
-from triton_ops.core.plan import Buffer
-from triton_ops.core.rows import VECTOR_BYTES, Rows, rows_along
-from triton_ops.core.strides import broadcast_strides, row_major
+from triton_ops.core.gpu import INTERPRETED
 
 
 class TensorSpec(NamedTuple):
@@ -35,7 +32,7 @@ class TensorSpec(NamedTuple):
 
 
 def spec_of(tensor: torch.Tensor, requires_grad: bool = False) -> TensorSpec:
-    """Of a tensor that may have no address."""
+    """Describes a tensor that may have no address."""
     return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype, 0, tensor.device, requires_grad)
 
 
@@ -57,28 +54,81 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(signed_like(tensor.dtype))
 
 
-def rows_of(tensor: TensorSpec, dim: int = -1, like: TensorSpec | None = None, wide: bool = True) -> Rows:
-    """The rows along `dim`, numbered as those of `like` are.
-
-    Only `wide` rows get 16-byte accesses. Rows of k elements go without, so that k does not select a compilation.
-    """
-    vector = VECTOR_BYTES // tensor.dtype.itemsize if wide and not tensor.offset else 1
-    return rows_along(tensor.shape, tensor.strides, dim % len(tensor.shape), (like or tensor).strides, vector)
-
-
-def one_for_each_row(tensor: TensorSpec, like: TensorSpec, dim: int = -1) -> Rows:
-    """A tensor that broadcasts to `like` without `dim`, as rows of one element."""
-    shape = without(like.shape, dim)
-    strides = broadcast_strides(tensor.shape, tensor.strides, shape)
-    shape.insert(dim % len(like.shape), 1)
-    strides.insert(dim % len(like.shape), 1)
-    return rows_of(TensorSpec(tuple(shape), tuple(strides), tensor.dtype), dim, like, wide=False)
-
-
 def without(shape: Sequence[Any], dim: int) -> list[Any]:
     return [size for axis, size in enumerate(shape) if axis != dim % len(shape)]
 
 
-def buffer_of(dtype: torch.dtype, operand: int | None, rows: Rows | None = None) -> Buffer:
-    """The call's operand at this position, with the alignment that its `rows` count on."""
-    return Buffer(dtype, operand, alignment=VECTOR_BYTES if rows and rows.is_aligned else 0)
+Strides = Sequence[int]
+
+
+def broadcast_strides(shape: Sequence[int], strides: Strides, target: Sequence[int]) -> list[int]:
+    """The strides of a tensor that has been broadcast to the shape `target`."""
+    missing = len(target) - len(shape)
+    kept = zip(shape, strides, target[missing:], strict=True)
+    return [0] * missing + [0 if size == 1 and wanted != 1 else stride for size, stride, wanted in kept]
+
+
+def axis_order(shape: Sequence[int], strides_of: Sequence[Strides]) -> list[int]:
+    """The axes from fastest to slowest, as torch orders them: the first tensor that tells two axes apart decides."""
+
+    def compare(first: int, second: int) -> int:
+        for strides in strides_of:
+            if strides[first] == 0 or strides[second] == 0:
+                continue
+            if strides[first] != strides[second]:
+                return 1 if strides[first] > strides[second] else -1
+            if shape[first] > shape[second]:
+                return 1
+        return 0
+
+    # An insertion sort that looks past undecided pairs. The comparison is not transitive, so no other sort will do.
+    order = list(reversed(range(len(shape))))
+    for start in range(1, len(order)):
+        moving = start
+        for earlier in reversed(range(start)):
+            verdict = compare(order[earlier], order[moving])
+            if verdict < 0:
+                break
+            if verdict > 0:
+                order[earlier], order[moving], moving = order[moving], order[earlier], earlier
+    return order
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    """Strides with no gaps, for axes given from fastest to slowest."""
+    strides, step = [0] * len(shape), 1
+    for axis in order:
+        strides[axis], step = step, step * shape[axis]
+    return strides
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(dense_strides(shape, range(len(shape))[::-1]))
+
+
+def collapse(
+    shape: Sequence[int], strides_of: Sequence[Strides], order: Sequence[int]
+) -> tuple[list[int], list[list[int]]]:
+    """The fewest axes that walk the same elements of each tensor in `order`: their sizes, and each tensor's strides."""
+    sizes: list[int] = []
+    collapsed: list[list[int]] = [[] for _ in strides_of]
+    for axis in order:
+        if shape[axis] == 1:
+            continue
+        pairs = list(zip(strides_of, collapsed, strict=True))
+        if sizes and all(strides[axis] == kept[-1] * sizes[-1] for strides, kept in pairs):
+            sizes[-1] *= shape[axis]
+            continue
+        sizes.append(shape[axis])
+        for strides, kept in pairs:
+            kept.append(strides[axis])
+    return (sizes, collapsed) if sizes else ([1], [[1] for _ in strides_of])
+
+
+def is_dense(shape: Sequence[int], strides: Strides) -> bool:
+    """Whether a tensor fills a stretch of memory, in whatever order."""
+    order = sorted(range(len(shape)), key=lambda axis: strides[axis])
+    return collapse(shape, [strides], order)[1] == [[1]]
+
+
+OperandSpec = TensorSpec | type  # of a Python number, a plan needs only the type

@@ -17,13 +17,13 @@ from torch import Tensor
 
 from triton_ops.core.checks import REAL_DTYPES
 from triton_ops.core.compat import unregister, untraced
-from triton_ops.core.device import INTERPRETED
 from triton_ops.core.entry import prepare, run_dispatched
+from triton_ops.core.gpu import INTERPRETED
 from triton_ops.core.memory import check_memory, keys_of
 from triton_ops.core.op import Op, Operands, Options
 from triton_ops.core.out import write_out
 from triton_ops.ops.thresholds.kthvalue import Kthvalue, Median
-from triton_ops.ops.topk.op import Topk
+from triton_ops.ops.topk.topk import Topk
 
 _switching = threading.Lock()
 _library: torch.library.Library | None = None
@@ -121,7 +121,7 @@ def _topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bo
 
 
 def _dropping(dim: int, keepdim: bool) -> Callable[[Any], Any]:
-    """In place, because autograd must not take the results for views."""
+    """Drops `dim` in place, because autograd must not take the results for views."""
     return lambda results: results if keepdim else tuple([each.squeeze_(dim) for each in results])
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops.ops.moe_experts.block import moe_experts
-from triton_ops.ops.moe_experts.combine import moe_combine
-from triton_ops.ops.moe_experts.dispatch import moe_dispatch
-from triton_ops.ops.moe_experts.grouped import grouped_linear
-from triton_ops.ops.products import autocast_dtype
+from triton_ops.ops.common.matmul import autocast_dtype
+from triton_ops.ops.moe.grouped_linear import grouped_linear
+from triton_ops.ops.moe.moe_combine import moe_combine
+from triton_ops.ops.moe.moe_dispatch import moe_dispatch
+from triton_ops.ops.moe.moe_experts import moe_experts
 
 # The library's name for each activation that `moe_experts` has.
 _ACTIVATIONS = {
@@ -68,7 +68,7 @@ def _has_norm(module: Any) -> bool:
 
 
 def _in_steps(module: Any, input: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-    """With the module's own functions between the products."""
+    """Runs the experts with the module's own functions between the matmuls."""
     count = module.down_proj.shape[0]
     tokens, offsets, slots = moe_dispatch(input, experts, count)
 

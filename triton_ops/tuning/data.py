@@ -53,7 +53,7 @@ def make_input(
 
 
 def filled(spec: TensorSpec, kind: str, dim: int, device: torch.device, seed: int = 0) -> torch.Tensor:
-    """As `make_input`, with the spec's strides and offset."""
+    """Is `make_input` with the spec's strides and offset."""
     distinct = without_repeats(tensor := spec.empty(device))
     distinct.copy_(make_input(kind, distinct.shape, spec.dtype, dim, device, seed))
     return tensor
@@ -105,7 +105,7 @@ def expert_choices(kind: str, shape: Sequence[int], experts: int, device: torch.
     return scores.topk(shape[-1]).indices.view(tuple(shape)) % (1 if kind == "constant" else experts)
 
 
-def for_exact_products(tensor: torch.Tensor, width: int) -> torch.Tensor:
+def for_exact_sums(tensor: torch.Tensor, width: int) -> torch.Tensor:
     """Rounded in place to the finest grid on which float32 adds up `width` products of such numbers exactly."""
     steps = clamp(floor_pow2(math.isqrt(2**22 // width)), 1, 64)
     without_repeats(tensor).mul_(steps).round_().div_(steps)

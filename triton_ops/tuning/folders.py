@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from triton_ops.tuning.files import folder_name
+from triton_ops.tuning.store import folder_name
 
 FOLDER_VARIABLE = "TRITON_OPS_CONFIG_DIR"
 
@@ -14,7 +14,7 @@ SHIPPED = (_PACKAGE if (_PACKAGE / "autotune_configs").is_dir() else _PACKAGE.pa
 
 
 def folders() -> dict[str, Path]:
-    """By name, in the order of lookup. Sweeps write to the first."""
+    """Returns the folders by name, in the order of lookup. Sweeps write to the first."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "triton-ops" / "configs"
     chosen = os.environ.get(FOLDER_VARIABLE, "").strip()
     first = {FOLDER_VARIABLE: Path(os.path.abspath(os.path.expanduser(chosen)))} if chosen else {}
@@ -38,12 +38,12 @@ def why_no_folder(folder: Path) -> str | None:
 
 
 def stored_files(searched: Sequence[Path] = ()) -> list[Path]:
-    """Stray ones too. By default they are those of all the `folders`."""
+    """Lists the files in these folders, or by default in all the `folders`. Stray files are among them."""
     return [path for folder in dict.fromkeys(searched or folders().values()) for path in _files_in(folder)]
 
 
 def stray_files(folder: Path, gpu_name: str, op: str) -> list[Path]:
-    """Those that seem to be meant for this GPU and op, but that no lookup reads."""
+    """Lists the files that seem to be meant for this GPU and op, but that no lookup reads."""
     return [
         path
         for path in _files_in(folder)

@@ -12,14 +12,14 @@ from typing import Any
 
 from triton import OutOfResources
 
-from triton_ops.core.device import Gpu
 from triton_ops.core.entry import drop_plans
+from triton_ops.core.gpu import Gpu
 from triton_ops.core.plan import Plan
 from triton_ops.tuning import overrides
-from triton_ops.tuning.files import StoreError, folder_name, path_in, read_gpu
 from triton_ops.tuning.folders import folders, stored_files, stray_files, why_no_folder, why_stray
-from triton_ops.tuning.neighbours import Index, Stored
+from triton_ops.tuning.index import Index, Stored
 from triton_ops.tuning.space import Key, Space, config_text
+from triton_ops.tuning.store import StoreError, folder_name, path_in, read_gpu
 
 _warned: set[Path] = set()
 
@@ -77,7 +77,7 @@ def _distance(config: Any, other: Any) -> tuple[bool, bool, float]:
 
 
 def reload() -> None:
-    """Each file is otherwise read once in a process."""
+    """Forgets what was read. Each file is otherwise read once in a process."""
     _index.cache_clear()
     _of_other_models.cache_clear()
     _warned.clear()
@@ -108,7 +108,7 @@ def _index(folder: Path, gpu_name: str, op: str, space: Space) -> Index:
 
 @functools.cache
 def _of_other_models(searched: tuple[Path, ...], gpu: Gpu, op: str, space: Space) -> list[Index]:
-    """Those of this architecture. Their faults pass in silence, because no sweep on this GPU could mend them."""
+    """Finds the files of this architecture. Their faults pass in silence, as no sweep on this GPU could mend them."""
     indexes = []
     for path in stored_files(searched) if gpu.architecture else ():
         if path.stem == op and not why_stray(path) and path.parent.name != folder_name(gpu.name):

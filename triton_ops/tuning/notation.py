@@ -10,27 +10,26 @@ from typing import Any, NamedTuple
 import torch
 
 from triton_ops.core.rows import VECTOR_BYTES
-from triton_ops.core.strides import row_major
-from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.core.tensors import TensorSpec, contiguous, row_major
 
 # Every value that each flag was given. A switch has the value "".
-Flags = Mapping[str, Sequence[str]]
+FlagValues = Mapping[str, Sequence[str]]
 
 MAX_ELEMENTS = 2**40
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _SIZES = r"[0-9]{1,18}(?:\s*[x\u00d7]\s*[0-9]{1,18}){0,63}"
 _TENSOR = re.compile(rf"({_SIZES})(?:\s*/\s*({_SIZES}))?(?:\s*\+\s*([0-9]{{1,18}}))?")
 # A word with a backslash or with one of the dashes that editors make of "--", or a flag with one hyphen.
-_STRAY_WORD = re.compile(r"(?<!\S)(?:\S*[\\\u2010-\u2015\u2212]|-[A-Za-z])\S*")
+_STRAY_TOKEN = re.compile(r"(?<!\S)(?:\S*[\\\u2010-\u2015\u2212]|-[A-Za-z])\S*")
 
 
-class Word(NamedTuple):
+class Flag(NamedTuple):
     """A flag for an op's option. Its `default` is an int or None, a tuple of choices, or a bool for a switch.
 
     With the type `float` in place of a default, it is a share from 0 to 1.
     """
 
-    flag: str
+    name: str
     help: str
     default: Any
     negated: str | None = None  # the option that a switch turns off
@@ -39,41 +38,41 @@ class Word(NamedTuple):
 
     @property
     def field(self) -> str:
-        return self.negated or self.stands_for or self.flag.replace("-", "_")
+        return self.negated or self.stands_for or self.name.replace("-", "_")
 
-    def parse(self, flags: Flags) -> Sequence[Any]:
-        texts = flags.get(self.flag, ())
+    def parse(self, given: FlagValues) -> Sequence[Any]:
+        texts = given.get(self.name, ())
         if isinstance(self.default, bool):
             for text in filter(None, texts):
-                raise ValueError(f"--{self.flag} takes no value, but {quoted(text)} follows it")
+                raise ValueError(f"--{self.name} takes no value, but {quoted(text)} follows it")
             return [bool(texts) != self.default]
         if isinstance(self.default, tuple):
             for text in set(texts) - set(self.default):
-                raise ValueError(f"--{self.flag} must be {' or '.join(self.default)}, not {quoted(text)}")
+                raise ValueError(f"--{self.name} must be {' or '.join(self.default)}, not {quoted(text)}")
             return texts or self.default[:1]
         if self.default is float:
-            return [parse_share(f"--{self.flag}", text) for text in texts] or [None]
-        values = [parse_int(f"--{self.flag}", text) for text in texts]
+            return [parse_share(f"--{self.name}", text) for text in texts] or [None]
+        values = [parse_int(f"--{self.name}", text) for text in texts]
         if self.is_required and min(values, default=1) < 1:
-            raise ValueError(f"--{self.flag} {min(values)} leaves nothing to choose")
+            raise ValueError(f"--{self.name} {min(values)} leaves nothing to choose")
         return values or [self.default]
 
     def spelled(self, value: Any) -> str:
-        """With a space before it, or nothing for the default."""
+        """Returns the flag with a space before it, or nothing for the default."""
         if isinstance(self.default, bool):
-            return f" --{self.flag}" * (bool(value) != self.default)
+            return f" --{self.name}" * (bool(value) != self.default)
         return (
             ""
             if value is None or value == (self.default[0] if isinstance(self.default, tuple) else self.default)
-            else f" --{self.flag} {value}"
+            else f" --{self.name} {value}"
         )
 
 
-def switch(flag: str, help: str, negated: str | None = None) -> Word:
-    return Word(flag, help, bool(negated), negated)
+def switch(flag: str, help: str, negated: str | None = None) -> Flag:
+    return Flag(flag, help, bool(negated), negated)
 
 
-K, DIM = Word("k", "how many to take.", None, is_required=True), Word("dim", "the dimension.", -1)
+K, DIM = Flag("k", "how many to take.", None, is_required=True), Flag("dim", "the dimension.", -1)
 BIAS = switch("bias", "with a bias.")
 
 
@@ -91,29 +90,29 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:60] + "...")
 
 
-def split_line(line: str) -> tuple[str, Flags]:
-    if stray := _STRAY_WORD.search(line):
+def split_line(line: str) -> tuple[str, FlagValues]:
+    if stray := _STRAY_TOKEN.search(line):
         hint = "a call takes one line" if "\\" in stray[0] else "a flag starts with two plain hyphens, as in --k"
         raise ValueError(f"cannot read the word {quoted(stray[0])}: {hint}")
     op, *parts = re.split(r"\s--", " ".join(line.lower().split()))
-    flags: dict[str, list[str]] = {}
+    given: dict[str, list[str]] = {}
     for part in parts:
         name, value = re.split(r"\s?=\s?|\s|$", part, maxsplit=1)
-        flags.setdefault(name, []).append(value)
-    return op, flags
+        given.setdefault(name, []).append(value)
+    return op, given
 
 
-def check_flags(op: str, flags: Flags, required: Collection[str], optional: Collection[str]) -> None:
-    for name in flags:
+def check_flags(op: str, given: FlagValues, required: Collection[str], optional: Collection[str]) -> None:
+    for name in given:
         if name not in (*required, *optional):
             known = ", ".join(f"--{each}" for each in (*required, *optional))
             raise ValueError(f"{op} takes {known}, and not {quoted('--' + name)}")
     for name in required:
-        if name not in flags:
+        if name not in given:
             # It may be there, run into the value before it.
             unread = [
                 f"--{flag} {quoted(text)}"
-                for flag, texts in flags.items()
+                for flag, texts in given.items()
                 for text in texts
                 if re.search(r"\s[^x\d]|-\D", text)
             ]
@@ -155,7 +154,7 @@ def parse_tensor(flag: str, text: str, dtype: torch.dtype) -> TensorSpec:
     return tensor
 
 
-def parse_tensors(flags: Flags) -> list[TensorSpec]:
+def parse_tensors(given: FlagValues) -> list[TensorSpec]:
     """Every `--shape` in every `--dtype`."""
-    dtypes = [parse_dtype("--dtype", text) for text in flags.get("dtype", ["float32"])]
-    return [parse_tensor("--shape", text, dtype) for text in flags["shape"] for dtype in dtypes]
+    dtypes = [parse_dtype("--dtype", text) for text in given.get("dtype", ["float32"])]
+    return [parse_tensor("--shape", text, dtype) for text in given["shape"] for dtype in dtypes]

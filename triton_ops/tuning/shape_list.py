@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from triton_ops.tuning import overrides
-from triton_ops.tuning.files import lock_beside
 from triton_ops.tuning.notation import quoted
+from triton_ops.tuning.store import lock_beside
 
 _HEADING = "# One call a line, as the arguments of `triton-ops tune`. Tune them all with --from.\n"
 _START_OF_CALL = re.compile(r"\w+\s+(--\S.*)?--shape\b", re.IGNORECASE)

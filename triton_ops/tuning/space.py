@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triton_ops.core.device import MAX_WARPS, WARP
+from triton_ops.core.gpu import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_pow2
 from triton_ops.tuning.notation import quoted
 
@@ -30,12 +30,12 @@ class Space:
     algorithms: tuple[type, ...]  # frozen dataclasses of ints and bools
     weights: tuple[float, ...]  # how far it is to twice each of a key's sizes
     key_of: Callable[[Any], Key]  # of a problem
-    outline: Callable[[tuple[int, ...], int, str], Key | None]  # see `keys.py`
     why_illegal: Callable[[Any, Any], str | None]  # a legal config is exact on any data, and compiles in seconds
     candidates: Callable[[Any], Iterable[Any]]  # worth trying for a problem; some may be illegal
     may_borrow: Callable[[Any, Any], bool] = lambda config, problem: True  # a neighbour's legal config
     lender: str | None = None  # the op whose entries also serve the others
     still_serving: tuple[int, ...] = ()  # earlier revisions, whose entries are used until a sweep replaces them
+    outline: Callable[[tuple[int, ...], int, str], Key | None] = lambda shape, k, flags: None  # see `KeyReader`
 
     def decode(self, fields: object) -> Any:
         """The inverse of `encode`."""

@@ -49,7 +49,7 @@ def gpu_microseconds(calls: Sequence[Callable[..., object]], copies: Sequence[Se
 
 
 def gpu_timings(calls: Sequence[Callable[..., object]], copies: Sequence[Sequence[torch.Tensor]]) -> list[Timing]:
-    """For each call, over replays of a CUDA graph that runs it on every copy."""
+    """Times each call over replays of a CUDA graph that runs it on every copy."""
     graphs, has_released = [], False
     for call in calls:
         call(*copies[0])
@@ -75,7 +75,7 @@ def capture(call: Callable[..., object], copies: Sequence[Sequence[Any]]) -> tor
 
 
 def replay_microseconds(graphs: Sequence[torch.cuda.CUDAGraph], calls: int, replays: int) -> list[list[float]]:
-    """For each graph of so many `calls`, the time of one call in each replay.
+    """Gives the time of one call in each replay, for each graph of so many `calls`.
 
     The L2 cache is flushed before each replay. The graphs take turns, so that a disturbance hits all alike.
     """

@@ -27,14 +27,14 @@ def has_same_bits(result: torch.Tensor, expected: torch.Tensor) -> bool:
 
 
 def has_same_values(result: torch.Tensor, expected: torch.Tensor) -> bool:
-    """For gradients, where the sign of a zero or of a NaN depends on the order of autograd's steps."""
+    """Suits gradients, where the sign of a zero or of a NaN depends on the order of autograd's steps."""
     if (result.dtype, result.shape) != (expected.dtype, expected.shape):
         return False
     return bool(((result == expected) | (result.isnan() & expected.isnan())).all())
 
 
 def is_close(result: torch.Tensor, expected: torch.Tensor) -> bool:
-    """For what a softmax goes into: equal but for float32's rounding in another order, and the dtype's own."""
+    """Suits a softmax's results, which may differ by float32's rounding in another order, and by the dtype's own."""
     if not expected.is_floating_point() or (result.dtype, result.shape) != (expected.dtype, expected.shape):
         return has_same_bits(result, expected)
     relative, absolute = (1e-5, 2e-6) if result.element_size() > 2 else (torch.finfo(result.dtype).eps, 2e-7)
@@ -49,7 +49,7 @@ def is_within_ulps(result: torch.Tensor, expected: torch.Tensor, ulps: int) -> b
 
 
 def is_close_in_norm(result: torch.Tensor, expected: torch.Tensor, rounding: torch.dtype) -> bool:
-    """For sums that cancel, whose terms may each have been rounded either way."""
+    """Suits sums that cancel, whose terms may each have been rounded either way."""
     if (result.dtype, result.shape) != (expected.dtype, expected.shape):
         return False
     error, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (result - expected, expected))

@@ -16,10 +16,9 @@ from triton_ops.core.op import Operands, Options, Role
 from triton_ops.core.registration import REGISTRY
 from triton_ops.core.tensors import TensorSpec, without
 from triton_ops.integrations.dtensor import elementwise, log_softmax, selection, tables, thresholds
-from triton_ops.integrations.dtensor.placement import assemble, local_part, mesh_of
-from triton_ops.integrations.dtensor.rows import ShardedRows, check_values
+from triton_ops.integrations.dtensor.rows import ShardedRows, assemble, check_values, local_part, mesh_of
+from triton_ops.ops.common.matmul import Matmul
 from triton_ops.ops.elementwise.chain import Chain
-from triton_ops.ops.products import Product
 
 # For the ops that can work on parts of rows, and exchange little. Any other first gathers its rows whole.
 _ON_CUT_ROWS: dict[str, Callable[..., Sequence[Any]]] = {
@@ -71,7 +70,7 @@ def _by_roles(described: Any, operands: Operands, options: Options) -> Sequence[
         _refuse_plain_rows(described, operands)
     if described.mixes_rows:
         first = first.redistribute(mesh, [Replicate()] * mesh.ndim)
-    elif isinstance(described, Product) and (parts := tables.parts_of_table(described, operands, mesh)).cuts:
+    elif isinstance(described, Matmul) and (parts := tables.parts_of_table(described, operands, mesh)).cuts:
         return tables.run(described, operands, options, parts)
     rows = ShardedRows(first, mesh, getattr(described, "dim", -1), may_be_cut=described.name in _ON_CUT_ROWS)
     # Ranks with different rows each have a term of a sum, which costs no communication.
@@ -86,13 +85,13 @@ def _by_roles(described: Any, operands: Operands, options: Options) -> Sequence[
             return rows.part_of(x.expand(without(first.shape, rows.dim)).unsqueeze(rows.dim)).squeeze(rows.dim)
         return rows.part_of(x)
 
-    def whole(at: int, part: Any) -> Any:
-        if part is None or not isinstance(outputs[at], TensorSpec) or at in described.inner_results:
+    def whole(name: str, spec: Any, part: Any) -> Any:
+        if part is None or not isinstance(spec, TensorSpec) or name in described.inner_results:
             return None
-        own = rows.local_placements if at in described.results_like_first else rows.placements
-        result = assemble(part, mesh, summed if at in described.summed_results() else own, outputs[at].shape)
+        own = rows.local_placements if name in described.results_like_first else rows.placements
+        result = assemble(part, mesh, summed if name in described.summed_results() else own, spec.shape)
         given = [Replicate() if each.is_partial() else each for each in first.placements]
-        return result.redistribute(mesh, given) if at in described.results_like_first else result
+        return result.redistribute(mesh, given) if name in described.results_like_first else result
 
     others = [part_of(x, each.role) for x, each in zip(operands[1:], described.operand_parameters[1:], strict=True)]
     if rows.cuts:
@@ -100,4 +99,4 @@ def _by_roles(described: Any, operands: Operands, options: Options) -> Sequence[
         results = _ON_CUT_ROWS[described.name](described, rows, *others)
     else:
         results = call(type(described), (rows.local, *others), options)
-    return tuple(whole(at, part) for at, part in enumerate(results))
+    return tuple(map(whole, described.result_names, outputs, results))

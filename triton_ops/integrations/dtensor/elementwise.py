@@ -10,17 +10,16 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Options
 from triton_ops.core.tensors import TensorSpec
-from triton_ops.integrations.dtensor.placement import assemble, local_part, mesh_of, sharded_axis
-from triton_ops.ops.elementwise.chain import Chain, run_program
+from triton_ops.integrations.dtensor.rows import assemble, local_part, mesh_of, sharded_axis
+from triton_ops.ops.elementwise.calls import run_program
+from triton_ops.ops.elementwise.chain import Chain
 
 
 def run(described: Chain, operands: Operands, options: Options) -> Sequence[Tensor]:
     """Results of different shapes are placed differently, and so are their operands' gradients."""
     program, results = described.program, dict[str, Tensor]()
-    named, layouts = (
-        dict(zip(program.operands, operands, strict=True)),
-        dict(zip(program.results, described.outputs(), strict=True)),
-    )
+    named = dict(zip(program.operands, operands, strict=True))
+    layouts = dict(zip(program.results, described.outputs(), strict=True))
     for name, layout in layouts.items():
         if name not in results:
             part = program.only([each for each in layouts if layouts[each].shape == layout.shape])

@@ -13,10 +13,10 @@ from triton_ops.core.autograd import describe, save
 from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Options
 from triton_ops.integrations.dtensor.rows import Parts, ShardedRows
-from triton_ops.ops.linear_log_softmax.op import LinearGatherLogSoftmax, LinearTopkLogSoftmax
-from triton_ops.ops.log_softmax.op import GatherLogSoftmax, TopkLogSoftmax
-from triton_ops.ops.log_softmax.reference import Scale, as_rows, padded
-from triton_ops.ops.log_softmax.softmax import partial_dtype, partial_fields, without_ignored
+from triton_ops.ops.common.softmax import partial_dtype, partial_fields
+from triton_ops.ops.head.linear_log_softmax import LinearGatherLogSoftmax, LinearTopkLogSoftmax
+from triton_ops.ops.head.log_softmax import GatherLogSoftmax, TopkLogSoftmax
+from triton_ops.ops.head.reference import Scale, as_rows, padded, without_ignored
 
 
 def topk_log_softmax(whole: TopkLogSoftmax, rows: ShardedRows, *scaling: Any) -> tuple[Tensor, ...]:
@@ -58,7 +58,7 @@ def linear_gather_log_softmax(whole: LinearGatherLogSoftmax, local: Operands, pa
     chosen, held = as_rows(indices, input.ndim), as_rows(scores, input.ndim)
     results = _of_whole_rows(parts, chosen, held, normalisers, Scale.of(*scaling), indices.shape)
     log_probs, _, *stats, _ = _with_gradients(LinearGatherLogSoftmax, operands, options, (*results, scores))
-    return padded(log_probs, indices, whole.weight.shape[0], ignore_index), None, *stats
+    return padded(log_probs, indices, whole.weight.shape[0], ignore_index), None, *stats, None
 
 
 def _on_own_part(op: Any, operands: Operands, options: Options) -> Any:
@@ -91,10 +91,10 @@ class _OfPart(torch.autograd.Function):
         part, given = site
         save(ctx, part, operands, given)
         results = tuple([x if x is None else x.clone(memory_format=torch.contiguous_format) for x in given])
-        ctx.mark_non_differentiable(*[results[at] for at in part.constant_results()])
+        ctx.mark_non_differentiable(*[results[part.result_names.index(name)] for name in part.constant_results()])
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        part, numbers, _ = ctx.state
-        return None, *part.backward((*ctx.saved_tensors, *numbers), grads, is_part=True)
+        part, saving, numbers = ctx.state
+        return None, *part.backward(saving.saved((*ctx.saved_tensors, *numbers)), saving.grads(grads), is_part=True)

@@ -1,7 +1,7 @@
-"""Rows that are spread over a mesh, and the exchanges between ranks that hold parts of the same rows."""
+"""Between a DTensor and this rank's part of it, and the exchanges between ranks that hold parts of the same rows."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,12 +9,50 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from triton_ops.core.compat import all_gather, is_watched
-from triton_ops.core.device import runs_kernels
+from triton_ops.core.gpu import runs_kernels
 from triton_ops.core.integers import ceil_div, clamp
 from triton_ops.core.op import Op, Operands
-from triton_ops.core.tensors import as_bits
-from triton_ops.integrations.dtensor.placement import local_part, sharded_axis
-from triton_ops.ops.topk.op import topk
+from triton_ops.core.tensors import as_bits, dense_strides
+from triton_ops.ops.topk.topk import topk
+
+
+def mesh_of(function: str, *operands: Any) -> DeviceMesh:
+    first, *others = (each.device_mesh for each in operands if isinstance(each, DTensor))
+    for other in others:
+        if other != first:
+            raise RuntimeError(f"{function}: the DTensors must share one mesh, but they are on {first} and {other}")
+    return first
+
+
+def as_dtensor(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
+    """A plain tensor counts as the same on every rank. That is safe only beside rows whose placement is known."""
+    return tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
+
+
+def sharded_axis(placement: Placement) -> int | None:
+    """Gives the axis of a `Shard`, or of the strided kind that a view or FSDP makes of it."""
+    return getattr(placement, "dim", None)
+
+
+def local_part(
+    tensor: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], of_gradient: Sequence[Placement] | None = None
+) -> Tensor:
+    whole = as_dtensor(tensor, mesh)
+    if whole.placements != tuple(placements):
+        whole = whole.redistribute(mesh, placements)
+    return whole.to_local(grad_placements=of_gradient)
+
+
+def assemble(
+    local: Tensor,
+    mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+) -> DTensor:
+    """The shape is given, because uneven parts do not tell it."""
+    strides = strides or dense_strides([size or 1 for size in shape], range(len(shape))[::-1])
+    return DTensor.from_local(local, mesh, placements, shape=tuple(shape), stride=tuple(strides))  # type: ignore[arg-type]
 
 
 class _Cut(NamedTuple):
@@ -65,7 +103,7 @@ class Parts:
         return stacked
 
     def of_earlier_parts(self, counts: Tensor) -> Tensor:
-        """Their sum over the ranks that hold what comes before this part."""
+        """Adds up the `counts` of the ranks that hold what comes before this part."""
         counts, starts = self.from_all_parts(torch.stack([counts, torch.full_like(counts, self.start)], -1)).unbind(-1)
         return (counts * (starts < self.start)).sum(0)
 

@@ -9,8 +9,8 @@ from torch.autograd.function import once_differentiable
 import triton_ops
 from triton_ops.core.tensors import as_bits
 from triton_ops.integrations.dtensor.rows import ShardedRows
-from triton_ops.ops.in_top_k import InTopK
-from triton_ops.ops.topk.op import Topk
+from triton_ops.ops.topk.in_top_k import InTopK
+from triton_ops.ops.topk.topk import Topk
 
 
 def topk(call: Topk, rows: ShardedRows, lengths: Tensor | None, starts: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -36,7 +36,7 @@ def _winners(
     lengths: Tensor | None = None,
     starts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Along the last axis."""
+    """Returns the whole rows' winners, along the last axis."""
     part = rows.local.detach().movedim(rows.dim, -1)
     window: dict[str, Any] = (
         {} if starts is None else {"lengths": lengths, "starts": starts.long().clamp(min=-(2**62)) - rows.start}

@@ -1,4 +1,4 @@
-"""The products with a table whose rows are shared out. Ranks exchange k or d numbers a row, and never the scores.
+"""The matmuls with a table whose rows are shared out. Ranks exchange k or d numbers a row, and never the scores.
 
 Each rank runs the op on its own part of the table. Another rank's index becomes padding there,
 which leaves each rank with a term of the result. A softmax has an exchange of its own, after which all have it whole.
@@ -15,10 +15,17 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Options, Role
 from triton_ops.integrations.dtensor import log_softmax
-from triton_ops.integrations.dtensor.placement import as_dtensor, assemble, local_part, sharded_axis
-from triton_ops.integrations.dtensor.rows import Parts, check_values, cutting_dims
-from triton_ops.ops.linear_topk.op import LinearTopk
-from triton_ops.ops.products import IndexedProduct, Product
+from triton_ops.integrations.dtensor.rows import (
+    Parts,
+    as_dtensor,
+    assemble,
+    check_values,
+    cutting_dims,
+    local_part,
+    sharded_axis,
+)
+from triton_ops.ops.common.matmul import IndexedMatmul, Matmul
+from triton_ops.ops.sparse.linear_topk import LinearTopk
 
 _SOFTMAXES: dict[str, Any] = {
     "linear_gather_log_softmax": log_softmax.linear_gather_log_softmax,
@@ -26,12 +33,12 @@ _SOFTMAXES: dict[str, Any] = {
 }
 
 
-def parts_of_table(whole: Product, operands: Operands, mesh: DeviceMesh) -> Parts:
-    table = operands[whole.operand_names.index(whole.table_name)]
+def parts_of_table(whole: Matmul, operands: Operands, mesh: DeviceMesh) -> Parts:
+    table = operands[whole.position(whole.table_name)]
     return Parts(mesh, cutting_dims(as_dtensor(table, mesh).placements, 0), table.shape[0])
 
 
-def run(whole: Product, operands: Operands, options: Options, parts: Parts) -> Sequence[Any]:
+def run(whole: Matmul, operands: Operands, options: Options, parts: Parts) -> Sequence[Any]:
     outputs: Sequence[Any] = whole.outputs()
     mesh, first, cutting = parts.mesh, operands[0], [cut.mesh_dim for cut in parts.cuts]
     given = first.placements
@@ -52,8 +59,8 @@ def run(whole: Product, operands: Operands, options: Options, parts: Parts) -> S
 
     local = [part_of(x, each.role) for x, each in zip(operands, whole.operand_parameters, strict=True)]
     check_values(whole, local)
-    if isinstance(whole, IndexedProduct):
-        at = whole.operand_names.index(whole.index_name)
+    if isinstance(whole, IndexedMatmul):
+        at = whole.position(whole.index_name)
         local[at] = parts.own_indices(local[at], whole.padding_past_end)
     kinds: list[Any]
     if exchange := _SOFTMAXES.get(whole.name):

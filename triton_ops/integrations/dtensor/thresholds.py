@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triton_ops.core.scalars import fill_encoder
 from triton_ops.core.tensors import as_bits, signed_like
 from triton_ops.integrations.dtensor.rows import ShardedRows
 from triton_ops.integrations.dtensor.selection import with_gradient
-from triton_ops.kernels.thresholds.mass import UNIT
-from triton_ops.ops.elementwise.scalars import fill_encoder
 from triton_ops.ops.thresholds import reference
+from triton_ops.ops.thresholds.kernels.mass import UNIT
 from triton_ops.ops.thresholds.kthvalue import Kthvalue, Median, are_equal, share_of
-from triton_ops.ops.thresholds.mask_per_row import TopkMaskPerRow
 from triton_ops.ops.thresholds.quantile import Quantile
-from triton_ops.ops.top_p_mask.op import TopPMask
-from triton_ops.ops.top_p_mask.reference import odds
+from triton_ops.ops.thresholds.reference import odds
+from triton_ops.ops.thresholds.top_p_mask import TopPMask
+from triton_ops.ops.thresholds.topk_mask import TopkMaskPerRow
 from triton_ops.ops.topk.reference import ranking
 
 
@@ -58,7 +58,7 @@ class _Ordered:
         return is_before, is_tied, is_tied & (earlier < goal)
 
     def element(self, rank: Tensor) -> tuple[Tensor, Tensor]:
-        """Its value, which has a gradient, and its index, along the rows' own axis."""
+        """Returns the value of this rank, which has a gradient, and its index, along the rows' own axis."""
         rows, taken = self.rows, self.reach(rank)[2]
         ends = torch.arange(rows.start + 1, rows.start + rows.length + 1, device=rank.device) * taken
         last = torch.nn.functional.pad(ends, (1, 0)).amax(-1, keepdim=True) - 1
@@ -69,7 +69,7 @@ class _Ordered:
         return with_gradient(rows, value[0], index[0])
 
     def unless_nan(self, rank: Tensor, n: int) -> Tensor:
-        """That of the first NaN, in a row that has one."""
+        """Replaces the rank by that of the first NaN, in a row that has one."""
         nans = self.total(self.part.isnan())
         return torch.where(nans > 0, n - nans + 1, rank)
 
@@ -132,4 +132,6 @@ def top_p_mask(call: TopPMask, rows: ShardedRows, *others: Any) -> tuple[Tensor,
     share = p.double().where((p > 0) & (peak != -torch.inf), 0).clamp(max=1)  # a row of -inf keeps its first
     total = ordered.total(masses)
     is_before, _, is_taken = ordered.reach((share * total).ceil().long().minimum(total).clamp(min=1), masses)
-    return ordered.keep(is_allowed & (is_before | is_taken | (p >= 1)), call.name, others[2])
+    return ordered.keep(
+        is_allowed & (is_before | is_taken | (p >= 1)), call.name, call.by_name((rows.local, *others)).fill
+    )

@@ -1,31 +1,38 @@
-"""A chain of elementwise steps as an op: one launch for each shape of result. `fuse` makes such chains."""
+"""The descriptions of the elementwise ops. A chain of steps takes one launch for each shape of result."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from triton_ops.core.batching import Batched, Dims, describe_sample, one_by_one, with_rank
-from triton_ops.core.entry import call, through_dispatcher
-from triton_ops.core.op import Op, Operands, Options, Saved
+from triton_ops.core.entry import through_dispatcher
+from triton_ops.core.gpu import Gpu
+from triton_ops.core.op import Named, Operands, Options, variadic
 from triton_ops.core.plan import Number, Plan
 from triton_ops.core.registration import register
-from triton_ops.core.tensors import TensorSpec
+from triton_ops.core.tensors import OperandSpec, TensorSpec
+from triton_ops.core.variadic import Variadic
 from triton_ops.ops.elementwise import reference
-from triton_ops.ops.elementwise.configs import traversal_of
-from triton_ops.ops.elementwise.inference import Inferred, Signature
-from triton_ops.ops.elementwise.planning import chain_config, plan_elementwise
-from triton_ops.ops.elementwise.program import Program, infer_results, parse
-from triton_ops.ops.elementwise.values import linearise
+from triton_ops.ops.elementwise.calls import apply
+from triton_ops.ops.elementwise.configs import Config, Traversal, chain_config, traversal_of
+from triton_ops.ops.elementwise.ir.derivatives import DERIVATIVES
+from triton_ops.ops.elementwise.ir.inference import Inferred, infer
+from triton_ops.ops.elementwise.ir.primitives import PRIMITIVES, PUBLIC, Primitive
+from triton_ops.ops.elementwise.ir.program import Instruction, Program, infer_results, parse
+from triton_ops.ops.elementwise.ir.values import cast, linearise
+from triton_ops.ops.elementwise.plan import plan_elementwise
+from triton_ops.ops.elementwise.space import ELEMENTWISE
+from triton_ops.ops.elementwise.tracing.gradients import Tape
+from triton_ops.tuning.tunable import Tunable
 
 
-class Chain(Op):
+class Chain(Variadic):
     """Its operands are as many as its program's, and each is a tensor or a number."""
 
     program: Program
-    operands: tuple[Signature, ...]
     takes_any_strides = False
 
     @functools.cached_property
@@ -34,14 +41,6 @@ class Chain(Op):
 
     def outputs(self) -> list[TensorSpec]:
         return [each.result for each in self.inferred]
-
-    @property
-    def function(self) -> str:
-        return self.program.function
-
-    @property
-    def operand_names(self) -> Sequence[str]:
-        return self.program.operands
 
     @property
     def device(self) -> torch.device:
@@ -61,20 +60,18 @@ class Chain(Op):
 
     @functools.cached_property
     def _tape(self) -> Any:
-        from triton_ops.ops.fuse.gradients import Tape  # derivatives are traced, and a trace runs as a chain
-
         return Tape(self.program, self.operands, self.outputs())
 
-    def constant_results(self) -> Sequence[int]:
+    def constant_results(self) -> Sequence[str]:
         return self._tape.constant_results
 
-    def saved(self, operands: Operands, results: Sequence[Any]) -> Saved:
-        return self._tape.saved(operands, results)
+    def saved(self) -> Sequence[str]:
+        return self._tape.saved
 
-    def backward(self, saved: Sequence[Any], grads: Sequence[Any]) -> Sequence[Tensor | None]:
+    def backward(self, saved: Named, grads: Named) -> Sequence[Tensor | None]:
         return self._tape.backward(saved, grads)
 
-    def jvp(self, saved: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor | None]:
+    def jvp(self, saved: Named, tangents: Named) -> Sequence[Tensor | None]:
         return self._tape.jvp(saved, tangents)
 
     @classmethod
@@ -107,7 +104,7 @@ def _with_strides(tensor: Tensor, inferred: Inferred) -> Tensor:
 @register
 class Fuse(Chain):
     program: Program
-    operands: tuple[Signature, ...]
+    operands: tuple[OperandSpec, ...] = variadic()
 
     name, schema = "fuse", "(str program, Tensor[] tensors, Scalar[] numbers) -> Tensor[]"
 
@@ -119,18 +116,6 @@ class Fuse(Chain):
         traversals = [traversal_of(values, layouts) for values in by_shape.values()]
         plans = [plan_elementwise(each, chain_config(each)) for each in traversals]
         return Plan(plans[0].config, tuple(plan.steps[0] for plan in plans), 0)
-
-    @classmethod
-    def differentiable(cls, operands: Operands, options: Options) -> Sequence[int]:
-        return range(len(operands))
-
-    @classmethod
-    def describe(cls, specs: Sequence[Any], options: Options) -> "Fuse":
-        return cls(options[0], tuple(specs))
-
-    @classmethod
-    def checked(cls, operands: Operands, options: Options) -> tuple[Operands, Options]:
-        return operands, options
 
     @classmethod
     def to_schema(cls, operands: Operands, options: Options) -> Sequence[Any]:
@@ -145,6 +130,94 @@ class Fuse(Chain):
         program = parse(arguments[0])
         return (*arguments[1], *arguments[2])[: len(program.operands)], (program,)
 
+    @classmethod
+    def signature(cls, options: Options) -> Program:
+        return options[0]
 
-def run_program(program: Program, operands: Operands) -> Sequence[Tensor]:
-    return call(Fuse, operands, (program,)) if program.results else ()
+    @property
+    def result_names(self) -> Sequence[str]:  # type: ignore[override]
+        return self.program.results
+
+    @classmethod
+    def differentiable_positions(cls, options: Options) -> Sequence[int]:
+        return range(len(options[0].operands))
+
+
+_MOST_OPERANDS = 4
+_FUNCTIONS = {name: each.function for name, each in PUBLIC.items()} | {"select": "select"}
+
+
+@register
+class Pointwise(Chain, Tunable):
+    """A single elementwise op: a chain of one step, which can also be tuned, and can write to an `out`."""
+
+    primitive: str
+    operands: tuple[OperandSpec, ...] = variadic()
+    out: TensorSpec | None = variadic(default=None)  # one more operand, in place of the result
+
+    name, space = "pointwise", ELEMENTWISE
+    # A schema has no type for "tensor or number", so each operand has two arguments, of which one is None.
+    schema = (
+        f"(str op, {', '.join(f'Tensor? tensor{at}, Scalar? number{at}' for at in range(_MOST_OPERANDS))}) -> Tensor"
+    )
+
+    @functools.cached_property
+    def inferred(self) -> Sequence[Inferred]:
+        return [infer(PRIMITIVES[self.primitive], self.operands)]
+
+    @functools.cached_property
+    def program(self) -> Program:  # type: ignore[override]
+        named = zip((*self.operand_names, "result"), (*self.operands, self.inferred[0].result), strict=True)
+        dtypes = {name: each.dtype for name, each in named if isinstance(each, TensorSpec)}
+        return Program.of_one_step(self.function, Instruction(self.primitive, self.operand_names), dtypes)
+
+    def outputs(self) -> list[TensorSpec]:
+        return [self.out] if self.out else super().outputs()
+
+    def takes_config(self) -> bool:
+        return self.primitive in PUBLIC
+
+    def problem(self, gpu: Gpu) -> Traversal:
+        value = cast(self.inferred[0].value, self.result.dtype)
+        return traversal_of({len(self.operands): value}, [*self.operands, self.result])
+
+    def plan(self, problem: Traversal, config: Config | None) -> Plan:
+        return plan_elementwise(problem, config)
+
+    def reference(self, *operands: Any) -> Sequence[Tensor]:
+        return (operands[-1].copy_(super().reference(*operands[:-1])[0]),) if self.out else super().reference(*operands)
+
+    @classmethod
+    def to_schema(cls, operands: Operands, options: Options) -> Sequence[Any]:
+        arguments: list[Any] = [None] * (2 * _MOST_OPERANDS)
+        for position, x in enumerate(operands):
+            arguments[2 * position + (not isinstance(x, Tensor))] = x
+        return options[0], *arguments
+
+    @classmethod
+    def from_schema(cls, arguments: Sequence[Any]) -> tuple[Operands, Options]:
+        return [x for x in arguments[1:] if x is not None], (arguments[0],)
+
+    @classmethod
+    def functions(cls) -> Mapping[str, str]:
+        return _FUNCTIONS
+
+    @classmethod
+    def signature(cls, options: Options) -> Primitive:
+        return PRIMITIVES[options[0]]
+
+    @classmethod
+    def can_cast_to_out(cls, options: Options) -> bool:
+        return cls.signature(options).function not in ("where", "select")
+
+    @classmethod
+    def differentiable_positions(cls, options: Options) -> Sequence[int]:
+        formulas = DERIVATIVES.get(options[0], ())
+        return [at for at, name in enumerate(cls.signature(options).operands) if name in formulas]
+
+
+@torch.library.impl("triton_ops::fuse", "Batched")
+def _run_in_steps(*arguments: Any) -> list[Tensor]:
+    """Serves the batches of `is_grads_batched`. torch loops over those for any op but one that takes a list."""
+    operands, (program,) = Fuse.from_schema(arguments)
+    return program.evaluate(operands, lambda name, *given: apply(name, given))

@@ -1,4 +1,4 @@
-"""What an elementwise plan is made from: the problem, and a config that names a kernel and its block sizes."""
+"""The problem of an elementwise launch, the configs of its two kernels, and their heuristics."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,13 @@ from typing import Any
 
 import triton.language as tl
 
+from triton_ops.core.gpu import WARP
 from triton_ops.core.plan import Buffer, Number
 from triton_ops.core.rows import VECTOR_BYTES
-from triton_ops.core.strides import broadcast_strides, collapse, dense_strides
-from triton_ops.core.tensors import TensorSpec
-from triton_ops.kernels.elementwise import access
-from triton_ops.kernels.elementwise.expression import Expression
-from triton_ops.ops.elementwise.values import Value, linearise
+from triton_ops.core.tensors import TensorSpec, broadcast_strides, collapse, dense_strides
+from triton_ops.ops.elementwise.ir.values import Value, linearise
+from triton_ops.ops.elementwise.kernels import division
+from triton_ops.ops.elementwise.kernels.expression import DENSE, NUMBER, REPEATED, SINGLE, STEPPED, UNIT, Expression
 
 
 @dataclass(frozen=True)
@@ -53,16 +53,14 @@ class Traversal:
     def access(self, argument: int, axis: int) -> int:
         strides = self.strides[argument]
         if isinstance(self.arguments[argument], Number):
-            return access.NUMBER.value
+            return NUMBER.value
         if not any(strides):
-            return access.SINGLE.value
-        return {0: access.REPEATED, 1: access.UNIT}.get(strides[axis], access.STEPPED).value
+            return SINGLE.value
+        return {0: REPEATED, 1: UNIT}.get(strides[axis], STEPPED).value
 
     def flat_access(self) -> tuple[int, ...]:
         dense = dense_strides(self.sizes, range(len(self.sizes)))
-        return tuple(
-            access.DENSE.value if each == dense else self.access(at, 0) for at, each in enumerate(self.strides)
-        )
+        return tuple(DENSE.value if each == dense else self.access(at, 0) for at, each in enumerate(self.strides))
 
     def in_vectors(self, argument: int, axis: int) -> bool:
         """Whether no vector of the tensor's along `axis` straddles two lines, or it needs none."""
@@ -98,3 +96,35 @@ def traversal_of(results: Mapping[int, Value], layouts: Sequence[Any]) -> Traver
 
     arguments = [at if isinstance(at, Number) else buffer(at) for at in sources]
     return Traversal(expression, arguments, sizes, strides, vector)
+
+
+# These branch for each element. With more than 4 elements a thread they run out of registers, and lose up to half.
+_BRANCHING = {
+    each.__name__
+    for each in (division.floor_divide, division.floor_divide_by_number, division.remainder, division.fmod)
+}
+
+
+def default_config(problem: Traversal) -> Config:
+    crossing = problem.crossing_axis()
+    # Along a very short axis a tile is mostly empty, and a flat block covers whole cache lines anyway.
+    if crossing is None or (min(problem.sizes[0], problem.sizes[crossing]) < 16 and problem.numel >= 2**16):
+        branches = any(step.function.__name__ in _BRANCHING for step in problem.expression.steps)
+        return Flat(block=4 * WARP * (4 if branches else 2 * problem.vector), warps=4)
+    return Tiled(width=64, height=64, warps=8)
+
+
+def chain_config(problem: Traversal) -> Config:
+    """Each thread takes the fewest elements that keep the memory busy, because a long chain needs many registers.
+
+    16 bytes of loads a thread do that. Narrow dtypes have more arithmetic for each byte, and need more to hide it.
+    """
+    config, vector = default_config(problem), problem.vector
+    if isinstance(config, Tiled):
+        return Tiled(width=32, height=64, warps=8)
+    inputs = zip(problem.arguments[: problem.expression.inputs], problem.strides, strict=False)
+    streamed = sum(each.dtype.itemsize for each, strides in inputs if isinstance(each, Buffer) and all(strides))
+    for elements, warps in ((vector // 2, 8), (vector, 4)):
+        if elements * streamed >= max(VECTOR_BYTES, 3 * vector) and elements * WARP * config.warps < config.block:
+            return Flat(block=elements * WARP * warps, warps=warps)
+    return config

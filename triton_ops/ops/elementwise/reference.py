@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from triton_ops.ops.elementwise.derivatives import widened
+from triton_ops.ops.elementwise.ir.derivatives import widened
 
 
 def _with_tensors(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """For a torch function that takes no Python number, or none on the left."""
+    """Extends a torch function that takes no Python number, or none on the left."""
 
     def extended(a: Any, b: Any) -> torch.Tensor:
         if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
@@ -112,23 +112,3 @@ def pointwise(name: str, *operands: Any) -> torch.Tensor:
     if name in _SPECIAL:
         return _SPECIAL[name](*operands)
     return (_with_tensors(getattr(torch, name)) if len(operands) == 2 else getattr(torch, name))(*operands)
-
-
-# Unlike the reference, these spend nothing on operands that torch refuses or leaves undefined.
-_IN_TORCH: dict[str, Callable[..., torch.Tensor]] = {
-    "add_scaled": lambda a, b, alpha, **out: torch.add(a, b, alpha=alpha, **out),
-    "sub_scaled": lambda a, b, alpha, **out: torch.sub(a, b, alpha=alpha, **out),
-    "div_floor": partial(torch.div, rounding_mode="floor"),
-    "div_trunc": partial(torch.div, rounding_mode="trunc"),
-    "squared_difference": lambda a, b, **out: torch.square(a - b, **out),
-    "pow_float32": lambda a, b, **out: torch.pow(widened(a), widened(b), **out),
-    "atan2_float32": lambda a, b, **out: torch.atan2(widened(a), widened(b), **out),
-    "log": lambda a, like, **out: torch.log(a.to(torch.result_type(a, like)), **out),
-}
-
-
-def in_torch(name: str) -> Callable[..., torch.Tensor]:
-    if not name.startswith("select_"):
-        return _IN_TORCH.get(name) or getattr(torch, name)
-    condition = in_torch(name.removeprefix("select_"))
-    return lambda a, b, input, other, **out: torch.where(condition(a, b), input, other, **out)

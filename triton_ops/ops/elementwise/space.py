@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from triton_ops.core.device import WARP
+from triton_ops.core.gpu import WARP
 from triton_ops.core.integers import powers_of_2
 from triton_ops.core.plan import Buffer
 from triton_ops.ops.elementwise.configs import Config, Flat, Tiled, Traversal
@@ -29,9 +29,9 @@ def _key_of(problem: Traversal) -> Key:
     return Key(family, (problem.numel, problem.sizes[0]), (tuple(each.dtype for each in tensors), tuple(functions)))
 
 
-def _outline(shape: tuple[int, ...], k: int, words: str) -> Key | None:
+def _outline(shape: tuple[int, ...], k: int, flags: str) -> Key | None:
     """Axes run together for as long as each operand is broadcast along all of them or along none."""
-    parts, full = _OPERAND_SHAPE.split(words), []
+    parts, full = _OPERAND_SHAPE.split(flags), []
     for text in parts[1::2]:
         sizes = list(map(int, text.split("x")))
         if len(sizes) > len(shape) or any(
@@ -66,4 +66,4 @@ def _candidates(problem: Traversal) -> Iterator[Config]:
 
 
 # The sizes are the elements, and those along the fastest axis. The kernels are compiled for neither.
-ELEMENTWISE = Space(1, (Flat, Tiled), (0.5, 0.25), _key_of, _outline, _why_illegal, _candidates)
+ELEMENTWISE = Space(1, (Flat, Tiled), (0.5, 0.25), _key_of, _why_illegal, _candidates, outline=_outline)

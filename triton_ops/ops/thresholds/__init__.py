@@ -1,1 +1,3 @@
-"""`kthvalue`, `median` and `quantile`, and what the masks that cut a row share with them."""
+"""`kthvalue`, `median`, `quantile`, `topk_mask` and `top_p_mask`: the ops that find where a row is cut, or keep it up
+to there.
+"""

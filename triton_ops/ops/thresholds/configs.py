@@ -1,17 +1,20 @@
-"""What a plan for ranks is made from: the problem, and a config that names an algorithm and its sizes."""
+"""The problems, configs and heuristics of ranks and of top-p."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from triton_ops.core.device import MAX_WARPS, WARP
-from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, round_up
-from triton_ops.core.rows import Rows
-from triton_ops.kernels.thresholds.band import SLACK_OF_MEDIANS, spread_of_median
-from triton_ops.kernels.thresholds.listing import MARGIN, SLACK
-from triton_ops.kernels.thresholds.planes import MOST_KEYS
-from triton_ops.kernels.topk.order import Order
+from triton_ops.core.gpu import MAX_WARPS, WARP
+from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2, round_up
+from triton_ops.core.plan import COPY_WARPS, Buffer, Scratch
+from triton_ops.core.rows import VECTOR_BYTES, Rows
+from triton_ops.device.keys import Order
+from triton_ops.ops.thresholds.kernels.band import SLACK_OF_MEDIANS, spread_of_median
+from triton_ops.ops.thresholds.kernels.bit_planes import MOST_KEYS
+from triton_ops.ops.thresholds.kernels.listing import MARGIN, RECORD, SLACK
 from triton_ops.ops.topk.configs import SCRATCH_LIMIT, Radix
 
 MOST_ENTRIES = 16384  # in one program's registers
@@ -41,8 +44,8 @@ class Ranks:
         return self.src.length
 
     @property
-    def words(self) -> int:
-        """Of 32 keys, in a row."""
+    def bitmasks(self) -> int:
+        """The bitmasks of 32 keys in a row."""
         return ceil_pow2(ceil_div(self.n, 32))
 
     @property
@@ -66,13 +69,13 @@ class Planes:
     rows: int
     warps: int
 
-    def words(self, problem: Ranks) -> int:
-        """In a row, with the padding that gives each thread one."""
-        return max(problem.words, WARP * self.warps // self.rows)
+    def bitmasks(self, problem: Ranks) -> int:
+        """The bitmasks in a row, with the padding that gives each thread one."""
+        return max(problem.bitmasks, WARP * self.warps // self.rows)
 
     def fits(self, problem: Ranks) -> bool:
         most_a_thread = 1 if problem.dtype.itemsize == 8 else 4 if self.warps < MAX_WARPS else 2
-        return problem.n <= MOST_KEYS and self.rows * problem.words <= most_a_thread * WARP * self.warps
+        return problem.n <= MOST_KEYS and self.rows * problem.bitmasks <= most_a_thread * WARP * self.warps
 
 
 @dataclass(frozen=True)
@@ -94,17 +97,51 @@ class Band:
         has_entries = problem.dtype.itemsize <= 4 and problem.src.is_contiguous
         return is_sampled and has_entries and suits_listing(self.block, self.warps)
 
+    def passes(self, problem: Ranks, scratch: Scratch) -> Iterator["BandPass"]:
+        """Each pass after the first narrows the list of the one before, until one program can hold it."""
+        config, rows, groups, share = self, problem.rows, problem.groups, problem.share
+        extent = problem.n + (problem.src.kind == "unaligned") * VECTOR_BYTES
+        while True:
+            capacity, sampled = config.capacity(extent, share), rows * config.samples * config.sample
+            records = scratch.take(torch.int64, rows * groups * RECORD.value)
+            proposals = records if config.samples == 1 else scratch.take(torch.int64, records.numel * config.samples)
+            lists = scratch.take(torch.uint64, max(rows * groups * capacity, sampled))  # it holds the samples first
+            yield BandPass(config, rows, groups, ceil_div(extent, config.block), capacity, records, proposals, lists)
+            if capacity <= MOST_ENTRIES:
+                return
+            # The next takes the smallest sample that leaves what one program holds, or else the largest.
+            bands = [Band(1, sample, 1, 32 * WARP * COPY_WARPS, COPY_WARPS) for sample in (4096, 8192, MOST_ENTRIES)]
+            config = next((each for each in bands if each.capacity(capacity) <= MOST_ENTRIES), bands[-1])
+            rows, groups, share, extent = rows * groups, 1, 0.5, capacity
 
-Config = Planes | Band | Radix
+    def scratch_bytes(self, problem: Ranks) -> int:
+        list(self.passes(problem, scratch := Scratch()))
+        return scratch.nbytes
+
+
+class BandPass(NamedTuple):
+    """The sizes and the scratch memory of one pass of a `Band`."""
+
+    config: Band
+    rows: int
+    groups: int
+    blocks: int
+    capacity: int
+    records: Buffer
+    proposals: Buffer
+    lists: Buffer
+
+
+RanksConfig = Planes | Band | Radix
 
 
 def suits_listing(block: int, warps: int) -> bool:
-    """Whether each thread gets from one to four words."""
+    """Whether each thread gets from one to four bitmasks."""
     return 32 * WARP * warps <= block <= 128 * WARP * warps
 
 
 def band_capacity(length: int, sample: int, run: int, share: float = 0.5, samples: int = 1) -> int:
-    """Room for the band of all but a few rows. In a sorted row, a whole run falls on one side of a bound."""
+    """Returns a list's length that holds the band of all but a few rows. In a sorted row, a run falls on one side."""
     deviation = math.sqrt(share * (1 - share) * sample) * spread_of_median(samples)
     margin = MARGIN.value * deviation + (SLACK if samples == 1 else SLACK_OF_MEDIANS).value + run
     gaps = margin + min(margin, min(share, 1 - share) * sample + run)  # near an end of the row, the band stops there
@@ -112,5 +149,114 @@ def band_capacity(length: int, sample: int, run: int, share: float = 0.5, sample
 
 
 def warps_for(entries: int) -> int:
-    """That hold so many, 32 to a thread."""
+    """Returns the warps that hold so many entries, 32 to a thread."""
     return clamp(entries // (32 * WARP), 1, MAX_WARPS)
+
+
+_SAMPLES = (1024, 2048, 4096, 8192, 16384)
+_TALLY_BYTES = 1100  # of scratch memory, for each segment and for each byte of a result's keys
+
+
+def choose_ranks_config(problem: Ranks) -> RanksConfig:
+    if (planes := _default_planes(problem)).fits(problem):
+        return planes
+    bands = bands_for(problem, 4, 64) if problem.rows < problem.multiprocessors else bands_for(problem, 1, 32)
+    return next(
+        (each for each in bands if each.fits(problem) and each.scratch_bytes(problem) < problem.most_scratch),
+        radix_for(problem, waves=4),
+    )
+
+
+def _default_planes(problem: Ranks) -> Planes:
+    if problem.rows <= 4 * problem.multiprocessors and problem.bitmasks > 1:  # a whole warp adds up in one instruction
+        return Planes(1, clamp(problem.bitmasks // WARP, 1, MAX_WARPS))
+    is_large = problem.rows * problem.n >= 2**15 * problem.multiprocessors
+    per_thread = 2 if is_large and problem.dtype.itemsize <= 2 else 1
+    fewest = 4 if is_large and problem.src.lie_across else 1
+    return planes_with(problem, clamp(problem.bitmasks // (WARP * per_thread), fewest, MAX_WARPS), per_thread)
+
+
+def planes_with(problem: Ranks, warps: int, per_thread: int = 1) -> Planes:
+    return Planes(max(per_thread * WARP * warps // problem.bitmasks, 1), warps)
+
+
+def bands_for(problem: Ranks, warps: int, per_thread: int) -> Iterator[Band]:
+    """Yields first the configs whose list one program can hold, from the smallest sample on, and then the others."""
+    has_few_rows = problem.rows < problem.multiprocessors  # a miss then costs far more, and runs make it likelier
+    sizes = [(1, sample) for sample in _SAMPLES]
+    several = [(16, 4096), (64, 4096), (128, 8192)] if has_few_rows else []
+    bands = {x: Band(*x, 1 if has_few_rows else 8, per_thread * WARP * warps, warps) for x in (*sizes, *several)}
+    takes_one_step = [each for each in sizes if bands[each].capacity(problem.n, problem.share) <= MOST_ENTRIES]
+    return map(bands.__getitem__, dict.fromkeys([*takes_one_step, sizes[-1], *several, *reversed(sizes)]))
+
+
+def radix_for(problem: Ranks, waves: int, warps: int = 8) -> Radix:
+    results = problem.rows * problem.dst.length
+    affordable = min(problem.most_scratch / (results * _TALLY_BYTES) - problem.dtype.itemsize, 512)
+    segments = clamp(ceil_div(waves * problem.multiprocessors, results), 1, int(affordable))
+    return Radix(max(segments, ceil_div(problem.n, 2**30)), warps)
+
+
+MOST_LISTED_K = 4096  # up to this, the k best are listed by `topk`, and the cut is searched for among them alone
+MOST_PER_THREAD = 16
+TOP_P_SAMPLES = (1024, 2048, 4096)
+
+
+@dataclass(frozen=True)
+class Nucleus:
+    """The rows that are searched for their cuts: the logits, or each row's k best."""
+
+    dtype: torch.dtype
+    src: Rows
+    multiprocessors: int
+    is_listed: bool = False
+
+    @property
+    def n(self) -> int:
+        return self.src.length
+
+    @property
+    def is_latency_bound(self) -> bool:
+        return self.src.total <= self.multiprocessors
+
+
+@dataclass(frozen=True)
+class Search:
+    """One program a row. It holds the first `held` of the row in registers, and reads the rest in each round."""
+
+    held: int
+    warps: int
+
+
+@dataclass(frozen=True)
+class Banded:
+    """A band from a `sample` in runs of `run`, a pass of `block` a program, and a `Search` of the list."""
+
+    sample: int
+    run: int
+    block: int
+    warps: int
+    held: int
+    search_warps: int
+
+
+TopPConfig = Search | Banded
+
+
+def search_of(length: int, per_thread: int) -> Search:
+    block = clamp(ceil_pow2(length), WARP, MOST_PER_THREAD * WARP * MAX_WARPS)
+    return Search(block, clamp(block // (per_thread * WARP), 1, MAX_WARPS))
+
+
+def choose_top_p_config(problem: Nucleus) -> TopPConfig:
+    if problem.n <= MOST_PER_THREAD * WARP * MAX_WARPS:
+        return search_of(problem.n, 4 if problem.is_latency_bound else MOST_PER_THREAD)
+    sample = clamp(ceil_pow2(problem.n) // 32, TOP_P_SAMPLES[0], TOP_P_SAMPLES[-1])
+    if not problem.is_latency_bound:  # reading a list again costs less than holding registers that it may not fill
+        search = search_of(min(problem.n // 32, 2048), MOST_PER_THREAD)
+        return Banded(sample, 4, 1024, 1, search.held, search.warps)
+    search = search_of(problem.n // 20, 8)
+    if problem.src.total > 8:
+        return Banded(sample, 4, 2048, 1, search.held, search.warps)
+    # No long pass hides the sort of the sample.
+    return Banded(clamp(floor_pow2(problem.n // 64), TOP_P_SAMPLES[0], sample), 4, 2048, 2, search.held, search.warps)

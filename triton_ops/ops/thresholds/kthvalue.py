@@ -8,24 +8,19 @@ from torch import Tensor
 
 from triton_ops.core.checks import REAL_DTYPES, check_dtype
 from triton_ops.core.compat import carrying_tangents, is_known, require
-from triton_ops.core.device import Gpu
 from triton_ops.core.entry import call
-from triton_ops.core.op import Operands, Saved, per_row, rows
+from triton_ops.core.gpu import Gpu
+from triton_ops.core.op import Named, per_row, rows
 from triton_ops.core.out import check_out_pair, write_out
-from triton_ops.core.plan import Buffer, Plan, Scratch
+from triton_ops.core.plan import Plan, Scratch, with_pdl
 from triton_ops.core.registration import register
-from triton_ops.core.tensors import TensorSpec, buffer_of, contiguous, one_for_each_row, without
+from triton_ops.core.rows import one_for_each_row
+from triton_ops.core.tensors import TensorSpec, without
 from triton_ops.ops.thresholds import reference
-from triton_ops.ops.thresholds.configs import Config, Ranks
-from triton_ops.ops.thresholds.planning import RankBuffers, rank_steps
-from triton_ops.ops.thresholds.ranked import Ranked, as_rows
-from triton_ops.ops.thresholds.space import choose_config
-from triton_ops.ops.topk.op import scatter_into_zeros
-from triton_ops.ops.topk.planning import overlapping
-from triton_ops.tuning import data
-from triton_ops.tuning.notation import DIM, K, Word
-
-PER_ROW = Word("per-row", "with a k for each row, which is --k on average.", False, stands_for="ks")
+from triton_ops.ops.thresholds.base import Ranked, as_rows
+from triton_ops.ops.thresholds.configs import Ranks, RanksConfig, choose_ranks_config
+from triton_ops.ops.thresholds.plan import RankBuffers, rank_steps
+from triton_ops.ops.topk.topk import scatter_into_zeros
 
 
 def kthvalue(
@@ -88,33 +83,28 @@ def _reduced(results: Sequence[Tensor], input: Tensor, dim: int, keepdim: bool) 
     return (values, indices) if keepdim and input.ndim else (values.squeeze(dim), indices.squeeze(dim))
 
 
-class _OneRank(Ranked):
-    def plan(self, problem: Ranks, config: Config | None) -> Plan:
-        config, scratch, first = config or choose_config(problem), Scratch(), len(self.operand_names)
-        ks = Buffer(self.specs[1].dtype, 1) if problem.ks else None
-        results = Buffer(problem.dtype, first), Buffer(torch.int64, first + 1)
-        steps = rank_steps(
-            problem, config, RankBuffers(buffer_of(problem.dtype, 0, problem.src), ks, *results), scratch
-        )
-        return Plan(config, tuple(overlapping(steps)), scratch.nbytes)
+class OneRank(Ranked):
+    result_names = ("values", "indices")
 
-    def saved(self, operands: Operands, results: Sequence[Any]) -> Saved:
-        return results[1:], ()
+    def plan(self, problem: Ranks, config: RanksConfig | None) -> Plan:
+        config, scratch = config or choose_ranks_config(problem), Scratch()
+        ks = self.buffer("ks") if problem.ks else None
+        buffers = RankBuffers(self.buffer("input", problem.src), ks, **self.pointers("values", "indices"))
+        return Plan(config, tuple(with_pdl(rank_steps(problem, config, buffers, scratch))), scratch.nbytes)
 
-    def backward(self, saved: Sequence[Any], grads: Sequence[Any]) -> Sequence[Tensor]:
-        return (scatter_into_zeros(grads[0], self.dim, saved[0], self.input.shape, True),)
+    def saved(self) -> Sequence[str | None]:
+        return ("indices",)
 
-    def jvp(self, saved: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
+    def backward(self, saved: Named, grads: Named) -> Sequence[Tensor]:
+        return (scatter_into_zeros(grads.values, self.dim, saved.indices, self.input.shape, True),)
+
+    def jvp(self, saved: Named, tangents: Named) -> Sequence[Tensor]:
         with carrying_tangents():
-            return (tangents[0].gather(self.dim, saved[0]),)
-
-    def expected(self, *inputs: Any) -> Sequence[Tensor]:
-        values, indices = super().expected(inputs[0].detach(), *inputs[1:])
-        return inputs[0].gather(self.dim, indices) if inputs[0].requires_grad else values, indices
+            return (tangents.input.gather(self.dim, saved.indices),)
 
 
 @register
-class Kthvalue(_OneRank):
+class Kthvalue(OneRank):
     input: TensorSpec = rows()
     k: int
     dim: int = -1
@@ -122,7 +112,6 @@ class Kthvalue(_OneRank):
 
     name = "kthvalue"
     schema = "(Tensor input, SymInt k, int dim, Tensor? ks=None) -> (Tensor values, Tensor indices)"
-    words = (K, DIM, PER_ROW)
 
     def outputs(self) -> list[TensorSpec]:
         self.check_input()
@@ -133,8 +122,7 @@ class Kthvalue(_OneRank):
             require(holds, lambda: f"{self.name}: k = {self.k} is out of range: {expected.format(self.n, self.dim)}")
         return [self.found(), self.found(dtype=torch.int64)]
 
-    def reference(self, *operands: Any) -> Sequence[Tensor]:
-        input, ks = operands
+    def reference(self, input: Tensor, ks: Tensor | None) -> Sequence[Tensor]:
         ranks = input.new_full((), self.k, dtype=torch.int64) if ks is None else ks
         return reference.at_ranks(input, ranks.expand(without(input.shape, self.dim)).unsqueeze(self.dim), self.dim)
 
@@ -142,26 +130,9 @@ class Kthvalue(_OneRank):
         wanted = {"ks": one_for_each_row(self.ks, self.input, self.dim)} if self.ks else {"k": self.k}
         return self.ranks(gpu.multiprocessors, **wanted)
 
-    @classmethod
-    def from_words(cls, first: TensorSpec, **fields: Any) -> "Kthvalue":
-        ks = contiguous(without(first.shape, fields["dim"]), torch.int64) if fields.pop("ks") else None
-        return cls(first, **fields, ks=ks)
-
-    def other_inputs(self, first: Tensor) -> Sequence[Any]:
-        return [self.ks and data.varied_ks(self.ks.shape, self.k, self.n, first.device)]
-
-    def ours(self, *inputs: Any) -> Sequence[Tensor]:
-        return kthvalue(inputs[0], inputs[1] if self.ks else self.k, self.dim, keepdim=True)
-
-    def baseline(self, *inputs: Any) -> Sequence[Tensor]:
-        input, ks = inputs
-        if ks is None:
-            return torch.kthvalue(input, self.k, self.dim, keepdim=True)
-        return [each.gather(self.dim, self.beside(ks) - 1) for each in input.sort(self.dim)]
-
 
 @register
-class Median(_OneRank):
+class Median(OneRank):
     """Where it `shares_gradient`, as torch's median of all elements does, the ties get equal parts of it."""
 
     input: TensorSpec = rows()
@@ -170,42 +141,34 @@ class Median(_OneRank):
 
     name = "median"
     schema = "(Tensor input, int dim, bool shares_gradient=False) -> (Tensor values, Tensor indices)"
-    words = (DIM,)
 
     def outputs(self) -> list[TensorSpec]:
         self.check_input()
         return [self.found(), self.found(dtype=torch.int64)]
 
-    def reference(self, *operands: Tensor) -> Sequence[Tensor]:
-        (input,) = operands
+    def reference(self, input: Tensor) -> Sequence[Tensor]:
         rank = input.new_full([1] * input.ndim, (self.n + 1) // 2, dtype=torch.int64)
         return reference.at_ranks(input, rank, self.dim, nan_wins=True)
 
     def problem(self, gpu: Gpu) -> Ranks:
         return self.ranks(gpu.multiprocessors, k=(self.n + 1) // 2, nan_wins=self.input.dtype.is_floating_point)
 
-    def saved(self, operands: Operands, results: Sequence[Any]) -> Saved:
-        return (operands[0].detach(), results[0].detach()) if self.shares_gradient else results[1:], ()
+    def saved(self) -> Sequence[str | None]:
+        return ("input", "values") if self.shares_gradient else ("indices",)
 
-    def backward(self, saved: Sequence[Any], grads: Sequence[Any]) -> Sequence[Tensor]:
+    def backward(self, saved: Named, grads: Named) -> Sequence[Tensor]:
         if not self.shares_gradient:
             return super().backward(saved, grads)
-        ties = are_equal(*saved)
-        return (torch.where(ties, share_of(grads[0], ties.sum(self.dim, keepdim=True)), 0),)
+        ties = are_equal(saved.input, saved.values)
+        return (torch.where(ties, share_of(grads.values, ties.sum(self.dim, keepdim=True)), 0),)
 
-    def jvp(self, saved: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
+    def jvp(self, saved: Named, tangents: Named) -> Sequence[Tensor]:
         if not self.shares_gradient:
             return super().jvp(saved, tangents)
         with carrying_tangents():
-            ties = are_equal(*saved)
-            shares = share_of(tangents[0], ties.sum(self.dim, keepdim=True))
+            ties = are_equal(saved.input, saved.values)
+            shares = share_of(tangents.input, ties.sum(self.dim, keepdim=True))
             return (shares.where(ties, 0).sum(self.dim, keepdim=True, dtype=shares.dtype),)
-
-    def ours(self, *inputs: Any) -> Sequence[Tensor]:
-        return median(inputs[0], self.dim, keepdim=True)
-
-    def baseline(self, *inputs: Any) -> Sequence[Tensor]:
-        return torch.median(inputs[0], self.dim, keepdim=True)
 
 
 def are_equal(input: Tensor, value: Tensor) -> Tensor:

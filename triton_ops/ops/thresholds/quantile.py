@@ -9,26 +9,21 @@ from torch.autograd.forward_ad import unpack_dual
 
 from triton_ops.core.checks import FLOAT_DTYPES, as_number, check_dtype, check_tensor
 from triton_ops.core.compat import carrying_tangents, is_watched
-from triton_ops.core.device import Gpu
 from triton_ops.core.entry import call
+from triton_ops.core.gpu import Gpu
 from triton_ops.core.integers import ceil_div
 from triton_ops.core.memory import keys_of
-from triton_ops.core.op import Operands, Options, Saved, one_of, rows, table
+from triton_ops.core.op import Named, Options, one_of, rows, table
 from triton_ops.core.out import check_writable, refuse_autograd, write_out
-from triton_ops.core.plan import Buffer, Plan, Scratch, Step, TorchCall, View, launch
+from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Buffer, Plan, Scratch, Step, TorchCall, View, launch, with_pdl
 from triton_ops.core.registration import register
-from triton_ops.core.rows import make_rows, places_grid
-from triton_ops.core.tensors import TensorSpec, as_bits, buffer_of, contiguous, rows_of
-from triton_ops.kernels.thresholds.quantile import interpolate_kernel, positions_kernel
+from triton_ops.core.rows import make_rows, positions_grid, rows_of
+from triton_ops.core.tensors import TensorSpec, as_bits
 from triton_ops.ops.thresholds import reference
-from triton_ops.ops.thresholds.configs import LONG_ROW, Config, Ranks
-from triton_ops.ops.thresholds.planning import RankBuffers, rank_steps
-from triton_ops.ops.thresholds.ranked import Ranked, as_rows
-from triton_ops.ops.thresholds.space import choose_config
-from triton_ops.ops.topk.operands import COPY_BLOCK, COPY_WARPS
-from triton_ops.ops.topk.planning import overlapping
-from triton_ops.tuning import verify
-from triton_ops.tuning.notation import DIM, Word
+from triton_ops.ops.thresholds.base import Ranked, as_rows
+from triton_ops.ops.thresholds.configs import LONG_ROW, Ranks, RanksConfig, choose_ranks_config
+from triton_ops.ops.thresholds.kernels.quantile import interpolate_kernel, positions_kernel
+from triton_ops.ops.thresholds.plan import RankBuffers, rank_steps
 
 INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
 _HOST = torch.device("cpu")
@@ -91,7 +86,7 @@ def _check_qs(q: Tensor) -> None:
 
 @register
 class Quantile(Ranked):
-    """It has a result for each q along `dim`. The others are the elements that it lies at or between."""
+    """The first result has an entry for each q along `dim`. The others are the elements that it lies at or between."""
 
     input: TensorSpec = rows()
     q: float
@@ -102,16 +97,7 @@ class Quantile(Ranked):
     name = "quantile"
     schema = "(Tensor input, float q, int dim, str interpolation, Tensor? qs=None) -> (Tensor, Tensor, Tensor)"
     dtypes, empty_error = FLOAT_DTYPES, RuntimeError
-    words = (
-        Word("q", "the quantile, from 0 to 1.", float),
-        DIM,
-        Word("quantiles", "how many a tensor q holds, in place of --q.", None),
-        Word("interpolation", "linear, lower, higher, nearest or midpoint.", INTERPOLATIONS),
-    )
-
-    @property
-    def quantiles(self) -> int | None:
-        return self.qs and self.qs.shape[0]
+    result_names = ("result", "values", "indices")
 
     @property
     def count(self) -> int:
@@ -133,13 +119,12 @@ class Quantile(Ranked):
         return [self.found(self.count), self.found(elements), self.found(elements, torch.int64)]
 
     def positions(self, qs: Tensor | None, device: torch.device) -> tuple[Tensor, Tensor]:
-        """As torch does, it takes a number in the dtype of the interpolation."""
+        """Returns the ranks and the weights. As torch does, it takes a number in the dtype of the interpolation."""
         if qs is None:
             qs = torch.full([1], self.q, dtype=reference.wide_dtype(self.input.dtype), device=device)
         return reference.positions(qs, self.n, self.input.dtype, self.interpolation)
 
-    def reference(self, *operands: Any) -> Sequence[Tensor]:
-        input, qs = operands
+    def reference(self, input: Tensor, qs: Tensor | None) -> Sequence[Tensor]:
         ranks, weights = self.positions(qs, input.device)
         ranks = reference.along(reference.with_following(ranks) if self.pair else ranks, self.dim, input.ndim)
         values, indices = reference.at_ranks(input, ranks, self.dim, nan_wins=True)
@@ -156,34 +141,28 @@ class Quantile(Ranked):
             wanted = {"k": self.positions(None, _HOST)[0].item()}
         return self.ranks(gpu.multiprocessors, self.count * (1 + self.pair), pair=self.pair, nan_wins=True, **wanted)
 
-    def plan(self, problem: Ranks, config: Config | None) -> Plan:
+    def plan(self, problem: Ranks, config: RanksConfig | None) -> Plan:
         if not self.takes_config():
-            tensors = enumerate([*self.specs, *self.outputs()])
-            views = [View(Buffer(each.dtype, at), each.shape, each.strides) for at, each in tensors]
+            tensors = map(self.ref, (*self.operand_names, *self.result_names))
+            views = [View(buffer, spec.shape, spec.strides) for buffer, spec in tensors]
             return Plan(None, (TorchCall(self._by_sorting, tuple(views)),), 0)
-        config, scratch, dtype = config or choose_config(problem), Scratch(), problem.dtype
+        config, scratch = config or choose_ranks_config(problem), Scratch()
         steps, ranks, weights = self._placing(scratch)
-        buffers = RankBuffers(buffer_of(dtype, 0, problem.src), ranks, None, Buffer(torch.int64, 4))
+        buffers = RankBuffers(self.buffer("input", problem.src), ranks, None, self.buffer("indices"))
         steps += rank_steps(problem, config, buffers, scratch)
         dst = rows_of(self.result, self.dim, like=self.input, wide=False)
-        programs, sizes = places_grid(dst)
-        given = {
-            **buffers._asdict(),
-            **weights,
-            **sizes,
-            "result_ptr": Buffer(dtype, 2),
-            "values_ptr": Buffer(dtype, 3),
-        }
+        programs, sizes = positions_grid(dst)
+        given = buffers._asdict() | weights | sizes | self.pointers("result", "values")
         given |= {"src": problem.src, "found": problem.dst, "dst": dst, "PAIR": self.pair}
         steps.append(launch(interpolate_kernel, programs, COPY_WARPS, given))
-        return Plan(config, tuple(overlapping(steps)), scratch.nbytes)
+        return Plan(config, tuple(with_pdl(steps)), scratch.nbytes)
 
     def _placing(self, scratch: Scratch) -> tuple[list[Step], Buffer | None, dict[str, Any]]:
-        """Any launch that works out the positions, its ranks, and the arguments that give the weights."""
+        """Returns any launch that works out the positions, its ranks, and the arguments that give the weights."""
         if not self.qs:
             return [], None, {"weights_ptr": None, "weight": as_bits(self.positions(None, _HOST)[1]).item()}
         ranks, weights = (scratch.take(each, self.count, vectors=False) for each in (torch.int64, torch.float64))
-        given = {"qs_ptr": Buffer(self.qs.dtype, 1), "qs": rows_of(self.qs, wide=False), "n": self.n}
+        given = {"qs_ptr": self.buffer("qs"), "qs": rows_of(self.qs, wide=False), "n": self.n}
         given |= {"ranks_ptr": ranks, "weights_ptr": weights, "INTERPOLATION": self.interpolation}
         given |= {"IN_FLOAT32": reference.rounds_positions(self.input.dtype, self.n), "BLOCK": COPY_BLOCK}
         step = launch(positions_kernel, ceil_div(self.count, COPY_BLOCK), COPY_WARPS, given)
@@ -194,16 +173,17 @@ class Quantile(Ranked):
             result.copy_(found)
 
     @classmethod
-    def differentiable(cls, operands: Operands, options: Options) -> Sequence[int]:
-        return (0, 1) if options[2] == "linear" else (0,)
+    def differentiable_positions(cls, options: Options) -> Sequence[int]:
+        *_, interpolation = options
+        return range(2 if interpolation == "linear" else 1)  # the input, and q
 
-    def saved(self, operands: Operands, results: Sequence[Any]) -> Saved:
-        return (operands[1], *results[1:]), ()
+    def saved(self) -> Sequence[str | None]:
+        return "qs", "values", "indices"
 
-    def backward(self, saved: Sequence[Any], grads: Sequence[Any]) -> Sequence[Tensor | None]:
+    def backward(self, saved: Named, grads: Named) -> Sequence[Tensor | None]:
         """The elements' own gradient arises only in a second derivative, through that of q."""
-        (qs, values, indices), (grad, of_values, _) = saved, grads
-        of_qs = None
+        qs, values, indices = saved.qs, saved.values, saved.indices
+        grad, of_values, of_qs = grads.result, grads.values, None
         if grad is not None:
             weights = self._weights(qs, grad)
             shares = self._paired(grad * (1 - weights), grad * weights).to(grad.dtype) if self.pair else grad
@@ -219,8 +199,8 @@ class Quantile(Ranked):
             of_input = _added_at(of_input, self.dim, columns, terms)
         return of_input, of_qs
 
-    def jvp(self, saved: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
-        (qs, values, indices), (of_input, of_qs) = saved, tangents
+    def jvp(self, saved: Named, tangents: Named) -> Sequence[Tensor]:
+        qs, values, indices, of_input, of_qs = saved.qs, saved.values, saved.indices, tangents.input, tangents.qs
         with carrying_tangents():
             of_values = torch.zeros_like(values) if of_input is None else of_input.gather(self.dim, indices)
             if not self.pair:
@@ -241,54 +221,13 @@ class Quantile(Ranked):
         return torch.stack([low, high], dim + 1).reshape(self.found(2 * self.count).shape)
 
     def _slopes(self, values: Tensor, weights: Tensor) -> Tensor:
-        """By q. As in torch, they are 0 where it falls on an element."""
+        """Returns the derivatives by q. As in torch, they are 0 where q falls on an element."""
         low, high = reference.neighbours(values.to(weights.dtype), self.dim)
         return ((high - low) * (self.n - 1)).where(weights != 0, 0)
 
-    def spelled(self, word: Word) -> str:
-        return "" if word.flag == "q" and self.qs else super().spelled(word)
-
-    @classmethod
-    def from_words(cls, first: TensorSpec, **fields: Any) -> "Quantile":
-        q, count = fields.pop("q"), fields.pop("quantiles")
-        if (q is None) == (count is None) or (count is not None and not 1 <= count <= 2**20):
-            raise ValueError("quantile needs either --q, or --quantiles from 1 to 2**20")
-        return cls(first, q or 0.0, **fields, qs=count and contiguous([count], first.dtype))
-
-    def other_inputs(self, first: Tensor) -> Sequence[Any]:
-        evenly = torch.arange(1, self.count + 1, device=first.device) / (self.count + 1)
-        return [self.qs and evenly.to(self.qs.dtype)]
-
-    def ours(self, *inputs: Any) -> Sequence[Tensor]:
-        return [self._along_dim(quantile, *inputs)]
-
-    def baseline(self, *inputs: Any) -> Sequence[Tensor]:
-        """torch takes no 16-bit floats."""
-        wide: list[Any] = [x if x is None else x.to(reference.wide_dtype(self.input.dtype)) for x in inputs]
-        return [self._along_dim(torch.quantile, *wide).to(self.input.dtype)]
-
-    def _along_dim(self, function: Any, input: Tensor, qs: Tensor | None) -> Tensor:
-        if qs is None:
-            return function(input, self.q, self.dim, True, interpolation=self.interpolation)
-        return function(input, qs, self.dim, interpolation=self.interpolation).movedim(0, self.dim)
-
-    def expected(self, *inputs: Any) -> Sequence[Tensor]:
-        input, qs = inputs
-        result, values, indices = super().expected(input.detach(), qs)
-        if input.requires_grad:  # the reference copies bits, which have no gradient
-            weights = self.positions(qs, input.device)[1]
-            result = reference.interpolated(input.gather(self.dim, indices), weights, self.dim, self.pair)
-        return result, values, indices
-
-    def is_right(self, result: Tensor, expected: Tensor) -> bool:
-        return verify.has_same_values(result, expected)
-
-    def is_right_gradient(self, result: Tensor, expected: Tensor) -> bool:
-        return verify.is_close(result, expected)
-
 
 def _added_at(total: Tensor, dim: int, indices: Tensor, terms: Tensor) -> Tensor:
-    """In place, unless a transform or a second derivative is at work."""
+    """Scatters in place, unless a transform or a second derivative is at work."""
     if is_watched() or torch.is_grad_enabled():
         return total.scatter_add(dim, indices, terms)
     return total.scatter_add_(dim, indices, terms)

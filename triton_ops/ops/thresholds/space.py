@@ -1,67 +1,29 @@
-"""Ranks for the config store: the heuristic, a problem's key, and which configs are legal and worth trying."""
+"""Ranks and top-p for the tuner: a problem's key, which configs are legal, and which are worth trying."""
 
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
-from triton_ops.core.device import MAX_WARPS, WARP
-from triton_ops.core.integers import ceil_div, clamp
+from triton_ops.core.gpu import MAX_WARPS, WARP
+from triton_ops.core.integers import ceil_div
 from triton_ops.core.tensors import dtype_name
-from triton_ops.ops.thresholds.configs import MOST_ENTRIES, Band, Config, Planes, Ranks
-from triton_ops.ops.thresholds.planning import scratch_bytes
+from triton_ops.ops.thresholds import configs
+from triton_ops.ops.thresholds.configs import Band, Banded, Nucleus, Planes, Ranks, RanksConfig, Search, TopPConfig
+from triton_ops.ops.thresholds.plan import scratch_bytes
 from triton_ops.ops.topk.configs import SCRATCH_LIMIT, Radix
 from triton_ops.ops.topk.space import MAX_SEGMENTS
 from triton_ops.tuning.space import Key, Space, why_malformed
 
-_SAMPLES = (1024, 2048, 4096, 8192, 16384)
-_TALLY_BYTES = 1100  # of scratch memory, for each segment and for each byte of a result's keys
 
-
-def choose_config(problem: Ranks) -> Config:
-    if (planes := _default_planes(problem)).fits(problem):
-        return planes
-    bands = _bands(problem, 4, 64) if problem.rows < problem.multiprocessors else _bands(problem, 1, 32)
-    return next((each for each in bands if not _why_illegal(each, problem)), _radix(problem, waves=4))
-
-
-def _default_planes(problem: Ranks) -> Planes:
-    if problem.rows <= 4 * problem.multiprocessors and problem.words > 1:  # a whole warp adds up in one instruction
-        return Planes(1, clamp(problem.words // WARP, 1, MAX_WARPS))
-    is_large = problem.rows * problem.n >= 2**15 * problem.multiprocessors
-    words_a_thread = 2 if is_large and problem.dtype.itemsize <= 2 else 1
-    fewest = 4 if is_large and problem.src.lie_across else 1
-    return _planes(problem, clamp(problem.words // (WARP * words_a_thread), fewest, MAX_WARPS), words_a_thread)
-
-
-def _planes(problem: Ranks, warps: int, words_a_thread: int = 1) -> Planes:
-    return Planes(max(words_a_thread * WARP * warps // problem.words, 1), warps)
-
-
-def _bands(problem: Ranks, warps: int, per_thread: int) -> Iterator[Band]:
-    """First those whose list one program can hold, from the smallest sample on. Then any that may fit in scratch."""
-    has_few_rows = problem.rows < problem.multiprocessors  # a miss then costs far more, and runs make it likelier
-    sizes = [(1, sample) for sample in _SAMPLES]
-    several = [(16, 4096), (64, 4096), (128, 8192)] if has_few_rows else []
-    bands = {x: Band(*x, 1 if has_few_rows else 8, per_thread * WARP * warps, warps) for x in (*sizes, *several)}
-    takes_one_step = [each for each in sizes if bands[each].capacity(problem.n, problem.share) <= MOST_ENTRIES]
-    return map(bands.__getitem__, dict.fromkeys([*takes_one_step, sizes[-1], *several, *reversed(sizes)]))
-
-
-def _radix(problem: Ranks, waves: int, warps: int = 8) -> Radix:
-    results = problem.rows * problem.dst.length
-    affordable = min(problem.most_scratch / (results * _TALLY_BYTES) - problem.dtype.itemsize, 512)
-    segments = clamp(ceil_div(waves * problem.multiprocessors, results), 1, int(affordable))
-    return Radix(max(segments, ceil_div(problem.n, 2**30)), warps)
-
-
-def _key_of(problem: Ranks) -> Key:
+def _ranks_key(problem: Ranks) -> Key:
     is_near_an_end = not 0.05 < problem.share < 0.95  # where a small sample leaves a thin band
     family = (problem.dtype.itemsize, problem.src.kind, problem.src.lie_across, problem.groups > 1, is_near_an_end)
     detail = (problem.dtype, problem.order, problem.pair, problem.nan_wins, problem.k)
     return Key(family, (problem.rows, problem.n, problem.groups), detail)
 
 
-def _why_illegal(config: Config, problem: Ranks) -> str | None:
+def _why_illegal_for_ranks(config: RanksConfig, problem: Ranks) -> str | None:
     """A legal config also keeps the promise about scratch memory, unless it needs the least that any can."""
     if fault := why_malformed(config, exempt=("segments",)):
         return fault
@@ -78,12 +40,12 @@ def _why_illegal(config: Config, problem: Ranks) -> str | None:
 
 
 def _is_full(config: Planes, problem: Ranks) -> bool:
-    return config.words(problem) == problem.words
+    return config.bitmasks(problem) == problem.bitmasks
 
 
-def _may_borrow(config: Config, problem: Ranks) -> bool:
+def _may_borrow_for_ranks(config: RanksConfig, problem: Ranks) -> bool:
     """The heuristic knows which algorithm fits, and a Radix's segments suit only its own number of rows."""
-    default = choose_config(problem)
+    default = configs.choose_ranks_config(problem)
     if isinstance(config, Band) and isinstance(default, Band):
         return (config.samples, config.sample, config.run) == (default.samples, default.sample, default.run)
     if isinstance(config, Radix) and isinstance(default, Radix):
@@ -91,15 +53,63 @@ def _may_borrow(config: Config, problem: Ranks) -> bool:
     return type(config) is type(default) and (not isinstance(config, Planes) or _is_full(config, problem))
 
 
-def _candidates(problem: Ranks) -> Iterator[Config]:
-    for warps, words in itertools.product((1, 2, 4, 8, 16), (1, 2)):
-        if _is_full(planes := _planes(problem, warps, words), problem):
+def _ranks_candidates(problem: Ranks) -> Iterator[RanksConfig]:
+    for warps, bitmasks in itertools.product((1, 2, 4, 8, 16), (1, 2)):
+        if _is_full(planes := configs.planes_with(problem, warps, bitmasks), problem):
             yield planes
-    if problem.n > MOST_ENTRIES:
+    if problem.n > configs.MOST_ENTRIES:
         for warps, per_thread in ((4, 32), (4, 64), (1, 32), (1, 64)):
-            yield from itertools.islice((x for x in _bands(problem, warps, per_thread) if x.fits(problem)), 3)
-        yield from (_radix(problem, waves, warps) for waves in (2, 4, 16) for warps in (4, 8))
+            yield from itertools.islice(
+                (x for x in configs.bands_for(problem, warps, per_thread) if x.fits(problem)), 3
+            )
+        yield from (configs.radix_for(problem, waves, warps) for waves in (2, 4, 16) for warps in (4, 8))
 
 
 _ALGORITHMS, _WEIGHTS = (Planes, Band, Radix), (0.5, 1, 0.5)
-RANKS = Space(1, _ALGORITHMS, _WEIGHTS, _key_of, lambda *_: None, _why_illegal, _candidates, _may_borrow, "kthvalue")
+RANKS = Space(
+    1, _ALGORITHMS, _WEIGHTS, _ranks_key, _why_illegal_for_ranks, _ranks_candidates, _may_borrow_for_ranks, "kthvalue"
+)
+
+
+def _top_p_key(problem: Nucleus) -> Key:
+    family = (problem.dtype.itemsize, problem.src.kind, problem.is_listed)
+    return Key(family, (problem.src.total, problem.n), problem.dtype)
+
+
+def _why_illegal_for_top_p(config: TopPConfig, problem: Nucleus) -> str | None:
+    if fault := why_malformed(config):
+        return fault
+    warps = config.search_warps if isinstance(config, Banded) else config.warps
+    if warps > MAX_WARPS or not WARP * warps <= config.held <= 2 * configs.MOST_PER_THREAD * WARP * warps:
+        return (
+            f"held must give each thread of at most {MAX_WARPS} warps from 1 to {2 * configs.MOST_PER_THREAD} elements"
+        )
+    if problem.is_listed and (isinstance(config, Banded) or config.held < problem.n):
+        return f"the {problem.n} best need a search that holds them"
+    if isinstance(config, Banded) and not (config.sample in configs.TOP_P_SAMPLES and config.run <= 32 <= problem.n):
+        return f"sample must be one of {configs.TOP_P_SAMPLES}, in runs of at most 32 from rows of at least 32"
+    if isinstance(config, Banded) and not configs.suits_listing(config.block, config.warps):
+        return "block must give each thread from 32 to 128 elements"
+    return None
+
+
+def _may_borrow_for_top_p(config: TopPConfig, problem: Nucleus) -> bool:
+    default = configs.choose_top_p_config(problem)
+    return type(config) is type(default) and (isinstance(config, Banded) or config.held == default.held)
+
+
+def _top_p_candidates(problem: Nucleus) -> Iterator[TopPConfig]:
+    if problem.n <= 32768:
+        yield from (configs.search_of(problem.n, per_thread) for per_thread in (1, 4, 8, 16, 32))
+    if isinstance(default := configs.choose_top_p_config(problem), Banded):
+        yield from (
+            replace(default, sample=sample, run=run)
+            for sample, run in itertools.product(configs.TOP_P_SAMPLES[1:], (4, 8))
+        )
+        yield from (replace(default, block=block, warps=warps) for block, warps in ((1024, 1), (2048, 1), (4096, 4)))
+        yield from (replace(default, held=held, search_warps=held // 512) for held in (1024, 2048, 4096, 8192))
+
+
+NUCLEI = Space(
+    1, (Search, Banded), (0.5, 1), _top_p_key, _why_illegal_for_top_p, _top_p_candidates, _may_borrow_for_top_p
+)

@@ -1,1 +1,1 @@
-"""Top-k. `op.py` has the function and its description, and the other files plan it."""
+"""`topk` and `in_top_k`. Each config of `configs.py` names an algorithm, which has a file in `kernels/`."""

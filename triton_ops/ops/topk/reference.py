@@ -63,7 +63,7 @@ def ranking(input: torch.Tensor, by: str) -> torch.Tensor:
 
 
 def unfilled_value(dtype: torch.dtype, largest: bool, by: str) -> float:
-    """What stands in the places that a short row cannot fill: the worst value that is not NaN."""
+    """What stands in the positions that a short row cannot fill: the worst value that is not NaN."""
     if by == "abs" and largest:
         return 0
     if dtype.is_floating_point:

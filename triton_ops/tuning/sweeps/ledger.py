@@ -5,14 +5,14 @@ from pathlib import Path
 
 import triton
 
-from triton_ops.core.device import Gpu
-from triton_ops.tuning import files
-from triton_ops.tuning.files import Entry
+from triton_ops.core.gpu import Gpu
+from triton_ops.tuning import store
+from triton_ops.tuning.case import OpCase
 from triton_ops.tuning.folders import why_no_folder
-from triton_ops.tuning.neighbours import point_of, why_outdated
+from triton_ops.tuning.index import point_of, why_outdated
 from triton_ops.tuning.space import Key
+from triton_ops.tuning.store import Entry
 from triton_ops.tuning.sweeps.sweep import Report
-from triton_ops.tuning.tunable import Tunable
 
 
 class Ledger:
@@ -20,24 +20,24 @@ class Ledger:
         self._folder, self._gpu = folder, gpu
 
     def path_of(self, op: str) -> Path:
-        return files.path_in(self._folder, self._gpu.name, op)
+        return store.path_in(self._folder, self._gpu.name, op)
 
-    def distinct(self, calls: Iterable[Tunable]) -> list[Tunable]:
+    def distinct(self, calls: Iterable[OpCase]) -> list[OpCase]:
         """The first of the calls that would share an entry.
 
         Those that would borrow from an earlier one at no distance come last, so that a short sweep covers the most.
         """
-        firsts: dict[tuple[str, Key], Tunable] = {}
+        firsts: dict[tuple[str, Key], OpCase] = {}
         for call in calls:
             firsts.setdefault((call.function, self.key_of(call)), call)
-        leaders: dict[Hashable, Tunable] = {}
+        leaders: dict[Hashable, OpCase] = {}
         for (op, key), call in firsts.items():
             leaders.setdefault((op, key.family, point_of(call.space, key)), call)
         return list(dict.fromkeys([*leaders.values(), *firsts.values()]))
 
-    def finished(self, calls: Sequence[Tunable]) -> dict[Tunable, Entry]:
+    def finished(self, calls: Sequence[OpCase]) -> dict[OpCase, Entry]:
         """The calls that have a current entry from a whole search."""
-        stored = {op: files.read(self.path_of(op)).entries for op in {call.function for call in calls}}
+        stored = {op: store.read(self.path_of(op)).entries for op in {call.function for call in calls}}
         return {
             call: entry
             for call in calls
@@ -47,14 +47,14 @@ class Ledger:
             and not why_outdated(entry.revision, entry.triton, call.space)
         }
 
-    def check_writable(self, calls: Iterable[Tunable]) -> None:
+    def check_writable(self, calls: Iterable[OpCase]) -> None:
         if fault := why_no_folder(self._folder):
-            raise files.StoreError(fault)
+            raise store.StoreError(fault)
         for op in {call.function for call in calls}:
-            files.check_writable(self.path_of(op))
+            store.check_writable(self.path_of(op))
 
     def save(self, report: Report) -> Entry | None:
-        """None where there is no winner."""
+        """Stores and returns the entry, or gives None where there is no winner."""
         (call, planner, configs, _), outcome = report.job, report.outcome
         if not outcome.timing:
             return None
@@ -68,10 +68,10 @@ class Ledger:
             triton=triton.__version__,
             revision=planner.space.revision,
         )
-        files.save(self.path_of(call.function), self._gpu, entry)
+        store.save(self.path_of(call.function), self._gpu, entry)
         return entry
 
-    def key_of(self, call: Tunable) -> Key:
+    def key_of(self, call: OpCase) -> Key:
         return call.space.key_of(call.problem(self._gpu))
 
 

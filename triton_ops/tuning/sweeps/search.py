@@ -39,10 +39,7 @@ class Outcome:
 
 
 def search(
-    configs: Sequence[Any],
-    hard_data: Sequence[str],
-    bench: Bench,
-    may_try: Callable[[Any], bool] = lambda config: True,
+    configs: Sequence[Any], hard_data: Sequence[str], bench: Bench, may_try: Callable[[Any], bool] = lambda config: True
 ) -> Outcome:
     """`configs[0]` is the default, and wins unless another beats it twice by more than the noise.
 
@@ -103,7 +100,9 @@ def _checked(configs: Iterable[Any], bench: Bench, outcome: Outcome) -> list[Any
 
 
 def _time(configs: Sequence[Any], replays: int, bench: Bench, outcome: Outcome) -> dict[Any, Timing]:
-    """Those that work, together so that a disturbance hits all alike. If that fails, one by one to find the cause."""
+    """Times the configs that work, together so that a disturbance hits all alike. If that fails, one by one to find the
+    cause.
+    """
     configs = [config for config in configs if config not in outcome.failures]
     if len(configs) > 1:
         with contextlib.suppress(Failure):

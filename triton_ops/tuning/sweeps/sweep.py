@@ -6,33 +6,69 @@ import contextlib
 import itertools
 import math
 import os
+import queue
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from filelock import FileLock
 
-from triton_ops.core.device import Gpu, gpu_of
+from triton_ops.core.compilation import Variant, variant_of
+from triton_ops.core.gpu import Gpu, gpu_of
+from triton_ops.core.plan import Plan
+from triton_ops.tuning.case import OpCase
 from triton_ops.tuning.data import HARD_DATA, USUAL_DATA
 from triton_ops.tuning.lookup import choose
 from triton_ops.tuning.sweeps import trial
-from triton_ops.tuning.sweeps.compiler import Compiler
-from triton_ops.tuning.sweeps.planner import Planner
 from triton_ops.tuning.sweeps.search import Outcome, search
+from triton_ops.tuning.sweeps.trial import Planner
 from triton_ops.tuning.sweeps.worker import Failure, Worker
-from triton_ops.tuning.tunable import Tunable
+
+
+class Compiler:
+    def __init__(self, target: Any, gpu: Gpu, processes: int, timeout: float) -> None:
+        self._target, self._gpu, self._timeout = target, gpu, timeout
+        # They give way to the process that is timing.
+        self._workers = [Worker(niceness=5) for _ in range(processes)]
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(processes)
+        self._jobs: dict[Variant, Future[None]] = {}
+
+    def submit(self, call: OpCase, plan: Plan) -> list[Future[None]]:
+        """A job for each launch of the plan. One that fails holds a `Failure`."""
+        variants = [variant_of(launch) for launch in plan.launches]
+        for position, variant in enumerate(variants):
+            if variant not in self._jobs:
+                self._jobs[variant] = self._threads.submit(self._compile, call, plan.config, position)
+        return [self._jobs[variant] for variant in variants]
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.close()
+
+    def _compile(self, call: OpCase, config: Any, position: int) -> None:
+        worker = self._idle.get()
+        try:
+            arguments = (call, self._gpu, config, position, self._target)
+            worker.call(self._timeout, trial.compile_launch, *arguments)
+        finally:
+            self._idle.put(worker)
+
 
 _LOOKAHEAD = 12  # calls; enough to keep every core compiling
 _LEAST_SETUP_SECONDS = 60  # for what is no candidate's doing: starting CUDA, and making inputs
 
 
 class Job(NamedTuple):
-    call: Tunable
+    call: OpCase
     planner: Planner
     configs: list[Any]  # the heuristic's first
     in_use: Any  # what a call gets from the store as it stands
@@ -44,7 +80,7 @@ class Report(NamedTuple):
     error: str | None  # why there is no winner
 
 
-def job_for(call: Tunable, gpu: Gpu) -> Job:
+def job_for(call: OpCase, gpu: Gpu) -> Job:
     """The config in use is a candidate too, so that a sweep never makes a call slower."""
     planner = Planner(call, gpu)
     in_use, _ = choose(call, gpu)
@@ -53,13 +89,13 @@ def job_for(call: Tunable, gpu: Gpu) -> Job:
 
 
 def sweep(
-    calls: Iterable[Tunable],
+    calls: Iterable[OpCase],
     device: torch.device,
     *,
     budget: float = math.inf,
     timeout: float = 60,
     cores: int | None = None,
-    on_progress: Callable[[Tunable, float], None] = lambda call, share: None,
+    on_progress: Callable[[OpCase, float], None] = lambda call, share: None,
 ) -> Generator[Report, None, None]:
     """A report for each call, until `budget` seconds have passed. `timeout` is for one compilation or one run."""
     gpu, deadline = gpu_of(device), time.monotonic() + budget
@@ -88,7 +124,7 @@ def _looking_ahead(benches: Iterator["_Bench"]) -> Iterator["_Bench"]:
         ahead.extend(itertools.islice(benches, 1))
 
 
-def _search(bench: "_Bench", deadline: float, on_progress: Callable[[Tunable, float], None]) -> Report:
+def _search(bench: "_Bench", deadline: float, on_progress: Callable[[OpCase, float], None]) -> Report:
     job = bench.job
 
     def may_try(config: Any) -> bool:

@@ -1,6 +1,8 @@
 """What the workers do: compile a kernel, check a config, time configs."""
 
+import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,13 +11,40 @@ import torch
 
 from triton_ops.core.compat import current_target
 from triton_ops.core.compilation import variant_of
-from triton_ops.core.device import Gpu, gpu_of
 from triton_ops.core.execution import bind
+from triton_ops.core.gpu import Gpu, gpu_of
 from triton_ops.core.op import Output
+from triton_ops.core.plan import Plan
 from triton_ops.core.tensors import TensorSpec, as_bits, contiguous
-from triton_ops.tuning.sweeps.planner import Planner
+from triton_ops.tuning.case import OpCase
 from triton_ops.tuning.timing import capture, replay_microseconds, rotating_copies
-from triton_ops.tuning.tunable import Tunable
+
+
+class Planner:
+    def __init__(self, call: OpCase, gpu: Gpu) -> None:
+        self.call, self.space, self.problem = call, call.space, call.problem(gpu)
+
+    def plan(self, config: Any) -> Plan:
+        return self.call.plan(self.problem, config)
+
+    def candidates(self, *also: Any) -> list[Any]:
+        """The heuristic's config, then `also`, then those most like the first. All are legal, and no two alike."""
+        default = self.plan(None)
+        proposed = sorted(self.space.candidates(self.problem), key=lambda config: _difference(config, default.config))
+        by_steps = {default.steps: default.config}
+        for config in (*also, *proposed):
+            if not self.space.why_illegal(config, self.problem):
+                with contextlib.suppress(RuntimeError):  # it needs more programs than a launch has
+                    by_steps.setdefault(self.plan(config).steps, config)
+        return list(by_steps.values())
+
+
+def _difference(config: Any, other: Any) -> float:
+    if type(config) is not type(other):
+        return 2
+    pairs = zip(vars(config).values(), vars(other).values(), strict=True)
+    return sum(a != b if isinstance(a, bool) else abs(math.log2(a / b)) for a, b in pairs)
+
 
 _GUARD_BYTES = 512
 _POISON = 0x5A
@@ -24,7 +53,7 @@ _POISON = 0x5A
 class Setting(NamedTuple):
     """A call on one kind of data."""
 
-    call: Tunable
+    call: OpCase
     kind: str
     device: torch.device
 
@@ -35,8 +64,8 @@ def describe_gpu(device: torch.device) -> tuple[Any, str]:
         return current_target(), str(torch.cuda.get_device_properties(device).uuid)
 
 
-def compile_launch(call: Tunable, gpu: Gpu, config: Any, position: int, target: Any) -> None:
-    """Into Triton's cache on disk."""
+def compile_launch(call: OpCase, gpu: Gpu, config: Any, position: int, target: Any) -> None:
+    """Compiles it into Triton's cache on disk."""
     variant_of(Planner(call, gpu).plan(config).launches[position]).compile(target)
 
 
@@ -78,7 +107,7 @@ class Trial:
         return None
 
     def time(self, configs: Sequence[Any], replays: int) -> list[list[float]]:
-        """For each config, the µs a call in each replay."""
+        """Gives each config's µs a call in each replay."""
         if self._device.type != "cuda":
             return [[_interpreted_microseconds(self._bind(config)[0], self._copies[0])] for config in configs]
         plans = [self._planner.plan(config) for config in configs]

@@ -1,0 +1,37 @@
+"""The unfused lines of the log-softmax ops in float64, and ways to compare with them."""
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from tests.support import DEVICE
+
+
+def unfused(logits, indices, temperature=1.0, softcap=None, ignore_index=None, return_stats=False):
+    """In the dtype of `logits`."""
+    scaled = logits if softcap is None else softcap * (logits / softcap).tanh()
+    scaled = scaled / (temperature.to(logits.dtype)[..., None] if torch.is_tensor(temperature) else temperature)
+    all_log_probs, columns = scaled.log_softmax(-1), indices.long()
+    columns = columns[..., None] if indices.ndim < logits.ndim else columns
+    is_class = (columns >= 0) & (columns < logits.shape[-1])
+    log_probs = all_log_probs.gather(-1, columns * is_class).masked_fill(~is_class, -torch.inf)
+    log_probs = log_probs if ignore_index is None else log_probs.masked_fill(columns == ignore_index, 0)
+    entropy = -(all_log_probs.exp() * all_log_probs.masked_fill(all_log_probs.isneginf(), 0)).sum(-1)
+    log_probs = log_probs.reshape(indices.shape)
+    return (log_probs, entropy, scaled.logsumexp(-1)) if return_stats else log_probs
+
+
+def with_gradients(function, *leaves, used=slice(None)):
+    """The float results, and then the leaves' gradients. Each element of the `used` results has a weight of its own."""
+    leaves = [x.detach().requires_grad_() for x in leaves]
+    results = [x for x in tree_leaves(function(*leaves)) if x.is_floating_point()]
+    weights = [torch.arange(at, at + x.numel(), device=DEVICE).view(x.shape).cos() for at, x in enumerate(results)]
+    weights = [(each / 4).to(x.dtype) for each, x in zip(weights, results, strict=True)]
+    return results, list(torch.autograd.grad(results[used], leaves, weights[used]))
+
+
+def labels_for(logits, *count, classes=None):
+    return torch.randint(classes or logits.shape[-1], (*logits.shape[:-1], *count)).to(DEVICE)
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected).norm() / expected.norm()).item()

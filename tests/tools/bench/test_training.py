@@ -1,0 +1,87 @@
+"""Tiny versions of the training loops in `bench/training`, and the examples."""
+
+import itertools
+import json
+import runpy
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.support import DEVICE, ROOT
+from triton_ops.tools.bench.results_file import load_training
+
+
+@pytest.mark.parametrize(
+    ("words", "other_versions"),
+    [
+        ("qwen3 --compiled", 5),
+        ("qwen3_moe", 3),
+        ("moe", 4),
+        ("sae --compiled", 5),
+        ("distill", 4),
+        ("policy", 4),
+        pytest.param("sae --graph", 3, marks=pytest.mark.gpu),
+    ],
+)
+def test_every_version_has_the_same_loss_curve(words, other_versions, tmp_path, monkeypatch):
+    output, (task, *flags) = tmp_path / "runs.json", words.split()
+    arguments = ["--tiny", "--steps", "8", "--task", task, *flags, "--output", str(output)]
+    monkeypatch.setattr(sys, "argv", ["training", *arguments])
+    runpy.run_path(str(ROOT / "bench" / "training"), run_name="__main__")
+    plain, *others = (run["losses"] for run in json.loads(output.read_text())["tasks"][task].values())
+    assert len(set(plain)) == 8
+    assert others == [pytest.approx(plain, rel=1e-5)] * other_versions
+    assert load_training(output).tasks[task]["torch"].losses == plain
+
+
+def test_versions_that_run_one_after_another_get_the_same_batches(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench" / "training")
+    from loop import Task, train
+
+    draws = itertools.count(1.0)  # which no seed repeats
+
+    def build(uses_ops, tiny):
+        model = torch.nn.Linear(1, 1)
+        return Task(model, lambda: torch.tensor([next(draws)]), lambda batch: model(batch).sum(), learning_rate=0.01)
+
+    task = SimpleNamespace(build=build, TAKES_TURNS=False)
+    plain, *others = (run.losses for run in train(task, 3, torch.device("cpu"), True, False, False).values())
+    assert len(set(plain)) == 3
+    assert others == [plain] * 3
+
+
+def test_the_example(capsys):
+    runpy.run_path(str(ROOT / "examples" / "lines_to_change.py"))
+    assert "the same" in capsys.readouterr().out
+
+
+def test_the_autoencoder_example_sends_its_auxiliary_loss_to_the_dead_latents_alone():
+    example = runpy.run_path(str(ROOT / "examples" / "gpt2_autoencoder.py"))
+    model, x = example["Autoencoder"](8, 12, 1).to(DEVICE), torch.randn(3, 8, device=DEVICE)
+    model.idle_steps[:6] = 100
+    model(x)[1].backward()
+    for parameter in model.parameters():
+        assert parameter.grad[model.idle_steps > 100].any()
+        assert not parameter.grad[model.idle_steps < 100].any()
+    assert all(0 < each < 1 for each in example["train"](x, latents=12, k=2, rows=3, steps=1))
+
+
+def test_the_neighbours_example():
+    example, points = runpy.run_path(str(ROOT / "examples" / "gpt2_neighbours.py")), torch.randn(40, 8, device=DEVICE)
+    indices = example["nearest"](points[:3], points, 4)
+    assert indices[:, 0].tolist() == [0, 1, 2]
+    assert [example["are_nearest"](points[:3], points, each) for each in (indices, indices.flip(-1))] == [True, False]
+
+
+def test_the_head_example_matches_the_unfused_lines_and_notices_when_it_does_not(monkeypatch):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    run = runpy.run_path(str(ROOT / "examples" / "gpt2_head.py"))["run"]
+    sizes = {"vocab_size": 40, "n_embd": 8, "n_layer": 2, "n_head": 1, "bos_token_id": 0, "eos_token_id": 0}
+    model, prompt = GPT2LMHeadModel(GPT2Config(**sizes)).to(DEVICE).eval(), torch.tensor([1, 2], device=DEVICE)
+    assert run(model, prompt, 4)
+    right = run.__globals__["linear_gather_log_softmax"]
+    monkeypatch.setitem(run.__globals__, "linear_gather_log_softmax", lambda x, *a, **k: right(x * 1.01, *a, **k))
+    assert not run(model, prompt, 4)

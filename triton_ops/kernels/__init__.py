@@ -1,1 +1,0 @@
-"""Triton code only. Nothing here checks input or chooses a config."""

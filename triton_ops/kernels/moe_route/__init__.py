@@ -1,1 +1,0 @@
-"""The kernels of `moe_route`."""

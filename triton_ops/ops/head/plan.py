@@ -1,0 +1,112 @@
+"""The forward steps of the linear log-softmax ops. A row chunk at a time gets its partials, and then its results."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from triton_ops.core.integers import ceil_div
+from triton_ops.core.plan import COPY_WARPS, Buffer, Launch, Plan, Scratch, Step, View, launch
+from triton_ops.core.rows import Rows, in_order, packed_rows, positions_grid
+from triton_ops.core.tensors import contiguous
+from triton_ops.ops.common.matrices import Factors, Packer, as_matrix, check_matmul_count, rows_in, take_matrix
+from triton_ops.ops.common.softmax import Partials, parts_for
+from triton_ops.ops.common.streaming import Pass
+from triton_ops.ops.head.base import Head, with_last_axis
+from triton_ops.ops.head.configs import TILE_COLUMNS, Tiles
+from triton_ops.ops.head.kernels.linear import at_indices_kernel, chosen_scores_kernel
+from triton_ops.ops.sparse.configs import RESCORED_ROWS, Chunks, Scoring, Slices
+from triton_ops.ops.sparse.plan import RowChunk, row_chunk_steps
+
+Config = Tiles | Chunks | Slices
+
+
+def plan_gather(op: Head, problem: Scoring, config: Tiles | Slices) -> Plan:
+    scratch, steps, scores = Scratch(), list[Step](), op.buffer("scores")
+    indices_ptr, indices = op.ref("indices", wide=True)
+    indices = with_last_axis(indices, len(op.input.shape))
+    is_matrix = len(in_order(indices).sizes) == 1 and problem.k > 0
+    labels = as_matrix((indices_ptr, indices), indices.dtype, is_matrix, scratch, steps)
+    for start, factors, partials in _row_chunks(op, problem, config, scratch, steps):
+        own = labels.narrow(start, config.band)
+        chosen: dict[str, Any] = {"indices_ptr": replace(own.buffer, alignment=0), "chosen": rows_in(own, wide=False)}
+        own_scores = scores.after(start * problem.k)
+        if isinstance(config, Tiles):
+            steps += _by_tiles(problem, config, factors, partials, chosen | {"scores_ptr": own_scores})
+        else:
+            steps += _by_slices(problem, config, factors, partials, chosen | {"list_ptr": own_scores}, scratch)
+        steps.append(_finish(op, partials, start, own_scores, **chosen))
+    return Plan(config, tuple(steps), scratch.nbytes)
+
+
+def plan_topk(op: Head, problem: Scoring, config: Chunks | Slices) -> Plan:
+    scratch, steps, scores, indices = Scratch(), list[Step](), op.buffer("scores"), op.buffer("indices")
+    for start, factors, partials in _row_chunks(op, problem, config, scratch, steps):
+        row_chunk = RowChunk(factors, scores.after(start * problem.k), indices.after(start * problem.k), partials)
+        steps += row_chunk_steps(problem, config, row_chunk, scratch)
+        steps.append(
+            _finish(op, partials, start, row_chunk.values, row_chunk.indices, packed_rows(factors.rows, problem.k))
+        )
+    return Plan(config, tuple(steps), scratch.nbytes)
+
+
+def _row_chunks(
+    op: Head, problem: Scoring, config: Config, scratch: Scratch, steps: list[Step]
+) -> Iterator[tuple[int, Factors, Partials]]:
+    """Each row chunk's first row, its factors and the position for its partials. `steps` gets those that serve all row
+    chunks.
+    """
+    check_matmul_count(op.name, config.matmul_count(problem), problem.rows, problem.n)
+    factors = Packer(problem.dtype, not isinstance(config, Slices), scratch, steps).factors(op)
+    inverting, scaling = op.scaling(contiguous(op.input.shape, problem.dtype), scratch)
+    steps += inverting
+    for start in range(0, problem.rows, config.band):
+        with scratch.borrowed():
+            row_chunk, parts = factors.row_chunk(start, config.band), _parts(problem, config)
+            yield start, row_chunk, op.take_partials(scratch, row_chunk.rows, parts, scaling.after(start))
+
+
+def _parts(problem: Scoring, config: Config) -> int:
+    if isinstance(config, Slices):
+        slices, rest = divmod(problem.n, config.width(problem))
+        return slices * parts_for(config.width(problem)) + parts_for(rest)
+    return config.column_tiles(problem) if isinstance(config, Chunks) else ceil_div(problem.n, TILE_COLUMNS)
+
+
+def _by_tiles(
+    problem: Scoring, config: Tiles, factors: Factors, partials: Partials, chosen: dict[str, Any]
+) -> list[Step]:
+    common = (
+        factors.arguments | partials.arguments | chosen | {"maxima_ptr": None, "CHUNK": None, "ORDER": problem.order}
+    )
+    steps = factors.reducing(config, partials.parts, problem.resident(config), common)
+    if problem.k:
+        programs, stages = ceil_div(factors.rows * problem.k, RESCORED_ROWS), problem.rescoring_stages(config)
+        steps.append(launch(chosen_scores_kernel, programs, 4, common, stages=stages, SLOTS=RESCORED_ROWS))
+    return steps
+
+
+def _by_slices(
+    problem: Scoring, config: Slices, factors: Factors, partials: Partials, chosen: dict[str, Any], scratch: Scratch
+) -> list[Step]:
+    width = config.width(problem)
+    logits, steps = take_matrix(scratch, problem.dtype, factors.rows, width), list[Step]()
+    for number, first in enumerate(range(0, problem.n, width)):
+        matmul, part = factors.slice(first, width).into(logits)
+        whole = Pass(problem.dtype, rows_in(part), problem.multiprocessors)
+        steps += [matmul, partials.from_logits(part.buffer, whole, first=number * parts_for(width))]
+        steps += at_indices(part, first, scatters=False, **chosen)
+    return steps
+
+
+def at_indices(part: View, first: int, scatters: bool, chosen: Rows, **pointers: Buffer) -> list[Launch]:
+    if not chosen.length:
+        return []
+    programs, sizes = positions_grid(chosen)
+    given = {"slice_ptr": part.buffer, "part": rows_in(part, wide=False), "chosen": chosen, "first": first}
+    return [launch(at_indices_kernel, programs, COPY_WARPS, given | pointers | sizes, SCATTERS=scatters)]
+
+
+def _finish(op: Head, partials: Partials, start: int, scores: Buffer, indices_ptr: Buffer, chosen: Rows) -> Launch:
+    listed, stats = packed_rows(chosen.total, chosen.length), packed_rows(chosen.total, 1)
+    given = {"logits_ptr": scores, "src": listed, "indices_ptr": indices_ptr, "chosen": chosen, "stats": stats}
+    return op.log_probs_step(partials, listed, start, **given, classes=op.weight.shape[0], IS_GATHERED=True)

@@ -1,1 +1,0 @@
-"""The log-softmax ops that start from logits, and what they share with those that start from hidden states."""

@@ -1,1 +1,0 @@
-"""The router of a mixture of experts."""

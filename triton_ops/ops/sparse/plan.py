@@ -1,0 +1,238 @@
+"""The launches of the gathering kernels and of `linear_topk`."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from triton_ops.core.compilation import TRITON_DTYPES
+from triton_ops.core.integers import ceil_div
+from triton_ops.core.op import Op
+from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Buffer, Plan, Scratch, Step, TensorRef, launch
+from triton_ops.core.rows import (
+    VECTOR_BYTES,
+    Rows,
+    in_order,
+    in_vectors,
+    make_rows,
+    matrix_rows,
+    packed_rows,
+    positions_grid,
+)
+from triton_ops.core.tensors import contiguous
+from triton_ops.ops.common.elementwise_steps import copy_step
+from triton_ops.ops.common.matmul import Matmul
+from triton_ops.ops.common.matrices import Factors, Packer, check_matmul_count, rows_in, take_matrix
+from triton_ops.ops.common.runs import run_steps
+from triton_ops.ops.common.softmax import NO_PARTIALS, Partials, parts_for
+from triton_ops.ops.common.streaming import Pass
+from triton_ops.ops.sparse.configs import RESCORED_ROWS, Chunks, Gather, Gathering, Scoring, ScoringConfig, Slices
+from triton_ops.ops.sparse.kernels import table_gradient
+from triton_ops.ops.sparse.kernels.gather import add_parts_kernel
+from triton_ops.ops.sparse.kernels.linear_topk import join_chunks_kernel, join_slices_kernel, rescore_kernel
+from triton_ops.ops.sparse.kernels.table_gradient import PIECE, pieces_kernel, table_gradient_kernel, terms_kernel
+from triton_ops.ops.topk.configs import choose_config
+from triton_ops.ops.topk.plan import TopkBuffers, topk_steps
+
+_ONE_COLUMN = Gather(rows=128, slots=8, width=1, parts=1, warps=4)
+
+
+def _reading(problem: Gathering, read: TensorRef, scratch: Scratch) -> tuple[list[Step], Buffer]:
+    buffer, spec = read
+    if not problem.packs:
+        return [], replace(buffer, alignment=VECTOR_BYTES * problem.read.is_aligned)
+    copy = scratch.take(problem.dtype, math.prod(spec.shape))
+    return [copy_step(read, (copy, contiguous(spec.shape, problem.dtype)))], copy
+
+
+def _matrix(height: int, width: int, dtype: torch.dtype) -> Rows:
+    return in_vectors(contiguous((height, width), dtype))
+
+
+def _tile(config: Gather) -> dict[str, int]:
+    return {"ROWS": config.rows, "SLOTS": config.slots, "WIDTH": config.width}
+
+
+def plan_gather_matmul(
+    kernel: Any, problem: Gathering, config: Gather, table: TensorRef, result: Buffer, **given: Any
+) -> Plan:
+    steps = gather_matmul_steps(kernel, problem, config, table, result, scratch := Scratch(), **given)
+    return Plan(config, tuple(steps), scratch.nbytes)
+
+
+def gather_matmul_steps(
+    kernel: Any,
+    problem: Gathering,
+    config: Gather,
+    table: TensorRef,
+    result: Buffer,
+    scratch: Scratch,
+    **arguments: Any,
+) -> list[Step]:
+    """Launches the kernel of `sparse_matmul` or `gather_linear`. It rounds its factors as the result, or to `DTYPE`."""
+    column_tiles, steps = problem.tiles_and_steps(config)
+    share = max(ceil_div(steps, config.parts), 1)
+    parts, has_slots = max(ceil_div(steps, share), 1), problem.op == "gather_linear"
+    width = problem.slots if has_slots else problem.read.length
+    packing, table_ptr = _reading(problem, table, scratch)
+    target = scratch.take(torch.float32, parts * problem.height * width) if parts > 1 else result
+    height = parts * problem.height
+    dst = packed_rows(height, width) if has_slots else _matrix(height, width, target.dtype)
+    arguments |= {"table_ptr": table_ptr, "table": problem.read, "dst": dst, "share": share}
+    arguments["result_ptr"] = target if parts > 1 else result.aligned_for(dst)
+    arguments.setdefault("DTYPE", TRITON_DTYPES[result.dtype])
+    grid = (ceil_div(problem.height, config.rows) * column_tiles, parts)
+    registers = None if has_slots else problem.registers(config)
+    launches = [launch(kernel, grid, config.warps, arguments | _tile(config), max_registers=registers)]
+    if parts > 1:
+        numel, block = problem.height * width, COPY_BLOCK // 4
+        adding = {"parts_ptr": target, "result_ptr": result, "numel": numel, "parts": parts, "BLOCK": block}
+        launches.append(launch(add_parts_kernel, ceil_div(numel, block), COPY_WARPS, adding))
+    return [*packing, *launches]
+
+
+def plan_table_gradient(op: Matmul, problem: Gathering, config: Gather) -> Plan:
+    of_table, scratch = op.spec("table_grad"), Scratch()
+    steps, runs = run_steps(op.buffer("indices"), in_order(op.spec("indices")), problem.height, scratch)
+    common = runs._asdict() | {"DTYPE": TRITON_DTYPES[op.dtype], "src": problem.read}
+    common["sources_ptr"] = scratch.take(torch.int32, runs.slots)  # there are no more rows than slots
+    common["scales_ptr"] = scratch.take(torch.float32, runs.slots)
+    given = {"values_ptr": op.buffer("values"), "weights": in_order(op.spec("values")), "BLOCK": COPY_BLOCK}
+    steps.append(launch(terms_kernel, ceil_div(runs.slots, COPY_BLOCK), COPY_WARPS, common | given, pdl=True))
+    if of_table and problem.read.length:
+        packing, input_ptr = _reading(problem, op.ref("input"), scratch)
+        dst = _matrix(problem.height, problem.read.length, of_table.dtype)
+        given = {"input_ptr": input_ptr, "dst": dst, "result_ptr": op.buffer("table_grad", dst)}
+        # A later piece is seldom short, and many windows have none: more slots at once, and few programs.
+        for_pieces = replace(problem, height=runs.slots, slots=PIECE.value).tile(8, 2048, warps=4)
+        steps += [*packing, *_summing(common | given, config, for_pieces, scratch)]
+    if of_bias := op.buffer("bias_grad"):
+        given = {"input_ptr": None, "dst": packed_rows(problem.height, 1), "result_ptr": of_bias}
+        steps += _summing(common | given, _ONE_COLUMN, replace(_ONE_COLUMN, slots=16), scratch)
+    return Plan(config, tuple(steps), scratch.nbytes)
+
+
+def _summing(common: dict[str, Any], config: Gather, for_pieces: Gather, scratch: Scratch) -> list[Step]:
+    dst, windows = common["dst"], ceil_div(common["slots"], PIECE.value)
+    sums_ptr = scratch.take(torch.float32, windows * dst.length) if windows > 1 else None
+    common = common | {"sums": _matrix(windows, dst.length, torch.float32), "sums_ptr": sums_ptr}
+
+    def step(kernel: Any, height: int, tile: Gather) -> Step:
+        programs = ceil_div(height, tile.rows) * ceil_div(dst.length, tile.width)
+        # More registers keep more loads in flight, but narrow loads would need more than these.
+        registers = 96 if kernel is not table_gradient_kernel and dst.length % 4 == 0 else None
+        return launch(kernel, programs, tile.warps, common | _tile(tile), max_registers=registers, pdl=True)
+
+    tree = [
+        step(kernel, windows, for_pieces) for kernel in (pieces_kernel, table_gradient.branches_kernel)[: windows - 1]
+    ]
+    return [*tree, step(table_gradient_kernel, dst.total, config)]
+
+
+class RowChunk(NamedTuple):
+    """Some rows of the input, with all that they are scored against and the positions of their results."""
+
+    factors: Factors
+    values: Buffer
+    indices: Buffer
+    partials: Partials | None = None  # a softmax's, to be taken on the way
+
+
+def plan_linear_topk(op: Op, problem: Scoring, config: ScoringConfig) -> Plan:
+    check_matmul_count(op.name, config.matmul_count(problem), problem.rows, problem.n)
+    scratch, steps, results = Scratch(), list[Step](), (op.buffer("values"), op.buffer("indices"))
+    factors = Packer(problem.dtype, isinstance(config, Chunks), scratch, steps).factors(op)
+    for start in range(0, problem.rows, config.band):
+        values, indices = (each.after(start * problem.k) for each in results)
+        steps += row_chunk_steps(
+            problem, config, RowChunk(factors.row_chunk(start, config.band), values, indices), scratch
+        )
+    return Plan(config, tuple(steps), scratch.nbytes)
+
+
+def row_chunk_steps(problem: Scoring, config: ScoringConfig, row_chunk: RowChunk, scratch: Scratch) -> list[Step]:
+    with scratch.borrowed():
+        if isinstance(config, Chunks):
+            return _by_chunks(problem, config, row_chunk, scratch)
+        return _by_slices(problem, config, row_chunk, scratch)
+
+
+def _choosing(
+    problem: Scoring, src: Rows, dst: Rows, buffers: tuple[Buffer, Buffer, Buffer], scratch: Scratch, is_final: bool
+) -> list[Step]:
+    selection, (scores, *results) = problem.among(src, dst, is_final), buffers
+    values, indices = (replace(each, alignment=0) for each in results)  # see `Scratch.take`
+    with scratch.borrowed():
+        return topk_steps(selection, choose_config(selection), TopkBuffers(scores, values, indices), scratch)
+
+
+def _by_slices(problem: Scoring, config: Slices, row_chunk: RowChunk, scratch: Scratch) -> list[Step]:
+    """Each slice's winners are laid side by side, and a last top-k chooses among them."""
+    rows, k, width = row_chunk.factors.rows, problem.k, config.width(problem)
+    dst, slices = packed_rows(rows, k), ceil_div(problem.n, width)
+    count = (slices - 1) * k + min(k, problem.n - (slices - 1) * width)
+    scores, steps = take_matrix(scratch, problem.dtype, rows, width), list[Step]()
+    winners, columns = (
+        (scratch.take(problem.dtype, rows * count), scratch.take(torch.int64, rows * count))
+        if slices > 1
+        else (row_chunk.values, row_chunk.indices)
+    )
+    for number in range(slices):
+        matmul, part = row_chunk.factors.slice(number * width, width).into(scores)
+        src, positions = rows_in(part), make_rows(min(k, part.shape[1]), 1, [rows], [count])
+        buffers = (scores.buffer, winners.after(number * k), columns.after(number * k))
+        steps += [matmul, *_choosing(problem, src, positions, buffers, scratch, is_final=slices == 1)]
+        if row_chunk.partials:
+            whole = Pass(problem.dtype, src, problem.multiprocessors)
+            steps.append(row_chunk.partials.from_logits(scores.buffer, whole, first=number * parts_for(width)))
+    if slices > 1:
+        buffers = (winners, row_chunk.values, row_chunk.indices)
+        steps += _choosing(problem, matrix_rows(rows, count, problem.dtype), dst, buffers, scratch, is_final=True)
+        programs, sizes = positions_grid(dst)
+        joining = {
+            "indices_ptr": row_chunk.indices,
+            "columns_ptr": columns,
+            "dst": dst,
+            "winners": count,
+            "width": width,
+        }
+        steps.append(launch(join_slices_kernel, programs, COPY_WARPS, joining | sizes))
+    return steps
+
+
+def _by_chunks(problem: Scoring, config: Chunks, row_chunk: RowChunk, scratch: Scratch) -> list[Step]:
+    """See `kernels/linear_topk.py`."""
+    rows, k, chunk, column_tiles = row_chunk.factors.rows, problem.k, config.chunk, config.column_tiles(problem)
+    of_chunks, dst = matrix_rows(rows, column_tiles * config.columns // chunk, problem.dtype), packed_rows(rows, k)
+    best, chosen = scratch.take(problem.dtype, rows * k), scratch.take(torch.int64, rows * k)
+    common = row_chunk.factors.arguments | {"ORDER": problem.order, "CHUNK": chunk}
+    common |= row_chunk.partials.arguments if row_chunk.partials else NO_PARTIALS
+
+    with scratch.borrowed():
+        maxima = scratch.take(problem.dtype, rows * of_chunks.length)
+        steps = row_chunk.factors.reducing(
+            config, column_tiles, problem.resident(config), common | {"maxima_ptr": maxima}
+        )
+        steps += _choosing(problem, of_chunks, dst, (maxima, best, chosen), scratch, is_final=False)
+
+    grouping, runs = run_steps(chosen, dst, ceil_div(problem.n, chunk), scratch)
+    candidates = scratch.take(problem.dtype, rows * k * chunk)
+    of_candidates, (joining, sizes) = matrix_rows(rows, k * chunk, problem.dtype), positions_grid(dst)
+    common |= {
+        **runs._asdict(),
+        "k": k,
+        "candidates_ptr": candidates,
+        "IS_RAGGED": column_tiles * config.columns > problem.n,
+    }
+    common |= {"indices_ptr": row_chunk.indices, "chunks_ptr": chosen, "dst": dst}
+    programs = runs.n + ceil_div(runs.slots, RESCORED_ROWS)
+    return [
+        *steps,
+        *grouping,
+        launch(rescore_kernel, programs, 4, common, stages=problem.rescoring_stages(config), ROWS=RESCORED_ROWS),
+        *_choosing(
+            problem, of_candidates, dst, (candidates, row_chunk.values, row_chunk.indices), scratch, is_final=True
+        ),
+        launch(join_chunks_kernel, joining, COPY_WARPS, common | sizes),
+    ]

@@ -1,0 +1,1 @@
+"""The `triton-ops` command, and the benchmark, reports and profiler behind it."""
