@@ -71,7 +71,7 @@ def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     call, saving, numbers = ctx.state
     for grad in grads:
         if grad is not None:
-            saved = saving.saved((*ctx.saved_tensors, *numbers))
+            saved = saving.saved(ctx.saved_tensors + numbers)
             if call.frees_saved and not is_watched():
                 release_saved(ctx)
             return None, *call.backward(saved, saving.grads(grads)), *saving.nones

@@ -88,7 +88,8 @@ class Parameter(NamedTuple):
 class Named(list[Any]):
     """A list whose items are also attributes. `named` makes such a class for given names."""
 
-    names: tuple[str, ...]
+    __slots__ = ()
+    names: ClassVar[tuple[str, ...]]
 
     if TYPE_CHECKING:
 
@@ -96,7 +97,8 @@ class Named(list[Any]):
 
     def release(self, name: str) -> Any:
         """Returns an item and drops this reference to it, so that a tensor can be freed early."""
-        value, self[self.names.index(name)] = getattr(self, name), None
+        at = self.names.index(name)
+        value, self[at] = self[at], None
         return value
 
 
@@ -104,7 +106,7 @@ class Named(list[Any]):
 def named(names: tuple[str, ...], absent: tuple[str, ...] = ()) -> type[Named]:
     """The `absent` names give None."""
     items = {name: property(operator.itemgetter(at)) for at, name in enumerate(names)}
-    return type("Named", (Named,), dict.fromkeys(absent) | items | {"names": names})
+    return type("Named", (Named,), dict.fromkeys(absent) | items | {"names": names, "__slots__": ()})
 
 
 class Op:
@@ -226,11 +228,11 @@ class Op:
         """The public function that makes this call, for messages and in the store."""
         return self.name
 
-    @property
+    @functools.cached_property
     def operand_names(self) -> Sequence[str]:
-        return [each.name for each in self.operand_parameters]
+        return tuple([each.name for each in self.operand_parameters])
 
-    @property
+    @functools.cached_property
     def specs(self) -> Sequence[TensorSpec]:
         return [x for name in self.operand_names if (x := self.spec(name))]
 
@@ -278,7 +280,7 @@ class Op:
         return named(tuple(self.operand_names))(operands)
 
     def by_operand(self, **gradients: Tensor | None) -> list[Tensor | None]:
-        return [gradients.get(name) for name in self.operand_names]
+        return list(map(gradients.get, self.operand_names))
 
     def bind(self) -> Run:
         """Checks and plans the call, for real tensors."""

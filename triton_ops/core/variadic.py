@@ -1,5 +1,6 @@
 """Ops whose options say which operands they take, as an elementwise op's name or a fused program does."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -43,7 +44,7 @@ class Variadic(Op):
     def function(self) -> str:
         return self.signature(self.options).function
 
-    @property
+    @functools.cached_property
     def operand_names(self) -> Sequence[str]:
         return self.signature(self.options).operands
 

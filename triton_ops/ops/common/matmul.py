@@ -4,6 +4,7 @@ An op's option `autocast` is the dtype to which its factors are rounded as they 
 one dtype. Either way that is the matmul's `dtype`.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -33,7 +34,7 @@ class Matmul(Tunable):
     def dtype(self) -> torch.dtype:
         return self.autocast or self.specs[0].dtype
 
-    @property
+    @functools.cached_property
     def table_spec(self) -> TensorSpec:
         return getattr(self, self.table_name)
 

@@ -3,6 +3,7 @@
 Those have no public function, but can be tuned and timed as the others.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -164,7 +165,7 @@ class GroupedGradient(GroupedMatmul):
     )
     table_name, differentiable, mixes_rows = "the weight", ("grad", "input"), True
 
-    @property
+    @functools.cached_property
     def table_spec(self) -> TensorSpec:
         return contiguous((self.offsets.shape[0], self.grad.shape[1], self.input.shape[-1]), self.table_dtype)
 

@@ -163,20 +163,22 @@ class MoeExperts(IndexedMatmul, GroupedMatmul):
         if not self.keeps:
             forward = named(self.result_names)(call(MoeExperts, saved, (self.activation, True, self.autocast)))
         offsets, slots, sources = forward.offsets, forward.slots, forward.sources
-        weights_dtype, down_dtype = (only_if(each.requires_grad, each.dtype) for each in (self.weights, self.down))
+        weights_dtype = self.weights.dtype if self.weights.requires_grad else None
+        down_dtype = self.down.dtype if self.down.requires_grad else None
         of_hidden, of_weights, of_down = call(
             MoeExpertsBackward,
             (grads.result, saved.down, forward.release("hidden"), offsets, slots, sources, forward.scales),
             (weights_dtype, down_dtype, self.activation, self.autocast),
         )
-        gradients = {"weights": only_if(weights_dtype, of_weights), "down": only_if(down_dtype, of_down)}
+        of_input = of_gate_up = None
         if self.gate_up.requires_grad:
-            gradients["gate_up"] = stack_gradient(self, self.gate_up, of_hidden, saved.input, offsets, slots, sources)
+            of_gate_up = stack_gradient(self, self.gate_up, of_hidden, saved.input, offsets, slots, sources)
         if self.input.requires_grad:
             (terms,) = call(GroupedLinear, (of_hidden, saved.gate_up.mT, offsets, None), (False, self.autocast))
             del of_hidden
-            gradients["input"] = moe_combine(terms, slots)
-        return self.by_operand(**gradients)
+            of_input = moe_combine(terms, slots)
+        of_weights, of_down = only_if(weights_dtype, of_weights), only_if(down_dtype, of_down)
+        return self.by_operand(input=of_input, weights=of_weights, gate_up=of_gate_up, down=of_down)
 
 
 @register

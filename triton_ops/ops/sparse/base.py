@@ -13,7 +13,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from triton_ops.core.compat import carrying_tangents
@@ -83,16 +82,18 @@ def table_gradients(
     of: Matmul, values: Any, indices: Tensor, input: Any, bias: TensorSpec | None = None
 ) -> Sequence[Tensor | None]:
     """Returns the gradients of the table and of the bias, each only if it wants one."""
-    dtypes = [each.dtype if each and each.requires_grad else None for each in (of.table_spec, bias)]
-    return table_sums(of, values, indices, input, *dtypes)
+    table_dtype = of.table_spec.dtype if of.table_spec.requires_grad else None
+    return table_sums(of, values, indices, input, table_dtype, bias.dtype if bias and bias.requires_grad else None)
 
 
-def table_sums(of: Matmul, values: Any, indices: Tensor, input: Any, *dtypes: torch.dtype | None) -> Sequence[Any]:
-    if not any(dtypes):
+def table_sums(
+    of: Matmul, values: Any, indices: Tensor, input: Any, table_dtype: Any, bias_dtype: Any
+) -> Sequence[Any]:
+    if not (table_dtype or bias_dtype):
         return None, None
-    options = (of.table_spec.shape[0], *dtypes, of.autocast)
-    results = call(REGISTRY["table_gradient"], (values, indices, input), options)
-    return [only_if(bool(dtype), each) for dtype, each in zip(dtypes, results, strict=True)]
+    options = (of.table_spec.shape[0], table_dtype, bias_dtype, of.autocast)
+    of_table, of_bias = call(REGISTRY["table_gradient"], (values, indices, input), options)
+    return table_dtype and of_table, bias_dtype and of_bias
 
 
 def sum_of(first: Any, second: Any) -> Any:

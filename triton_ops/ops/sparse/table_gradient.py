@@ -1,5 +1,6 @@
 """The gradient of a table and of its bias. It has no public function, but can be tuned and timed as the others."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -41,7 +42,7 @@ class TableGradient(AtIndices):
     )
     result_names, differentiable = ("table_grad", "bias_grad"), ("values", "input")
 
-    @property
+    @functools.cached_property
     def table_spec(self) -> TensorSpec:
         return contiguous((self.n, self.input.shape[-1]), self.table_dtype or self.dtype)
 
