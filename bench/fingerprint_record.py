@@ -33,7 +33,7 @@ from triton_ops.core.gpu import Gpu
 from triton_ops.core.memory import keys_of, spec_from
 from triton_ops.core.plan import Buffer, Launch, Number, Plan, View
 from triton_ops.core.registration import REGISTRY
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 
 H100, SM_90 = Gpu("NVIDIA H100 80GB HBM3", 132), GPUTarget("cuda", 90, 32)
 PACKAGE = Path(triton_ops.__file__).parent

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.core import compat
-from triton_ops.core.compat import KernelSource, hash_triton, options_for, source_digest, targets_hopper_or_later
+from triton_ops.core.compat import KernelSource
 from triton_ops.core.plan import Buffer, Launch, Number, View
 
 TRITON_DTYPES = {
@@ -40,7 +40,7 @@ TRITON_DTYPES = {
 _UNASKED_SHARED_BYTES = 48 * 1024  # a launch with more fails, unless the driver was asked for it
 
 # Taken on import, as Triton takes the source, so that a later edit cannot file old code under a new key.
-_KERNELS_DIGEST = source_digest(only_kernels=True)
+_KERNELS_DIGEST = compat.source_digest(only_kernels=True)
 
 Path = tuple[int, ...]
 
@@ -65,7 +65,7 @@ class Variant:
     def compile(self, target: Any) -> Any:
         """Triton keeps the result on disk."""
         options = {"num_warps": self.warps, "maxnreg": self.max_registers, **compat.EXACT_ARITHMETIC}
-        options["launch_pdl"] = self.pdl and targets_hopper_or_later(options_for(target))
+        options["launch_pdl"] = self.pdl and compat.targets_hopper_or_later(compat.options_for(target))
         binary = triton.compile(self.source, target, options | ({"num_stages": self.stages} if self.stages else {}))
         if target.backend == "cuda":
             total = binary.metadata.shared + compat.declared_shared_memory(binary)
@@ -90,7 +90,7 @@ def compile_side_by_side(
 
     jobs, threads = {}, min(len(variants), len(os.sched_getaffinity(0)))
     if threads > 1:
-        hash_triton()  # or each thread would work it out
+        compat.hash_triton()  # or each thread would work it out
         # Triton 3.6 swaps the filters of warnings as it compiles, and threads could leave the wrong ones in place.
         with contextlib.suppress(RuntimeError), warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
             jobs = {each: pool.submit(job, each) for each in variants}

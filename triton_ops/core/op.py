@@ -24,8 +24,7 @@ from triton_ops.core import execution
 from triton_ops.core.checks import as_choice, check_beside, check_device, check_tensor
 from triton_ops.core.gpu import Gpu, gpu_of, runs_kernels
 from triton_ops.core.plan import Buffer, Number, Plan
-from triton_ops.core.rows import VECTOR_BYTES, Rows
-from triton_ops.core.tensors import TensorSpec
+from triton_ops.core.tensors import VECTOR_BYTES, Rows, TensorSpec
 
 Operands = Sequence[Any]  # tensors, Python numbers, and None for an absent tensor
 Options = tuple[Any, ...]

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from triton_ops.core.integers import round_up
-from triton_ops.core.rows import VECTOR_BYTES, Rows
-from triton_ops.core.tensors import TensorSpec
+from triton_ops.core.tensors import VECTOR_BYTES, Rows, TensorSpec
 
 # For the kernels that only stream or move data.
 COPY_BLOCK = 512

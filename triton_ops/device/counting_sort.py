@@ -8,7 +8,7 @@ tile by digit, so that the tile's slots of one digit go to neighbouring position
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.bitonic import best_first
 from triton_ops.device.histogram import BUCKETS, histogram
 from triton_ops.device.pdl import pdl_wait

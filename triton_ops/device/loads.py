@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.keys import largest, worst_value
 from triton_ops.device.layout import log2
 from triton_ops.device.rows import at, row_offset

@@ -8,7 +8,7 @@ depend on the rest of the tile.
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
 from triton_ops.device.keys import best_float, worst_value
 from triton_ops.device.portable import dot_accumulate, pipelined_range, rounded_to_half

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
 
 

@@ -15,7 +15,7 @@ So the work is even whatever the indices are, and the host need not know how man
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.rows import at, start_of
 

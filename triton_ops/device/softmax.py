@@ -22,7 +22,7 @@ import math
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device import portable
 from triton_ops.device.conversion import at_least_float32, convert, float32_from_bits
 from triton_ops.device.keys import best_float, largest

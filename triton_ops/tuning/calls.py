@@ -11,7 +11,7 @@ from typing import Any
 from triton_ops.core.gpu import UNNAMED_GPU
 from triton_ops.core.op import Op
 from triton_ops.core.registration import REGISTRY
-from triton_ops.core.rows import VECTOR_BYTES
+from triton_ops.core.tensors import VECTOR_BYTES
 from triton_ops.tuning import overrides
 from triton_ops.tuning.notation import FlagValues, check_flags, quoted, split_line
 from triton_ops.tuning.space import Key, Space

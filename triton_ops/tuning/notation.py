@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triton_ops.core.rows import VECTOR_BYTES
-from triton_ops.core.tensors import TensorSpec, contiguous, row_major
+from triton_ops.core.tensors import VECTOR_BYTES, TensorSpec, contiguous, row_major
 
 # Every value that each flag was given. A switch has the value "".
 FlagValues = Mapping[str, Sequence[str]]

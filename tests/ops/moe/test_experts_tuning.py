@@ -7,7 +7,7 @@ from tests.ops.moe.support import block_operands
 from tests.ops.sparse.support import swept_and_run
 from tests.support import DEVICE
 from triton_ops import moe_experts, record_shapes
-from triton_ops.tools.bench.workloads.experts import Workload, calls
+from triton_ops.tools.bench.workloads.lines import experts_workload
 from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.data import expert_choices
 
@@ -33,7 +33,7 @@ def test_a_step_is_recorded_as_the_calls_that_the_suite_tunes(tmp_path):
     with record_shapes(listed := tmp_path / "calls.txt"):
         moe_experts(*operands).sum().backward()
     expected = [
-        *map(str, calls(Workload("", (3, 8, 16, 2, 4)))),
+        *map(str, experts_workload("", 3, 8, 16, 2, 4).calls),
         LINES[1].replace("256 --k 5 --dtype ", "8 --k 2 --dtype b"),
     ]
     assert listed.read_text().splitlines()[1:] == expected

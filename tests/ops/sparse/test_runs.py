@@ -7,8 +7,7 @@ from tests.ops.sparse.support import indices_into
 from tests.support import DEVICE
 from triton_ops.core.execution import bind
 from triton_ops.core.plan import Buffer, Plan, Scratch
-from triton_ops.core.rows import in_order
-from triton_ops.core.tensors import spec_of
+from triton_ops.core.tensors import in_order, spec_of
 from triton_ops.ops.common import runs
 from triton_ops.tuning.data import table_indices
 

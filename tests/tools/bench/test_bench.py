@@ -11,8 +11,8 @@ from tests.ops.topk.support import is_exact
 from tests.support import DEVICE, run_python
 from triton_ops import topk
 from triton_ops.ops.topk import topk as topk_subject
-from triton_ops.tools.bench.workloads.grid import workloads as grid_workloads
-from triton_ops.tools.cli.bench_cases import FAMILIES, built_in_cases
+from triton_ops.tools.bench.workloads.topk import grid_workloads
+from triton_ops.tools.cli.bench_cases import FAMILIES, built_in_cases, tiny_calls
 from triton_ops.tools.cli.main import app
 from triton_ops.tuning import verify
 from triton_ops.tuning.data import DATA_KINDS
@@ -68,7 +68,7 @@ def test_the_hard_data_suite_adds_each_kind_once():
 
 @pytest.mark.parametrize("op", FAMILIES)
 def test_the_tiny_calls_run_and_are_titled_by_their_op(op):
-    for title, calls in FAMILIES[op].tiny_calls(DEVICE).items():
+    for title, calls in tiny_calls(op, DEVICE).items():
         assert title.partition(",")[0] == op
         ours = calls["triton_ops"]()[0].clone()  # the two may share an `out`
         torch.testing.assert_close(ours, calls["torch"]()[0])

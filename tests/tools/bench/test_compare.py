@@ -11,7 +11,7 @@ from tests.support import ROOT
 from triton_ops.tools.bench.comparison import changes_between
 from triton_ops.tools.bench.results import OURS, Result, Run
 from triton_ops.tools.bench.results_file import load_run, save_run
-from triton_ops.tools.bench.workloads import topk, training
+from triton_ops.tools.bench.workloads import lines, topk
 from triton_ops.tools.cli.main import app
 
 FORMAT_1 = Path(__file__).with_name("format_1") / "results.json"
@@ -116,6 +116,6 @@ def test_a_wrong_or_truncated_file_is_named(damage, message):
 
 
 def test_todays_workloads_match_those_of_older_files():
-    built_in = topk.cases(quick=False, timed=True, kinds=["randn"]) + training.cases(False, True, backward=False)
+    built_in = topk.cases(quick=False, timed=True, kinds=["randn"]) + lines.training_cases(False, True, backward=False)
     today = Run(None, [Result(each.op, each.name, each.parameters, "", "exact") for each in built_in])
     assert "missing" not in {change.verdict for change in changes_between(load_run(FORMAT_1), today)}

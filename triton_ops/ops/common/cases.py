@@ -9,8 +9,7 @@ from torch import Tensor
 
 from triton_ops.core.entry import call
 from triton_ops.core.registration import REGISTRY
-from triton_ops.core.rows import rows_of
-from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.core.tensors import TensorSpec, contiguous, rows_of
 from triton_ops.ops.common.matmul import Matmul
 from triton_ops.tuning.case import OpCase
 from triton_ops.tuning.notation import MAX_ELEMENTS, Flag, K, switch

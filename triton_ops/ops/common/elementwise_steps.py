@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from triton_ops.core.plan import Buffer, Launch, Number, TensorRef
-from triton_ops.core.rows import VECTOR_BYTES
+from triton_ops.core.tensors import VECTOR_BYTES
 from triton_ops.ops.elementwise.configs import traversal_of
 from triton_ops.ops.elementwise.ir.values import Call, Operand, Tier, cast
 from triton_ops.ops.elementwise.plan import plan_elementwise

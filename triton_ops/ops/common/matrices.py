@@ -14,8 +14,7 @@ from torch import Tensor
 from triton_ops.core.integers import ceil_div, round_up
 from triton_ops.core.op import Op
 from triton_ops.core.plan import Scratch, Step, TensorRef, TorchCall, View, launch
-from triton_ops.core.rows import VECTOR_BYTES, Rows, in_order, in_vectors, make_rows
-from triton_ops.core.tensors import TensorSpec, row_major
+from triton_ops.core.tensors import VECTOR_BYTES, Rows, TensorSpec, in_order, in_vectors, make_rows, row_major
 from triton_ops.device.matmul import BLOCK_K, reduce_scores_kernel
 from triton_ops.ops.common.elementwise_steps import copy_step
 from triton_ops.ops.common.softmax import partial_fields

@@ -7,7 +7,7 @@ import torch
 from triton_ops.core.gpu import WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2
 from triton_ops.core.plan import COPY_WARPS, Buffer, Scratch, Step, launch
-from triton_ops.core.rows import Rows, packed_rows
+from triton_ops.core.tensors import Rows, packed_rows
 from triton_ops.device.counting_sort import count_digits_kernel, scatter_digits_kernel
 from triton_ops.device.histogram import BUCKETS
 from triton_ops.device.runs import run_starts_kernel

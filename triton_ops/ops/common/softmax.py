@@ -10,8 +10,8 @@ from triton_ops.core.checks import as_number
 from triton_ops.core.gpu import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.core.plan import Buffer, Launch, Number, Scratch, launch
-from triton_ops.core.rows import VECTOR_BYTES
 from triton_ops.core.scalars import float32_bits
+from triton_ops.core.tensors import VECTOR_BYTES
 from triton_ops.device.softmax import FOLDED_WIDTH, LEAST_TEMPERATURE, MOST_TEMPERATURE, PART_WIDTH, partials_kernel
 from triton_ops.ops.common.streaming import Pass, Stream
 

@@ -10,7 +10,7 @@ import torch
 
 from triton_ops.core.gpu import WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
-from triton_ops.core.rows import VECTOR_BYTES, Rows
+from triton_ops.core.tensors import VECTOR_BYTES, Rows
 from triton_ops.tuning.space import Key, Space, why_malformed, why_overloaded
 
 _SHORTEST_WITH_EDGES = 256

@@ -9,8 +9,7 @@ import triton.language as tl
 
 from triton_ops.core.gpu import WARP
 from triton_ops.core.plan import Buffer, Number
-from triton_ops.core.rows import VECTOR_BYTES
-from triton_ops.core.tensors import TensorSpec, broadcast_strides, collapse, dense_strides
+from triton_ops.core.tensors import VECTOR_BYTES, TensorSpec, broadcast_strides, collapse, dense_strides
 from triton_ops.ops.elementwise.ir.values import Value, linearise
 from triton_ops.ops.elementwise.kernels import division
 from triton_ops.ops.elementwise.kernels.expression import DENSE, NUMBER, REPEATED, SINGLE, STEPPED, UNIT, Expression

@@ -13,14 +13,12 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from triton_ops.core import checks
-from triton_ops.core.checks import as_int, check_dtype, check_for_each_row, check_index_range, check_leading
 from triton_ops.core.gpu import Gpu
 from triton_ops.core.integers import ceil_div
 from triton_ops.core.op import Named, Op, Output
 from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Launch, Scratch, Step, launch
-from triton_ops.core.rows import Rows, one_for_each_row, positions_grid
 from triton_ops.core.scalars import float32_bits
-from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.core.tensors import Rows, TensorSpec, contiguous, one_for_each_row, positions_grid
 from triton_ops.ops.common.matmul import Matmul
 from triton_ops.ops.common.softmax import Partials, Scaling, inverse_bits, partial_dtype, partial_fields
 from triton_ops.ops.head.configs import partial_bytes
@@ -44,7 +42,7 @@ class LogProbs(NamedTuple):
 
 
 def as_ignore_index(function: str, value: Any) -> Any:
-    return value if value is None else as_int(function, "ignore_index", value)
+    return value if value is None else checks.as_int(function, "ignore_index", value)
 
 
 def with_last_axis(indices: TensorSpec, rank: int) -> TensorSpec:
@@ -74,17 +72,19 @@ class Softmax(Op):
 
     def check_temperatures(self) -> None:
         if self.temperatures:
-            check_dtype(self.function, "temperature", self.temperatures.dtype, checks.REAL_DTYPES)
-            check_for_each_row(self.function, "temperature", self.temperatures, self.operand_names[0], self.leading)
+            checks.check_dtype(self.function, "temperature", self.temperatures.dtype, checks.REAL_DTYPES)
+            checks.check_for_each_row(
+                self.function, "temperature", self.temperatures, self.operand_names[0], self.leading
+            )
 
     def check_indices(self, indices: TensorSpec) -> None:
         first = self.specs[0]
         trailing = int(len(indices.shape) != len(first.shape) - 1)
-        check_leading(self.function, "indices", indices, self.operand_names[0], first, trailing)
+        checks.check_leading(self.function, "indices", indices, self.operand_names[0], first, trailing)
 
     def check_classes(self, operands: Named, classes: int) -> None:
         indices = without_ignored(operands.indices, operands.ignore_index)
-        check_index_range(self.function, "indices", indices, classes, f"there are {classes} classes")
+        checks.check_index_range(self.function, "indices", indices, classes, f"there are {classes} classes")
 
     def row_outputs(self) -> Sequence[Output]:
         """The normalisers, and with a moment the entropy and logsumexp."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2
-from triton_ops.core.rows import VECTOR_BYTES
+from triton_ops.core.tensors import VECTOR_BYTES
 from triton_ops.device.matmul import BLOCK_K
 from triton_ops.ops.common.softmax import partial_fields
 from triton_ops.ops.sparse.configs import (
@@ -20,7 +20,7 @@ from triton_ops.ops.sparse.configs import (
     cheapest_chunk,
     chunks_for,
     slices_for,
-    why_illegal_for_scoring,
+    why_illegal_scoring,
 )
 
 TILE_COLUMNS = 256  # the classes behind one partial, which is the same in every config so that the bits are
@@ -108,7 +108,7 @@ def choose_topk_config(problem: Scoring) -> Chunks | Slices:
 def why_illegal_topk(config: Chunks | Slices, problem: Scoring) -> str | None:
     if isinstance(config, Chunks) and config.columns != TILE_COLUMNS:
         return f"it needs {TILE_COLUMNS} columns"
-    return why_illegal_for_scoring(config, problem)
+    return why_illegal_scoring(config, problem)
 
 
 # The backward pass

@@ -16,8 +16,7 @@ from triton_ops.core.integers import ceil_div
 from triton_ops.core.op import Output, optional_runtime, per_row, rows, runtime, table
 from triton_ops.core.plan import Plan, Scratch, Step, TorchCall, View, launch
 from triton_ops.core.registration import register
-from triton_ops.core.rows import packed_rows
-from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.core.tensors import TensorSpec, contiguous, packed_rows
 from triton_ops.ops.common.elementwise_steps import copy_step
 from triton_ops.ops.common.matrices import Factors, Packer, check_matmul_count, narrowed, take_matrix, with_leading
 from triton_ops.ops.head.base import Head, with_last_axis

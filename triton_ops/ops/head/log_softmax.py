@@ -13,8 +13,7 @@ from triton_ops.core.gpu import Gpu
 from triton_ops.core.op import Named, Operands, Options, Output, only_if, optional_runtime, per_row, rows, runtime
 from triton_ops.core.plan import Launch, Plan, Scratch
 from triton_ops.core.registration import register
-from triton_ops.core.rows import one_for_each_row, rows_of
-from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.core.tensors import TensorSpec, contiguous, one_for_each_row, rows_of
 from triton_ops.ops.common.softmax import Partials, part_width, parts_for, scaling_operands
 from triton_ops.ops.common.streaming import STREAMS, Pass, Stream
 from triton_ops.ops.head.base import LogProbs, Softmax, as_ignore_index, with_last_axis

@@ -10,8 +10,7 @@ from triton_ops.core.integers import ceil_div
 from triton_ops.core.op import optional_runtime, per_row, rows, runtime
 from triton_ops.core.plan import COPY_WARPS, Buffer, Launch, Number, Plan, Scratch, Step, TensorRef, TorchCall, launch
 from triton_ops.core.registration import register
-from triton_ops.core.rows import one_for_each_row, packed_rows, positions_grid, rows_of
-from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.core.tensors import TensorSpec, contiguous, one_for_each_row, packed_rows, positions_grid, rows_of
 from triton_ops.ops.common.elementwise_steps import elementwise_step
 from triton_ops.ops.head.base import Softmax, with_last_axis
 from triton_ops.ops.head.kernels import backward

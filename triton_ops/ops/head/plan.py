@@ -6,8 +6,7 @@ from typing import Any
 
 from triton_ops.core.integers import ceil_div
 from triton_ops.core.plan import COPY_WARPS, Buffer, Launch, Plan, Scratch, Step, View, launch
-from triton_ops.core.rows import Rows, in_order, packed_rows, positions_grid
-from triton_ops.core.tensors import contiguous
+from triton_ops.core.tensors import Rows, contiguous, in_order, packed_rows, positions_grid
 from triton_ops.ops.common.matrices import Factors, Packer, as_matrix, check_matmul_count, rows_in, take_matrix
 from triton_ops.ops.common.softmax import Partials, parts_for
 from triton_ops.ops.common.streaming import Pass

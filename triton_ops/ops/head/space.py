@@ -7,7 +7,7 @@ from typing import Any
 
 from triton_ops.core.integers import ceil_div, clamp
 from triton_ops.ops.head import configs
-from triton_ops.ops.head.configs import Gradients, Tiles, choose_gradients_config, choose_topk_config
+from triton_ops.ops.head.configs import Gradients, Tiles
 from triton_ops.ops.sparse.configs import MOST_SCRATCH, Chunks, Scoring, Slices, slices_for
 from triton_ops.ops.sparse.space import SCORINGS, is_like
 from triton_ops.tuning.space import Space, why_malformed
@@ -39,23 +39,23 @@ def _may_borrow_gather(config: Tiles | Slices, problem: Scoring) -> bool:
 
 
 def _topk_candidates(problem: Scoring) -> Iterator[Chunks | Slices]:
-    algorithm = type(choose_topk_config(problem))
+    algorithm = type(configs.choose_topk_config(problem))
     return (each for each in SCORINGS.candidates(problem) if isinstance(each, algorithm))
 
 
 def _may_borrow_topk(config: Chunks | Slices, problem: Scoring) -> bool:
-    return is_like(config, choose_topk_config(problem), problem)
+    return is_like(config, configs.choose_topk_config(problem), problem)
 
 
 def _gradients_candidates(problem: Scoring) -> Iterator[Gradients]:
     """A slice may be any number of blocks, such as one that gives each multiprocessor as many tiles."""
-    own = choose_gradients_config(problem)
+    own = configs.choose_gradients_config(problem)
     for blocks in (own.blocks // 2, own.blocks * 33 // 32, own.blocks * 5 // 4):
         yield from (Gradients(clamp(blocks, 1, 2**16), tiles) for tiles in (own.tiles, False))
 
 
 def _may_borrow_gradients(config: Gradients, problem: Scoring) -> bool:
-    own = choose_gradients_config(problem)
+    own = configs.choose_gradients_config(problem)
     return config.tiles == own.tiles and own.blocks // 2 <= config.blocks <= own.blocks * 5 // 4
 
 

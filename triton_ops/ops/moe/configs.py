@@ -6,7 +6,7 @@ import torch
 
 from triton_ops.core.gpu import WARP, Gpu
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
-from triton_ops.core.rows import VECTOR_BYTES, Rows
+from triton_ops.core.tensors import VECTOR_BYTES, Rows
 from triton_ops.ops.moe.kernels.route import Experts
 from triton_ops.ops.moe.kernels.tile_access import TMA_EXTENT
 from triton_ops.ops.topk.configs import Tile

@@ -14,8 +14,7 @@ from triton_ops.core.gpu import Gpu
 from triton_ops.core.op import Named, rows
 from triton_ops.core.plan import Plan, Scratch
 from triton_ops.core.registration import register
-from triton_ops.core.rows import in_vectors
-from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.core.tensors import TensorSpec, contiguous, in_vectors
 from triton_ops.ops.common.matmul import MATMUL_DTYPES
 from triton_ops.ops.common.matrices import result_matrix
 from triton_ops.ops.moe import reference

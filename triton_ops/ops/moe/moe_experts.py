@@ -14,8 +14,7 @@ from triton_ops.core.integers import ceil_div
 from triton_ops.core.op import Named, Output, named, one_of, only_if, rows, table
 from triton_ops.core.plan import Plan
 from triton_ops.core.registration import register
-from triton_ops.core.rows import in_order
-from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.core.tensors import TensorSpec, contiguous, in_order
 from triton_ops.ops.common.matmul import MATMUL_DTYPES, IndexedMatmul, autocast_dtype
 from triton_ops.ops.common.matrices import result_matrix, rows_in, with_leading
 from triton_ops.ops.moe import reference

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from triton_ops.core import checks
 from triton_ops.core.autograd import describe
-from triton_ops.core.checks import FLOAT_DTYPES, can_be_equal, check_dtype, check_index_range, check_leading
 from triton_ops.core.compat import require
 from triton_ops.core.entry import call
 from triton_ops.core.gpu import WARP, Gpu
@@ -17,9 +16,8 @@ from triton_ops.core.integers import ceil_div, ceil_pow2
 from triton_ops.core.op import Named, Op, Output, one_of, only_if, per_row, rows, runtime, table
 from triton_ops.core.plan import Plan, launch
 from triton_ops.core.registration import register
-from triton_ops.core.rows import one_for_each_row, rows_of
 from triton_ops.core.scalars import float32_bits
-from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.core.tensors import TensorSpec, contiguous, one_for_each_row, rows_of
 from triton_ops.ops.moe import reference
 from triton_ops.ops.moe.configs import Tokens
 from triton_ops.ops.moe.kernels.route import Experts, counts_kernel, route_kernel
@@ -125,19 +123,19 @@ class MoeRoute(Tunable):
     space, result_names = ROUTERS, ("weights", "chosen", "scores", "counts")
 
     def outputs(self) -> list[Output]:
-        checks.check_has_rows(self.name, "logits", self.logits, FLOAT_DTYPES)
+        checks.check_has_rows(self.name, "logits", self.logits, checks.FLOAT_DTYPES)
         *tokens, experts = self.logits.shape
         self._check_sizes(experts)
         if self.bias:
-            check_dtype(self.name, "bias", self.bias.dtype, FLOAT_DTYPES)
-            if len(self.bias.shape) != 1 or not can_be_equal(self.bias.shape[0], experts):
+            checks.check_dtype(self.name, "bias", self.bias.dtype, checks.FLOAT_DTYPES)
+            if len(self.bias.shape) != 1 or not checks.can_be_equal(self.bias.shape[0], experts):
                 raise RuntimeError(f"{self.name}: bias has shape {list(self.bias.shape)}, but must have [{experts}]")
         if self.mask:
-            check_dtype(self.name, "mask", self.mask.dtype, (torch.bool, *checks.INTEGER_DTYPES))
+            checks.check_dtype(self.name, "mask", self.mask.dtype, (torch.bool, *checks.INTEGER_DTYPES))
             checks.check_for_each_row(self.name, "mask", self.mask, "logits", tokens)
         if self.experts:
-            check_leading(self.name, "experts", self.experts, "logits", self.logits, trailing=1)
-            if not can_be_equal(self.experts.shape[-1], self.k):
+            checks.check_leading(self.name, "experts", self.experts, "logits", self.logits, trailing=1)
+            if not checks.can_be_equal(self.experts.shape[-1], self.k):
                 raise RuntimeError(f"{self.name}: experts has shape {list(self.experts.shape)}, but k is {self.k}")
         return [
             *(contiguous((*tokens, self.k), dtype) for dtype in (torch.float32, torch.int64)),
@@ -167,7 +165,7 @@ class MoeRoute(Tunable):
         given, n = self.by_name(operands), self.logits.shape[-1]
         if given.experts is not None:
             experts = reference.masked(given.experts, given.mask)
-            check_index_range(self.name, "experts", experts, n + 1, f"there are {n} experts")
+            checks.check_index_range(self.name, "experts", experts, n + 1, f"there are {n} experts")
 
     def reference(self, logits: Tensor, *others: Any) -> Sequence[Tensor | None]:
         return self.results_from(reference.scores_of(logits, self.score), logits, *others)

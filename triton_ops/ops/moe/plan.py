@@ -12,8 +12,7 @@ from triton_ops.core.gpu import Gpu
 from triton_ops.core.integers import ceil_div
 from triton_ops.core.op import Op
 from triton_ops.core.plan import COPY_WARPS, Buffer, Plan, Scratch, Step, TensorRef, View, launch
-from triton_ops.core.rows import VECTOR_BYTES, Rows, in_order, in_vectors
-from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.core.tensors import VECTOR_BYTES, Rows, TensorSpec, contiguous, in_order, in_vectors
 from triton_ops.ops.common.elementwise_steps import copy_step
 from triton_ops.ops.common.matrices import Packer, rows_in, take_matrix
 from triton_ops.ops.common.runs import run_steps

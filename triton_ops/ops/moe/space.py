@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from triton_ops.core.integers import ceil_pow2, powers_of_2
-from triton_ops.core.rows import VECTOR_BYTES
+from triton_ops.core.tensors import VECTOR_BYTES
 from triton_ops.ops.moe.configs import COLUMNS_RANGE, ROWS_RANGE, STAGES_RANGE, Copy, Copying, Grouped, Grouping, Tokens
 from triton_ops.ops.topk.configs import Tile
 from triton_ops.tuning.space import Key, Space, why_malformed, why_overloaded
@@ -25,7 +25,7 @@ def _router_outline(shape: tuple[int, ...], k: int, flags: str) -> Key:
     return Key((flags, shape[-1]), (math.prod(shape[:-1]), k))
 
 
-def _why_illegal_for_router(config: Tile, tokens: Tokens) -> str | None:
+def _why_illegal_router(config: Tile, tokens: Tokens) -> str | None:
     if config.span > tokens.experts.padded_per_group:
         return f"span is above {tokens.experts.padded_per_group}, the experts in a group rounded up to a power of two"
     # The tile holds logits, scores and keys of up to 64 bits.
@@ -41,9 +41,7 @@ def _router_candidates(tokens: Tokens) -> Iterator[Tile]:
             yield tokens.tile(threads, warps)
 
 
-ROUTERS = Space(
-    1, (Tile,), (0.5, 0.5), _router_key, _why_illegal_for_router, _router_candidates, outline=_router_outline
-)
+ROUTERS = Space(1, (Tile,), (0.5, 0.5), _router_key, _why_illegal_router, _router_candidates, outline=_router_outline)
 
 
 def _copy_key(problem: Copying) -> Key:

@@ -8,8 +8,7 @@ import torch
 
 from triton_ops.core.gpu import WARP, Gpu
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2, round_up
-from triton_ops.core.rows import VECTOR_BYTES, Rows, in_vectors
-from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.core.tensors import VECTOR_BYTES, Rows, TensorSpec, contiguous, in_vectors
 from triton_ops.device.keys import Order
 from triton_ops.device.matmul import BLOCK_K
 from triton_ops.ops.common.matrices import suits_tma
@@ -212,7 +211,7 @@ ScoringConfig = Slices | Chunks
 
 def choose_scoring_config(problem: Scoring) -> ScoringConfig:
     config = chunks_for(problem, cheapest_chunk(problem))
-    is_fast = problem.has_tma and not why_illegal_for_scoring(config, problem)
+    is_fast = problem.has_tma and not why_illegal_scoring(config, problem)
     return config if is_fast and _pays(config.chunk, problem) else slices_for(problem)
 
 
@@ -260,7 +259,7 @@ def slices_for(problem: Scoring, nbytes: int = MOST_SCRATCH) -> Slices:
     return Slices(min(band, MOST_IN_ROW_CHUNK), ceil_pow2(ceil_div(min(width, problem.n), BLOCK)))
 
 
-def why_illegal_for_scoring(config: ScoringConfig, problem: Scoring) -> str | None:
+def why_illegal_scoring(config: ScoringConfig, problem: Scoring) -> str | None:
     if fault := why_malformed(config, exempt=("stages",)):
         return fault
     if isinstance(config, Slices):

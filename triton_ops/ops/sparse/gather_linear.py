@@ -10,8 +10,7 @@ from triton_ops.core.entry import call
 from triton_ops.core.op import rows, table
 from triton_ops.core.plan import Plan
 from triton_ops.core.registration import register
-from triton_ops.core.rows import in_order, in_vectors
-from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.core.tensors import TensorSpec, contiguous, in_order, in_vectors
 from triton_ops.ops.common.matmul import IndexedMatmul, autocast_dtype
 from triton_ops.ops.sparse import reference
 from triton_ops.ops.sparse.base import AtIndices, Linear

@@ -10,9 +10,10 @@ from triton_ops.core.compilation import TRITON_DTYPES
 from triton_ops.core.integers import ceil_div
 from triton_ops.core.op import Op
 from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Buffer, Plan, Scratch, Step, TensorRef, launch
-from triton_ops.core.rows import (
+from triton_ops.core.tensors import (
     VECTOR_BYTES,
     Rows,
+    contiguous,
     in_order,
     in_vectors,
     make_rows,
@@ -20,7 +21,6 @@ from triton_ops.core.rows import (
     packed_rows,
     positions_grid,
 )
-from triton_ops.core.tensors import contiguous
 from triton_ops.ops.common.elementwise_steps import copy_step
 from triton_ops.ops.common.matmul import Matmul
 from triton_ops.ops.common.matrices import Factors, Packer, check_matmul_count, rows_in, take_matrix
@@ -31,7 +31,6 @@ from triton_ops.ops.sparse.configs import RESCORED_ROWS, Chunks, Gather, Gatheri
 from triton_ops.ops.sparse.kernels import table_gradient
 from triton_ops.ops.sparse.kernels.gather import add_parts_kernel
 from triton_ops.ops.sparse.kernels.linear_topk import join_chunks_kernel, join_slices_kernel, rescore_kernel
-from triton_ops.ops.sparse.kernels.table_gradient import PIECE, pieces_kernel, table_gradient_kernel, terms_kernel
 from triton_ops.ops.topk.configs import choose_config
 from triton_ops.ops.topk.plan import TopkBuffers, topk_steps
 
@@ -99,13 +98,15 @@ def plan_table_gradient(op: Matmul, problem: Gathering, config: Gather) -> Plan:
     common["sources_ptr"] = scratch.take(torch.int32, runs.slots)  # there are no more rows than slots
     common["scales_ptr"] = scratch.take(torch.float32, runs.slots)
     given = {"values_ptr": op.buffer("values"), "weights": in_order(op.spec("values")), "BLOCK": COPY_BLOCK}
-    steps.append(launch(terms_kernel, ceil_div(runs.slots, COPY_BLOCK), COPY_WARPS, common | given, pdl=True))
+    steps.append(
+        launch(table_gradient.terms_kernel, ceil_div(runs.slots, COPY_BLOCK), COPY_WARPS, common | given, pdl=True)
+    )
     if of_table and problem.read.length:
         packing, input_ptr = _reading(problem, op.ref("input"), scratch)
         dst = _matrix(problem.height, problem.read.length, of_table.dtype)
         given = {"input_ptr": input_ptr, "dst": dst, "result_ptr": op.buffer("table_grad", dst)}
         # A later piece is seldom short, and many windows have none: more slots at once, and few programs.
-        for_pieces = replace(problem, height=runs.slots, slots=PIECE.value).tile(8, 2048, warps=4)
+        for_pieces = replace(problem, height=runs.slots, slots=table_gradient.PIECE.value).tile(8, 2048, warps=4)
         steps += [*packing, *_summing(common | given, config, for_pieces, scratch)]
     if of_bias := op.buffer("bias_grad"):
         given = {"input_ptr": None, "dst": packed_rows(problem.height, 1), "result_ptr": of_bias}
@@ -114,20 +115,21 @@ def plan_table_gradient(op: Matmul, problem: Gathering, config: Gather) -> Plan:
 
 
 def _summing(common: dict[str, Any], config: Gather, for_pieces: Gather, scratch: Scratch) -> list[Step]:
-    dst, windows = common["dst"], ceil_div(common["slots"], PIECE.value)
+    dst, windows = common["dst"], ceil_div(common["slots"], table_gradient.PIECE.value)
     sums_ptr = scratch.take(torch.float32, windows * dst.length) if windows > 1 else None
     common = common | {"sums": _matrix(windows, dst.length, torch.float32), "sums_ptr": sums_ptr}
 
     def step(kernel: Any, height: int, tile: Gather) -> Step:
         programs = ceil_div(height, tile.rows) * ceil_div(dst.length, tile.width)
         # More registers keep more loads in flight, but narrow loads would need more than these.
-        registers = 96 if kernel is not table_gradient_kernel and dst.length % 4 == 0 else None
+        registers = 96 if kernel is not table_gradient.table_gradient_kernel and dst.length % 4 == 0 else None
         return launch(kernel, programs, tile.warps, common | _tile(tile), max_registers=registers, pdl=True)
 
     tree = [
-        step(kernel, windows, for_pieces) for kernel in (pieces_kernel, table_gradient.branches_kernel)[: windows - 1]
+        step(kernel, windows, for_pieces)
+        for kernel in (table_gradient.pieces_kernel, table_gradient.branches_kernel)[: windows - 1]
     ]
-    return [*tree, step(table_gradient_kernel, dst.total, config)]
+    return [*tree, step(table_gradient.table_gradient_kernel, dst.total, config)]
 
 
 class RowChunk(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 
 from triton_ops.core.integers import ceil_pow2, clamp
 from triton_ops.ops.sparse import configs
-from triton_ops.ops.sparse.configs import MOST_SCRATCH, Chunks, Gather, Gathering, Scoring, ScoringConfig, Slices
+from triton_ops.ops.sparse.configs import Chunks, Gather, Gathering, Scoring, ScoringConfig, Slices
 from triton_ops.tuning.space import Key, Space, why_malformed, why_overloaded
 
 
@@ -63,7 +63,7 @@ def _scoring_key(problem: Scoring) -> Key:
     )
 
 
-def _may_borrow_for_scoring(config: ScoringConfig, problem: Scoring) -> bool:
+def _may_borrow_scoring(config: ScoringConfig, problem: Scoring) -> bool:
     return is_like(config, configs.choose_scoring_config(problem), problem)
 
 
@@ -77,7 +77,7 @@ def is_like(config: ScoringConfig, own: ScoringConfig, problem: Scoring) -> bool
 
 def _scoring_candidates(problem: Scoring) -> Iterator[ScoringConfig]:
     """All of these keep to the heuristic's bound on scratch memory."""
-    yield from (configs.slices_for(problem, nbytes) for nbytes in (MOST_SCRATCH, MOST_SCRATCH // 4))
+    yield from (configs.slices_for(problem, nbytes) for nbytes in (configs.MOST_SCRATCH, configs.MOST_SCRATCH // 4))
     chunks = {clamp(configs.cheapest_chunk(problem) * each // 2, 16, 256) for each in (1, 2, 4)}
     tiles = ((64, 128, 4), (64, 256, 4), (128, 128, 4), (128, 128, 8), (128, 256, 8), (256, 128, 8))
     for chunk, (rows, columns, warps), stages in itertools.product(sorted(chunks), tiles, (3, 4)):
@@ -90,7 +90,7 @@ SCORINGS = Space(
     (Slices, Chunks),
     (0.5, 1, 1, 1),
     _scoring_key,
-    configs.why_illegal_for_scoring,
+    configs.why_illegal_scoring,
     _scoring_candidates,
-    _may_borrow_for_scoring,
+    _may_borrow_scoring,
 )

@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from triton_ops.core import checks
-from triton_ops.core.checks import as_bool, as_int, check_dim, check_dtype, check_for_each_row, check_tensor
 from triton_ops.core.compat import is_known, require
 from triton_ops.core.entry import call
 from triton_ops.core.op import Named, Op, rows
 from triton_ops.core.plan import Launch, Number, Plan, TensorRef, launch
 from triton_ops.core.registration import register
-from triton_ops.core.rows import rows_of
-from triton_ops.core.tensors import TensorSpec, contiguous, without
+from triton_ops.core.tensors import TensorSpec, contiguous, rows_of, without
 from triton_ops.device.keys import Order
 from triton_ops.ops.common.streaming import Pass
 from triton_ops.ops.thresholds.configs import Ranks
@@ -28,11 +26,11 @@ from triton_ops.tuning.tunable import Tunable
 
 def as_rows(function: str, input: Tensor, dim: Any, keepdim: Any) -> tuple[Tensor, int]:
     """A tensor with at least one dimension, and the one to select along. With no `dim`, that has all elements."""
-    check_tensor(function, "input", input)
-    as_bool(function, "keepdim", keepdim)
+    checks.check_tensor(function, "input", input)
+    checks.as_bool(function, "keepdim", keepdim)
     if dim is None:
         return (input if input.ndim == 1 else input.reshape(-1)), 0
-    check_dim(function, "input", input.ndim, dim := as_int(function, "dim", dim))
+    checks.check_dim(function, "input", input.ndim, dim := checks.as_int(function, "dim", dim))
     return (input, dim % input.ndim) if input.ndim else (input[None], 0)
 
 
@@ -51,8 +49,8 @@ class Ranked(Tunable):
         return self.input.shape[self.dim]
 
     def check_input(self) -> None:
-        check_dtype(self.function, "input", self.input.dtype, self.dtypes)
-        check_dim(self.function, "input", len(self.input.shape), self.dim)
+        checks.check_dtype(self.function, "input", self.input.dtype, self.dtypes)
+        checks.check_dim(self.function, "input", len(self.input.shape), self.dim)
         if not self.input.shape:
             raise RuntimeError(f"{self.function}: input must have a dimension to choose along, but it is 0-d")
         if is_known(self.n == 0):
@@ -60,8 +58,8 @@ class Ranked(Tunable):
         require(self.n > 0)
 
     def check_ks(self, function: str, ks: TensorSpec) -> None:
-        check_dtype(function, "k", ks.dtype, checks.INTEGER_DTYPES)
-        check_for_each_row(function, "k", ks, "input", without(self.input.shape, self.dim))
+        checks.check_dtype(function, "k", ks.dtype, checks.INTEGER_DTYPES)
+        checks.check_for_each_row(function, "k", ks, "input", without(self.input.shape, self.dim))
 
     def found(self, count: int = 1, dtype: torch.dtype | None = None) -> TensorSpec:
         """Describes a result with `count` values or indices for each row."""

@@ -10,7 +10,7 @@ import torch
 from triton_ops.core.gpu import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2, round_up
 from triton_ops.core.plan import COPY_WARPS, Buffer, Scratch
-from triton_ops.core.rows import VECTOR_BYTES, Rows
+from triton_ops.core.tensors import VECTOR_BYTES, Rows
 from triton_ops.device.keys import Order
 from triton_ops.ops.thresholds.kernels.band import SLACK_OF_MEDIANS, spread_of_median
 from triton_ops.ops.thresholds.kernels.bit_planes import MOST_KEYS

@@ -14,8 +14,7 @@ from triton_ops.core.op import Named, per_row, rows
 from triton_ops.core.out import check_out_pair, write_out
 from triton_ops.core.plan import Plan, Scratch, with_pdl
 from triton_ops.core.registration import register
-from triton_ops.core.rows import one_for_each_row
-from triton_ops.core.tensors import TensorSpec, without
+from triton_ops.core.tensors import TensorSpec, one_for_each_row, without
 from triton_ops.ops.thresholds import reference
 from triton_ops.ops.thresholds.base import Ranked, as_rows
 from triton_ops.ops.thresholds.configs import Ranks, RanksConfig, choose_ranks_config

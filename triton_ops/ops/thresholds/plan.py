@@ -8,15 +8,14 @@ import torch
 from triton_ops.core.gpu import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Buffer, Scratch, Step, launch
-from triton_ops.core.rows import VECTOR_BYTES, packed_rows
+from triton_ops.core.tensors import VECTOR_BYTES, packed_rows
 from triton_ops.ops.thresholds import configs
-from triton_ops.ops.thresholds.configs import Band, Banded, Nucleus, Planes, Ranks, RanksConfig, TopPConfig, warps_for
+from triton_ops.ops.thresholds.configs import Band, Banded, Nucleus, Planes, Ranks, RanksConfig, TopPConfig
 from triton_ops.ops.thresholds.kernels import mass_band
 from triton_ops.ops.thresholds.kernels.band import agree_kernel, band_kernel, bounds_kernel, draw_kernel, pick_kernel
 from triton_ops.ops.thresholds.kernels.bit_planes import MOST_KEYS, bit_planes_kernel
 from triton_ops.ops.thresholds.kernels.listing import RECORD
 from triton_ops.ops.thresholds.kernels.locate import locate_kernel
-from triton_ops.ops.thresholds.kernels.mass_band import mass_bounds_kernel, peaks_kernel, sorted_sample_kernel
 from triton_ops.ops.thresholds.kernels.ranks import every_rank_kernel
 from triton_ops.ops.thresholds.kernels.top_p import top_p_kernel
 from triton_ops.ops.topk.configs import Radix, Selection
@@ -71,7 +70,7 @@ def _band(problem: Ranks, first: Band, common: dict[str, Any], scratch: Scratch)
         reading |= {"SAMPLES": config.samples, "SAMPLE": config.sample, "RUN": config.run, "SHARED": groups > 1}
         steps += [
             launch(draw_kernel, sampled // COPY_BLOCK, COPY_WARPS, reading, BLOCK=COPY_BLOCK),
-            launch(bounds_kernel, bands * config.samples, warps_for(config.sample), reading),
+            launch(bounds_kernel, bands * config.samples, configs.warps_for(config.sample), reading),
             *[launch(agree_kernel, bands, COPY_WARPS, reading)] * (config.samples > 1),
             launch(band_kernel, rows * blocks, config.warps, reading, BLOCK=config.block),
         ]
@@ -79,7 +78,7 @@ def _band(problem: Ranks, first: Band, common: dict[str, Any], scratch: Scratch)
         reading |= {"source_ptr": lists, "earlier_ptr": records, "src": listed, "NAN_WINS": False}
     block = max(ceil_pow2(capacity), 1024 if problem.n < 2**18 else 4096)  # a long row that is read again needs warps
     last = {"records_ptr": records, "lists_ptr": lists, "lists": listed, "BLOCK": block}
-    return [*steps, launch(pick_kernel, bands, warps_for(block), common | last)]
+    return [*steps, launch(pick_kernel, bands, configs.warps_for(block), common | last)]
 
 
 def _radix(problem: Ranks, config: Radix, common: dict[str, Any], scratch: Scratch) -> list[Step]:
@@ -130,9 +129,9 @@ def cut_steps(problem: Nucleus, config: TopPConfig, given: dict[str, Any], scrat
     listing = {"blocks": blocks, "BLOCK": config.block}
     registers = 64 if config.block == 32 * WARP * config.warps else None  # ptxas would take 96, which costs a fifth
     return [
-        launch(sorted_sample_kernel, rows, sorting_warps, common),
-        launch(peaks_kernel, rows * peak_blocks, COPY_WARPS, common, blocks=peak_blocks, BLOCK=peak_block),
-        launch(mass_bounds_kernel, rows, COPY_WARPS, common, blocks=peak_blocks),
+        launch(mass_band.sorted_sample_kernel, rows, sorting_warps, common),
+        launch(mass_band.peaks_kernel, rows * peak_blocks, COPY_WARPS, common, blocks=peak_blocks, BLOCK=peak_block),
+        launch(mass_band.mass_bounds_kernel, rows, COPY_WARPS, common, blocks=peak_blocks),
         launch(mass_band.mass_band_kernel, rows * blocks, config.warps, common | listing, max_registers=registers),
         launch(top_p_kernel, rows, config.search_warps, common | narrow, BLOCK=config.held),
     ]

@@ -17,8 +17,7 @@ from triton_ops.core.op import Named, Options, one_of, rows, table
 from triton_ops.core.out import check_writable, refuse_autograd, write_out
 from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Buffer, Plan, Scratch, Step, TorchCall, View, launch, with_pdl
 from triton_ops.core.registration import register
-from triton_ops.core.rows import make_rows, positions_grid, rows_of
-from triton_ops.core.tensors import TensorSpec, as_bits
+from triton_ops.core.tensors import TensorSpec, as_bits, make_rows, positions_grid, rows_of
 from triton_ops.ops.thresholds import reference
 from triton_ops.ops.thresholds.base import Ranked, as_rows
 from triton_ops.ops.thresholds.configs import LONG_ROW, Ranks, RanksConfig, choose_ranks_config

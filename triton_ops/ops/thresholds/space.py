@@ -23,7 +23,7 @@ def _ranks_key(problem: Ranks) -> Key:
     return Key(family, (problem.rows, problem.n, problem.groups), detail)
 
 
-def _why_illegal_for_ranks(config: RanksConfig, problem: Ranks) -> str | None:
+def _why_illegal_ranks(config: RanksConfig, problem: Ranks) -> str | None:
     """A legal config also keeps the promise about scratch memory, unless it needs the least that any can."""
     if fault := why_malformed(config, exempt=("segments",)):
         return fault
@@ -43,7 +43,7 @@ def _is_full(config: Planes, problem: Ranks) -> bool:
     return config.bitmasks(problem) == problem.bitmasks
 
 
-def _may_borrow_for_ranks(config: RanksConfig, problem: Ranks) -> bool:
+def _may_borrow_ranks(config: RanksConfig, problem: Ranks) -> bool:
     """The heuristic knows which algorithm fits, and a Radix's segments suit only its own number of rows."""
     default = configs.choose_ranks_config(problem)
     if isinstance(config, Band) and isinstance(default, Band):
@@ -67,7 +67,7 @@ def _ranks_candidates(problem: Ranks) -> Iterator[RanksConfig]:
 
 _ALGORITHMS, _WEIGHTS = (Planes, Band, Radix), (0.5, 1, 0.5)
 RANKS = Space(
-    1, _ALGORITHMS, _WEIGHTS, _ranks_key, _why_illegal_for_ranks, _ranks_candidates, _may_borrow_for_ranks, "kthvalue"
+    1, _ALGORITHMS, _WEIGHTS, _ranks_key, _why_illegal_ranks, _ranks_candidates, _may_borrow_ranks, "kthvalue"
 )
 
 
@@ -76,7 +76,7 @@ def _top_p_key(problem: Nucleus) -> Key:
     return Key(family, (problem.src.total, problem.n), problem.dtype)
 
 
-def _why_illegal_for_top_p(config: TopPConfig, problem: Nucleus) -> str | None:
+def _why_illegal_top_p(config: TopPConfig, problem: Nucleus) -> str | None:
     if fault := why_malformed(config):
         return fault
     warps = config.search_warps if isinstance(config, Banded) else config.warps
@@ -93,7 +93,7 @@ def _why_illegal_for_top_p(config: TopPConfig, problem: Nucleus) -> str | None:
     return None
 
 
-def _may_borrow_for_top_p(config: TopPConfig, problem: Nucleus) -> bool:
+def _may_borrow_top_p(config: TopPConfig, problem: Nucleus) -> bool:
     default = configs.choose_top_p_config(problem)
     return type(config) is type(default) and (isinstance(config, Banded) or config.held == default.held)
 
@@ -110,6 +110,4 @@ def _top_p_candidates(problem: Nucleus) -> Iterator[TopPConfig]:
         yield from (replace(default, held=held, search_warps=held // 512) for held in (1024, 2048, 4096, 8192))
 
 
-NUCLEI = Space(
-    1, (Search, Banded), (0.5, 1), _top_p_key, _why_illegal_for_top_p, _top_p_candidates, _may_borrow_for_top_p
-)
+NUCLEI = Space(1, (Search, Banded), (0.5, 1), _top_p_key, _why_illegal_top_p, _top_p_candidates, _may_borrow_top_p)

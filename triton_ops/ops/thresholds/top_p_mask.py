@@ -8,21 +8,19 @@ import torch
 from torch import Tensor
 
 from triton_ops.core import checks
-from triton_ops.core.checks import REAL_DTYPES, as_int, as_number, check_dtype, check_for_each_row, check_has_rows
 from triton_ops.core.compat import is_known, require
 from triton_ops.core.entry import call
 from triton_ops.core.gpu import Gpu
 from triton_ops.core.op import Role, per_row, rows, runtime
 from triton_ops.core.plan import Buffer, Plan, Scratch, Step, with_pdl
 from triton_ops.core.registration import register
-from triton_ops.core.rows import one_for_each_row, packed_rows, rows_of
 from triton_ops.core.scalars import Encoder, fill_encoder
-from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.core.tensors import TensorSpec, contiguous, one_for_each_row, packed_rows, rows_of
 from triton_ops.device.keys import Order
 from triton_ops.ops.common.softmax import scaling_operands
 from triton_ops.ops.thresholds import configs, reference
 from triton_ops.ops.thresholds.base import Cutting
-from triton_ops.ops.thresholds.configs import Nucleus, Ranks, TopPConfig, choose_ranks_config, choose_top_p_config
+from triton_ops.ops.thresholds.configs import Nucleus, Ranks, TopPConfig
 from triton_ops.ops.thresholds.kernels.mass import MOST_CLASSES
 from triton_ops.ops.thresholds.plan import RankBuffers, cut_steps, rank_steps
 from triton_ops.ops.thresholds.space import NUCLEI
@@ -57,19 +55,19 @@ def top_p_mask(
     """
     if isinstance(p, Tensor):
         p, ps = 1.0, p
-    elif 0 <= (p := as_number("top_p_mask", "p", p, "a Python number or a Tensor")) <= 1:
+    elif 0 <= (p := checks.as_number("top_p_mask", "p", p, "a Python number or a Tensor")) <= 1:
         ps = None
     else:
         raise ValueError(f"top_p_mask: p must be from 0 to 1, not {p}")
     if k is None or isinstance(k, Tensor):
         k, ks = 0, k
     else:
-        k, ks = as_int("top_p_mask", "k", k), None
+        k, ks = checks.as_int("top_p_mask", "k", k), None
         if is_known(k < -1):
             raise ValueError(f"top_p_mask: k must be at least 1, or None, 0 or -1 for no limit, not {k}")
         k = 0 if is_known(k == -1) else k
     temperature, temperatures, _ = scaling_operands("top_p_mask", temperature, None)
-    operands = (logits, p, temperature, as_number("top_p_mask", "fill", fill), ps, ks, temperatures)
+    operands = (logits, p, temperature, checks.as_number("top_p_mask", "fill", fill), ps, ks, temperatures)
     return call(TopPMask, operands, (k,))[0]
 
 
@@ -107,13 +105,16 @@ class TopPMask(Cutting, Tunable):
         return self.has_one_limit and self.k <= configs.MOST_LISTED_K
 
     def outputs(self) -> list[TensorSpec]:
-        check_has_rows(self.name, "logits", self.logits, _DTYPES)
+        checks.check_has_rows(self.name, "logits", self.logits, _DTYPES)
         for each in self.operand_parameters:
             if each.role is Role.PER_ROW and (spec := getattr(self, each.name)):
-                check_dtype(
-                    self.name, each.argument, spec.dtype, checks.INTEGER_DTYPES if each.name == "ks" else REAL_DTYPES
+                checks.check_dtype(
+                    self.name,
+                    each.argument,
+                    spec.dtype,
+                    checks.INTEGER_DTYPES if each.name == "ks" else checks.REAL_DTYPES,
                 )
-                check_for_each_row(self.name, each.argument, spec, "logits", self.logits.shape[:-1])
+                checks.check_for_each_row(self.name, each.argument, spec, "logits", self.logits.shape[:-1])
         if is_known(self.n == 0):
             raise IndexError(f"{self.name}: logits has no classes to choose from")
         require(self.n <= MOST_CLASSES, lambda: f"{self.name}: logits has {self.n} classes, and the limit is 2**21")
@@ -145,7 +146,7 @@ class TopPMask(Cutting, Tunable):
         return Nucleus(self.logits.dtype, searched, gpu.multiprocessors, self.is_listed)
 
     def plan(self, problem: Nucleus, config: TopPConfig | None) -> Plan:
-        config, scratch = config or choose_top_p_config(problem), Scratch()
+        config, scratch = config or configs.choose_top_p_config(problem), Scratch()
         steps, given = self._searched_rows(problem, self.buffer("logits", rows_of(self.logits)), scratch)
         given |= {name: self.number(name, _AS_FLOAT64) for name in ("p", "temperature")}
         given |= {name: (x := self.spec(name)) and one_for_each_row(x, self.logits) for name in ("ps", "temperatures")}
@@ -174,5 +175,5 @@ class TopPMask(Cutting, Tunable):
             ranks = Ranks(dtype, src, dst, Order(), size, None if ks else self.k, of_ks)
             with scratch.borrowed():
                 found = RankBuffers(logits, ks, None, limits)
-                steps += with_pdl(rank_steps(ranks, choose_ranks_config(ranks), found, scratch, unset=self.n))
+                steps += with_pdl(rank_steps(ranks, configs.choose_ranks_config(ranks), found, scratch, unset=self.n))
         return steps, {"logits_ptr": logits, "src": src, "columns_ptr": None, "limits_ptr": limits}

@@ -14,9 +14,8 @@ from triton_ops.core.integers import ceil_div
 from triton_ops.core.op import Named, Op, one_of, only_if, per_row, rows, runtime
 from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Launch, Number, Plan, Scratch, TensorRef, launch, with_pdl
 from triton_ops.core.registration import register
-from triton_ops.core.rows import one_for_each_row, rows_of
 from triton_ops.core.scalars import fill_encoder
-from triton_ops.core.tensors import TensorSpec, contiguous, without
+from triton_ops.core.tensors import TensorSpec, contiguous, one_for_each_row, rows_of, without
 from triton_ops.device.keys import Order
 from triton_ops.ops.common.elementwise_steps import elementwise_step
 from triton_ops.ops.common.streaming import Pass

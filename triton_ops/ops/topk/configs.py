@@ -8,7 +8,7 @@ import torch
 from triton_ops.core.gpu import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2, round_up
 from triton_ops.core.plan import COPY_WARPS
-from triton_ops.core.rows import VECTOR_BYTES, Rows, make_rows, packed_rows
+from triton_ops.core.tensors import VECTOR_BYTES, Rows, make_rows, packed_rows
 from triton_ops.device.keys import Order
 from triton_ops.ops.topk.kernels.threshold import MARGIN
 

@@ -12,8 +12,7 @@ from triton_ops.core.gpu import Gpu
 from triton_ops.core.op import one_of, per_row, rows
 from triton_ops.core.plan import COPY_WARPS, Plan, Scratch, launch
 from triton_ops.core.registration import register
-from triton_ops.core.rows import one_for_each_row, positions_grid, rows_of
-from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.core.tensors import TensorSpec, contiguous, one_for_each_row, positions_grid, rows_of
 from triton_ops.ops.common.streaming import STREAMS, Pass, Stream
 from triton_ops.ops.topk.kernels.in_top_k import count_better_kernel, sum_counts_kernel
 from triton_ops.ops.topk.reference import reaches

@@ -20,8 +20,7 @@ from triton_ops.core.plan import (
     launch,
     with_pdl,
 )
-from triton_ops.core.rows import VECTOR_BYTES, Rows, packed_rows, positions_grid
-from triton_ops.core.tensors import as_bits, signed_like
+from triton_ops.core.tensors import VECTOR_BYTES, Rows, as_bits, packed_rows, positions_grid, signed_like
 from triton_ops.device.histogram import BUCKETS
 from triton_ops.device.radix import GRAIN, OWN_KEYS, TALLY_SIZE
 from triton_ops.ops.topk import configs

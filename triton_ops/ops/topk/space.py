@@ -11,7 +11,7 @@ from triton_ops.core.integers import ceil_pow2, clamp, powers_of_2
 from triton_ops.core.plan import COPY_WARPS
 from triton_ops.core.tensors import dtype_name
 from triton_ops.ops.topk import configs
-from triton_ops.ops.topk.configs import Block, Config, Drop, Nested, Prune, Radix, Sample, Selection, Tile, most_keys
+from triton_ops.ops.topk.configs import Block, Config, Drop, Nested, Prune, Radix, Sample, Selection, Tile
 from triton_ops.ops.topk.plan import scratch_bytes
 from triton_ops.tuning.space import Key, Space, why_malformed, why_overloaded
 
@@ -89,14 +89,14 @@ def _may_borrow(config: Config, problem: Selection) -> bool:
         return False
     if isinstance(config, Block):
         has_enough_warps = problem.n <= 64 * WARP * config.warps
-        return problem.n <= most_keys(problem) and (has_enough_warps or not problem.is_latency_bound)
+        return problem.n <= configs.most_keys(problem) and (has_enough_warps or not problem.is_latency_bound)
     if isinstance(config, Radix):
         return True
     if not config.split and problem.rows < problem.multiprocessors:
         return False
     if isinstance(config, Prune):
         return 2 * problem.k * config.chunk <= problem.n and (
-            config.split or config.keys(problem) <= most_keys(problem)
+            config.split or config.keys(problem) <= configs.most_keys(problem)
         )
     held = min(config.capacity(problem), problem.max_candidates)
     return problem.suits_sampling and held <= 32 * WARP * config.warps
@@ -131,17 +131,17 @@ def _tiles(problem: Selection) -> Iterator[Tile]:
     block = ceil_pow2(problem.n)
     if block * problem.k > 16384:  # k rounds over every key
         return
-    fewest_keys, most_keys = (1, 32) if problem.is_latency_bound else (4, 128)
+    fewest_keys, configs.most_keys = (1, 32) if problem.is_latency_bound else (4, 128)
     for threads, warps in itertools.product(powers_of_2(1, WARP), (1, 2, 4)):
-        if min(fewest_keys, block) <= block // threads <= most_keys:
+        if min(fewest_keys, block) <= block // threads <= configs.most_keys:
             yield Tile.sharing(block, problem.src, threads, warps)
 
 
 def _warps(problem: Selection, keys: int) -> list[int]:
     """Many rows want few warps, because every warp repeats the steps that are not per key."""
-    fewest_keys, most_keys = (2, 32) if problem.is_latency_bound else (16, 128)
+    fewest_keys, configs.most_keys = (2, 32) if problem.is_latency_bound else (16, 128)
     most = max(keys // (fewest_keys * WARP), (problem.sorted_width or 0) // WARP)
-    fewest = max(keys // most_keys, (problem.sorted_width or 0) // problem.most_per_thread) // WARP
+    fewest = max(keys // configs.most_keys, (problem.sorted_width or 0) // problem.most_per_thread) // WARP
     return powers_of_2(min(fewest, MAX_WARPS // 2), clamp(most, 1, MAX_WARPS))
 
 

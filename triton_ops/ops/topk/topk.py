@@ -15,8 +15,7 @@ from triton_ops.core.op import Named, Run, one_of, per_row, rows
 from triton_ops.core.out import check_out_pair, write_out
 from triton_ops.core.plan import Plan
 from triton_ops.core.registration import register
-from triton_ops.core.rows import one_for_each_row, rows_of
-from triton_ops.core.tensors import TensorSpec, contiguous, without
+from triton_ops.core.tensors import TensorSpec, contiguous, one_for_each_row, rows_of, without
 from triton_ops.device.keys import Order
 from triton_ops.ops.topk import reference
 from triton_ops.ops.topk.configs import Config, Selection, choose_config

@@ -6,7 +6,7 @@ import torch
 
 from triton_ops.core.tensors import contiguous
 from triton_ops.ops.topk.cases import TopkCase
-from triton_ops.tools.bench.workloads import elementwise, experts, grid, head, products, thresholds, topk, training
+from triton_ops.tools.bench.workloads import elementwise, lines, topk
 from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.case import OpCase
 from triton_ops.tuning.notation import quoted
@@ -19,14 +19,9 @@ def suite(name: str) -> list[OpCase]:
     if name == "common":
         return [*_common(), *_common_fused()]
     if name == "grid":
-        return [each.call for each in grid.workloads()]
-    groups = {
-        "workloads": _workloads(),
-        "thresholds": {each.name: [each.call] for each in thresholds.WORKLOADS},
-        "products": {each.name: [each.call] for each in products.WORKLOADS},
-        "head": {each.name: head.calls(each) for each in head.WORKLOADS},
-        "experts": {each.name: experts.calls(each) for each in experts.WORKLOADS},
-    }
+        return [each.call for each in topk.grid_workloads()]
+    groups = {family: {each.name: each.calls for each in listed} for family, listed in lines.WORKLOADS.items()}
+    groups = {"workloads": _workloads() | groups.pop("fused"), **groups}
     if name in groups:
         return [call for calls in groups[name].values() for call in calls]
     by_workload = {workload: calls for group in groups.values() for workload, calls in group.items()}
@@ -40,7 +35,6 @@ def _workloads() -> dict[str, list[OpCase]]:
     return {
         **{each.name: [each.call] for each in topk.WORKLOADS},
         **{each.name: [each.call(*size) for size in elementwise.SIZES] for each in elementwise.WORKLOADS},
-        **{each.name: [each.call] for each in training.WORKLOADS},
     }
 
 
@@ -61,11 +55,11 @@ def _common_fused() -> list[OpCase]:
     """Lists routers of the usual sizes and passes over classes, which cannot borrow top-k's configs."""
     routers = ["8 --k 2", "16 --k 2", "32 --k 4", "64 --k 8", "128 --k 8", "256 --k 8", "512 --k 10"]
     routers += [f"{each} --score sigmoid --bias" for each in ("256 --k 8 --groups 8 --top-groups 4", "384 --k 8")]
-    lines = [f"moe_route --shape {tokens}x{each}" for each in routers for tokens in (128, 2048, 16384)]
-    lines += [
+    listed = [f"moe_route --shape {tokens}x{each}" for each in routers for tokens in (128, 2048, 16384)]
+    listed += [
         f"{op} --shape {rows}x{classes} --k {k}"
         for op, k in (("in_top_k", 5), ("gather_log_softmax", 32))
         for classes in (100, 1000, 32000, 50257, 128256)
         for rows in (16, 256, 2048)
     ]
-    return [call for line in lines for call in parse_line(f"{line} --dtype float32 --dtype bfloat16")]
+    return [call for line in listed for call in parse_line(f"{line} --dtype float32 --dtype bfloat16")]

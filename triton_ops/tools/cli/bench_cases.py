@@ -11,19 +11,9 @@ from triton_ops.core.checks import check_tensor
 from triton_ops.core.gpu import INTERPRETED
 from triton_ops.core.tensors import spec_of
 from triton_ops.ops.topk.topk import winners_shape
-from triton_ops.tools.bench.case import BASELINES, Case, cases_of
+from triton_ops.tools.bench.case import BASELINES, Case, TinyCalls, cases_of, tiny_calls_of
 from triton_ops.tools.bench.peers import PEERS, is_installed
-from triton_ops.tools.bench.workloads import (
-    chains,
-    elementwise,
-    experts,
-    grid,
-    head,
-    products,
-    thresholds,
-    topk,
-    training,
-)
+from triton_ops.tools.bench.workloads import chains, elementwise, lines, topk
 from triton_ops.tools.cli.calls import check_interpretable, chosen_calls
 from triton_ops.tuning.data import DATA_KINDS, HARD_DATA, USUAL_DATA
 from triton_ops.tuning.notation import DIM, FlagValues, K, check_flags, quoted
@@ -52,16 +42,7 @@ def _refusal(path: Path, cause: str) -> ValueError:
     return ValueError(f"--input {path} {cause}. Save the input with torch.save(tensor, FILE).")
 
 
-FAMILIES = {
-    "topk": topk,
-    "thresholds": thresholds,
-    "fused": training,
-    "products": products,
-    "head": head,
-    "experts": experts,
-    "elementwise": elementwise,
-    "fuse": chains,
-}
+FAMILIES = ("topk", *lines.WORKLOADS, "elementwise", "fuse")
 
 # What the interpreter gets through in about a minute.
 _MAX_INTERPRETED_ROWS = 128
@@ -74,20 +55,17 @@ def built_in_cases(
     if INTERPRETED and not quick:
         raise ValueError("there is no GPU to time on; --quick checks the kernels without one")
     few, timed, kinds = quick and not names, not INTERPRETED, _kinds(data)
-    wanted_ops = _chosen("--op", ops or ["all"], list(FAMILIES))
+    wanted_ops = _chosen("--op", ops or ["all"], FAMILIES)
     by_suite = {
         "workloads": [
             *_passes(topk.cases(few, timed, kinds), backward),
-            *_passes(thresholds.cases(few, timed, kinds), backward),
-            *training.cases(few, timed, backward),
-            *products.cases(few, timed, backward),
-            *head.cases(few, timed, backward),
-            *experts.cases(few, timed, backward),
+            *lines.threshold_cases(few, timed, kinds, backward),
+            *lines.training_cases(few, timed, backward),
             *_passes(elementwise.cases(few, timed), backward),
             *chains.cases(few, timed, backward),
         ],
-        "hard-data": [*topk.cases(few, timed, HARD_DATA), *thresholds.cases(few, timed, HARD_DATA)],
-        "grid": [*grid.cases(quick, timed, kinds), *thresholds.grid_cases(quick, timed, kinds)],
+        "hard-data": [*topk.cases(few, timed, HARD_DATA), *lines.threshold_cases(few, timed, HARD_DATA)],
+        "grid": [*topk.grid_cases(quick, timed, kinds), *lines.grid_cases(quick, timed, kinds)],
     }
     wanted_suites = _chosen("--suite", suites or ["workloads"], list(by_suite))
     listed = [case for name in wanted_suites for case in by_suite[name] if case.op in wanted_ops]
@@ -96,6 +74,12 @@ def built_in_cases(
         raise ValueError("--op leaves no case: these suites have only topk and thresholds")
     wanted = _chosen("--workload", names or ["all"], list(dict.fromkeys(case.name for case in cases)))
     return [case for case in cases if case.name in wanted]
+
+
+def tiny_calls(family: str, device: torch.device) -> TinyCalls:
+    if family in lines.TINY_LINES:
+        return {family: tiny_calls_of(lines.TINY_LINES[family], device)}
+    return {"topk": topk, "elementwise": elementwise, "fuse": chains}[family].tiny_calls(device)
 
 
 def own_cases(

@@ -18,7 +18,7 @@ from triton_ops.tools.bench.peers import imported_versions
 from triton_ops.tools.bench.results import OURS, Run, printable
 from triton_ops.tools.bench.results_file import keep_earlier_results, load_run, save_run
 from triton_ops.tools.bench.runner import Runner, StepError
-from triton_ops.tools.cli.bench_cases import FAMILIES
+from triton_ops.tools.cli.bench_cases import tiny_calls
 from triton_ops.tools.cli.terminal import new_console, refusing_bad_input, say
 from triton_ops.tuning.folders import stored_files
 from triton_ops.tuning.timing import copy_tb_per_s, wall_microseconds
@@ -85,7 +85,7 @@ def _measure_the_rest(run: Run, cases: Sequence[Case], device: torch.device, run
 
 def _host_times(op: str, implementations: Collection[str], device: torch.device) -> dict[str, dict[str, float]]:
     times = {}
-    for title, calls in FAMILIES[op].tiny_calls(device).items():
+    for title, calls in tiny_calls(op, device).items():
         wanted = {name: call for name, call in calls.items() if name in implementations}
         times[title] = dict(zip(wanted, wall_microseconds(list(wanted.values())), strict=True))
     return times

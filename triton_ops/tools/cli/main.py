@@ -7,12 +7,11 @@ from collections.abc import Callable
 import typer
 
 from triton_ops.tools.cli.bench import bench
-from triton_ops.tools.cli.compare import compare
 from triton_ops.tools.cli.configs import configs
 from triton_ops.tools.cli.env import env
 from triton_ops.tools.cli.explain import explain
 from triton_ops.tools.cli.profile import profile
-from triton_ops.tools.cli.report import report
+from triton_ops.tools.cli.report import compare, report
 from triton_ops.tools.cli.run import SETTINGS, run
 from triton_ops.tools.cli.tune import tune
 

@@ -16,7 +16,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.profiler import ProfilerActivity
 
 from triton_ops.core import compat
-from triton_ops.core.compat import is_profiling, profiling_all_threads, untraced, would_lose_a_mode
 from triton_ops.tools.profile.dataflow import LABEL, Node, Recorder
 from triton_ops.tools.profile.forks import Forks
 
@@ -94,7 +93,7 @@ class _Counter:
         self.forks, self.is_in_script, self.is_done = Forks(), True, False
         next(self._stages)
 
-    @untraced
+    @compat.untraced
     def enter(self, optimiser: Any, *_: Any) -> None:
         if self.is_done:  # the script has kept the exception, and gone on
             self._exit()
@@ -102,7 +101,7 @@ class _Counter:
             self._followed, self._depth = weakref.ref(optimiser), 0
         self._depth += optimiser is self._followed()  # a subclass's `step` may call its parent's
 
-    @untraced
+    @compat.untraced
     def leave(self, optimiser: Any, *_: Any) -> None:
         if optimiser is self._followed():
             self._depth -= 1
@@ -173,8 +172,8 @@ def _is_main_thread() -> bool:
 def _stages(profile: Profile, skip: int, steps: int) -> _Stage:
     """Each measurement gets steps of its own, because the profiler slows the host, and the recorder far more."""
     yield
-    if would_lose_a_mode() or is_profiling():
-        profile.obstacle = _OWN_PROFILER if is_profiling() else _COMPILED_OPTIMISER
+    if compat.would_lose_a_mode() or compat.is_profiling():
+        profile.obstacle = _OWN_PROFILER if compat.is_profiling() else _COMPILED_OPTIMISER
         return
     if gpus := _gpus_in_use():
         yield from _waiting(skip - 1, gpus)
@@ -243,7 +242,9 @@ def _profiler(gpus: Sequence[int]) -> torch.profiler.profile:
     if not gpus:
         os.environ.setdefault("KINETO_LOG_LEVEL", "7")  # or it reports the missing GPU as an error
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * bool(gpus)]
-    threads = None if _is_main_thread() else profiling_all_threads()  # the thread that starts it may end before it does
+    threads = (
+        None if _is_main_thread() else compat.profiling_all_threads()
+    )  # the thread that starts it may end before it does
     # Without `acc_events` it warns of cycles, which we do not have.
     return torch.profiler.profile(activities=activities, acc_events=True, experimental_config=threads)
 

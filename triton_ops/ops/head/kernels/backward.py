@@ -12,7 +12,7 @@ element is rounded once and nothing is added atomically.
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device import portable
 from triton_ops.device.conversion import convert
 from triton_ops.device.rows import at, start_of, tile_positions, widened

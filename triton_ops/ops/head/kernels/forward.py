@@ -3,20 +3,12 @@
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
-from triton_ops.device import portable
+from triton_ops.core.tensors import Rows
+from triton_ops.device import portable, softmax
 from triton_ops.device.conversion import convert
 from triton_ops.device.rows import at, row_offset, start_of, tile_positions, widened
 from triton_ops.device.runs import load_indices, nan_from
-from triton_ops.device.softmax import (
-    LEAST_TEMPERATURE,
-    MOST_TEMPERATURE,
-    capped,
-    of_row,
-    over_temperature,
-    store_partials,
-    whole_row,
-)
+from triton_ops.device.softmax import LEAST_TEMPERATURE, MOST_TEMPERATURE
 
 
 @triton.jit
@@ -79,15 +71,15 @@ def log_probs_kernel(
     """
     row, position = tile_positions(dst, ROWS, WIDTH)
     index, is_class = load_classes(indices_ptr, chosen, row, position, classes, ignore_index)
-    x = capped(
+    x = softmax.capped(
         tl.load(at(start_of(logits_ptr, src, row), src, position if IS_GATHERED else index), is_class), True, softcap
     )
-    inverse_temperature = of_row(inverse_temperature, row, dst.total)
+    inverse_temperature = softmax.of_row(inverse_temperature, row, dst.total)
     own_row = tl.minimum(row, dst.total - 1)
-    normaliser = whole_row(partials_ptr, own_row, parts, classes, inverse_temperature, MOMENTS, WIDTH)
+    normaliser = softmax.whole_row(partials_ptr, own_row, parts, classes, inverse_temperature, MOMENTS, WIDTH)
     peak, total = normaliser[0], normaliser[1]
     log_total = portable.log(total)
-    log_probs = over_temperature(x - peak, inverse_temperature) - log_total
+    log_probs = softmax.over_temperature(x - peak, inverse_temperature) - log_total
     log_probs = tl.where(is_class, log_probs, nan_from(classes, index, float("-inf")))
     if ignore_index is not None:
         log_probs = tl.where(index == ignore_index, 0, log_probs)
@@ -96,7 +88,7 @@ def log_probs_kernel(
     )
 
     offset, is_first = row_offset(stats, own_row), (row < dst.total) & (tl.min(position, 1, keep_dims=True) == 0)
-    store_partials(normalisers_ptr, offset, 0, 1, normaliser, is_first)
+    softmax.store_partials(normalisers_ptr, offset, 0, 1, normaliser, is_first)
     if MOMENTS >= 1:
         tl.store(entropy_ptr + offset, log_total + tl.div_rn(normaliser[2], total), is_first)
-        tl.store(logsumexp_ptr + offset, over_temperature(peak, inverse_temperature) + log_total, is_first)
+        tl.store(logsumexp_ptr + offset, softmax.over_temperature(peak, inverse_temperature) + log_total, is_first)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
 from triton_ops.device.matmul import BLOCK_K, inverse_temperatures_of, matmul_tile, scores_from, swizzled_tile
 from triton_ops.device.portable import dot_accumulate, pipelined_range, rounded_to_half

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.rows import at, load_rows, row_length, start_of, tile_positions, widened

@@ -9,7 +9,7 @@ there the gated rows are not `SCALED`, and the scale goes on the other side of t
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
 from triton_ops.device.matmul import swizzled_tile
 from triton_ops.device.pdl import pdl_wait

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.core.integers import ceil_pow2
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert, float32_from_bits
 from triton_ops.device.keys import float_of_key, largest, to_key
 from triton_ops.device.layout import log2
@@ -18,15 +18,8 @@ from triton_ops.device.loads import load_padded
 from triton_ops.device.rounds import best_columns, missed_any, rank, tile_coordinates
 from triton_ops.device.rows import Winners, at, start_of, store_winners, widened
 from triton_ops.device.runs import load_indices, nan_from
+from triton_ops.ops.moe.kernels import route_scores
 from triton_ops.ops.moe.kernels.route_float64 import best_columns_in_float64
-from triton_ops.ops.moe.kernels.route_scores import (
-    for_each_position,
-    is_kept,
-    score,
-    softmax_terms,
-    unrounded_score,
-    weight_sum,
-)
 
 # Added to the keys of the experts that may be chosen. Even -inf then beats the others, in the bits that a guess keeps.
 _ELIGIBLE = tl.constexpr(1 << 16)
@@ -77,7 +70,7 @@ def _choice_score(
     packed: tl.tensor, peak: tl.tensor, inverse_sum: tl.tensor, BY_LOGIT: tl.constexpr, SCORE: tl.constexpr
 ) -> tl.tensor:
     value = float_of_key((packed >> 32).to(tl.uint32), tl.float32)
-    return score(value, peak[None], inverse_sum[None], SCORE) if BY_LOGIT else value
+    return route_scores.score(value, peak[None], inverse_sum[None], SCORE) if BY_LOGIT else value
 
 
 @triton.jit
@@ -170,10 +163,12 @@ def route_kernel(
     expert, exists = _expert_in(start, lane, EXPERTS)
     x = load_padded(start_of(logits_ptr, src, first_row + row), src, expert, exists, largest())
     x = tl.reshape(x, (BLOCK // SPAN, ROWS, SPAN))
-    peak, inverse_sum = softmax_terms(x)
-    scores = tl.ravel(score(x, peak, inverse_sum, SCORE))
+    peak, inverse_sum = route_scores.softmax_terms(x)
+    scores = tl.ravel(route_scores.score(x, peak, inverse_sum, SCORE))
     if scores_ptr is not None:
-        shown = scores if mask_ptr is None else tl.where(is_kept(mask_ptr, masks, first_row + row), scores, 0)
+        shown = (
+            scores if mask_ptr is None else tl.where(route_scores.is_kept(mask_ptr, masks, first_row + row), scores, 0)
+        )
         scores_row = start_of(scores_ptr, all_scores, first_row + row)
         tl.store(scores_row + expert, shown, exists & (first_row + row < src.total))
 
@@ -188,18 +183,23 @@ def route_kernel(
     row, position = first_row + tl.arange(0, ROWS * POSITIONS) // POSITIONS, tl.arange(0, ROWS * POSITIONS) % POSITIONS
     row_start, is_real = start_of(logits_ptr, src, row), position < k
     tile_peak, tile_inverse_sum = peak, inverse_sum
-    peak, inverse_sum = for_each_position(peak, POSITIONS), for_each_position(inverse_sum, POSITIONS)
+    peak, inverse_sum = (
+        route_scores.for_each_position(peak, POSITIONS),
+        route_scores.for_each_position(inverse_sum, POSITIONS),
+    )
     winners, weights, exactly = tl.zeros(position.shape, tl.int32), tl.zeros(position.shape, tl.float32), True
     if replayed_ptr is not None:  # the compiler drops the keys, here and in float64
         given, is_expert = load_indices(replayed_ptr, replayed, row, position, is_real, src.length)
-        weights = score(tl.load(at(row_start, src, tl.where(is_expert, given, 0))), peak, inverse_sum, SCORE)
+        weights = route_scores.score(
+            tl.load(at(row_start, src, tl.where(is_expert, given, 0))), peak, inverse_sum, SCORE
+        )
         weights, is_real = nan_from(src.length, given, weights), is_expert | (given > src.length)
         winners, exactly = tl.minimum(given, src.length + 1).to(tl.int32), False
     elif x.dtype == tl.float64:
         choice = x
         if bias_ptr is not None:
             bias = tl.reshape(convert(tl.load(at(bias_ptr, biases, expert), exists), tl.float64), x.shape)
-            choice = unrounded_score(x, tile_peak, tile_inverse_sum, SCORE) + bias
+            choice = route_scores.unrounded_score(x, tile_peak, tile_inverse_sum, SCORE) + bias
         columns = best_columns_in_float64(
             choice,
             tl.reshape(exists, x.shape),
@@ -214,21 +214,21 @@ def route_kernel(
             POSITIONS,
         )
         winners = _expert_in(columns, 0, EXPERTS)[0]
-        weights, exactly = score(tl.load(at(row_start, src, winners)), peak, inverse_sum, SCORE), False
+        weights, exactly = route_scores.score(tl.load(at(row_start, src, winners)), peak, inverse_sum, SCORE), False
     elif POSITIONS <= _MOST_K_TO_GUESS:
         winners = _expert_in(best_columns(keys >> log2(BLOCK), k, POSITIONS), 0, EXPERTS)[0]
         logits = tl.load(at(row_start, src, winners))
-        weights = score(logits, peak, inverse_sum, SCORE)
+        weights = route_scores.score(logits, peak, inverse_sum, SCORE)
         chosen = _choice_keys(logits, weights, bias_ptr, biases, winners, None) + _ELIGIBLE
         exactly = _guessed_wrong(keys, chosen, k, POSITIONS)
     if exactly:
         winners = _expert_in(best_columns(keys.to(tl.uint64), k, POSITIONS), 0, EXPERTS)[0]
-        weights = score(tl.load(at(row_start, src, winners)), peak, inverse_sum, SCORE)
+        weights = route_scores.score(tl.load(at(row_start, src, winners)), peak, inverse_sum, SCORE)
 
     if mask_ptr is not None:
-        is_real &= is_kept(mask_ptr, masks, row)
+        is_real &= route_scores.is_kept(mask_ptr, masks, row)
     if NORMALIZE:
-        weights = tl.div_rn(weights, weight_sum(weights, is_real, POSITIONS))
+        weights = tl.div_rn(weights, route_scores.weight_sum(weights, is_real, POSITIONS))
     weights *= float32_from_bits(scale)
     if mask_ptr is not None or replayed_ptr is not None:
         weights, winners = tl.where(is_real, weights, 0), tl.where(is_real, winners, -1)

@@ -6,7 +6,7 @@ Sums are taken in one fixed order. A token's result therefore depends neither on
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device import portable
 from triton_ops.device.conversion import at_least_float32
 from triton_ops.device.layout import log2, spread

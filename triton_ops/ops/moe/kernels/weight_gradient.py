@@ -7,7 +7,7 @@ left to a second launch, in pieces, whose float32 sums `add_pieces_kernel` then 
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
 from triton_ops.device.matmul import swizzled_tile
 from triton_ops.device.pdl import pdl_wait

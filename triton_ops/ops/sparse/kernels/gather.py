@@ -8,7 +8,7 @@ Axis 1 of the grid shares out the terms of each sum. Where it has several parts,
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
 from triton_ops.device.rows import at, load_factors, parts_in, row_and_part, row_length, start_of, widened
 from triton_ops.device.runs import load_indices, nan_from

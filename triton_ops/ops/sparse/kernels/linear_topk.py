@@ -10,7 +10,7 @@ Both matmuls must give a score the same bits. `device/matmul.py` says why they d
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
 from triton_ops.device.matmul import BLOCK_K, scores_from
 from triton_ops.device.portable import dot_accumulate

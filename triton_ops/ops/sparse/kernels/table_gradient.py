@@ -12,7 +12,7 @@ Up to 2**18 slots of one index, no program adds more than 2 * PIECE terms. The t
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.rows import load_factors, load_rows, parts_in
 from triton_ops.device.runs import later_piece, run_of

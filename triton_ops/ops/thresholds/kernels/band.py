@@ -12,34 +12,17 @@ import math
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.bitmasks import count_bits
 from triton_ops.device.loads import sampled_columns
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.portable import half_to_float32
 from triton_ops.device.reductions import sums_and_maxima
 from triton_ops.device.rows import Winners, row_and_part, row_offset
+from triton_ops.ops.thresholds.kernels import listing
 from triton_ops.ops.thresholds.kernels.bit_planes import Search, bit_planes_of, by_bitmask, first_items, narrow
 from triton_ops.ops.thresholds.kernels.entries import best_entry, column_in, entry_of, key_in
-from triton_ops.ops.thresholds.kernels.listing import (
-    ABOVE,
-    HIGH,
-    LISTED,
-    LOW,
-    MARGIN,
-    NAN,
-    RANK,
-    RECORD,
-    SLACK,
-    as_bitmasks,
-    bitmasks_in_row,
-    list_band,
-    load_bounds,
-    load_by_bitmask,
-    mark_band,
-    open_record,
-    vector_of,
-)
+from triton_ops.ops.thresholds.kernels.listing import ABOVE, HIGH, LISTED, LOW, MARGIN, NAN, RANK, RECORD, SLACK
 from triton_ops.ops.thresholds.kernels.locate import locate_alone
 from triton_ops.ops.thresholds.kernels.ranks import ranks_of, store_found
 
@@ -77,7 +60,7 @@ def _select_entries(list_ptr: tl.tensor, length: tl.tensor, ranks: tl.tuple, BLO
     apart = tl.where(entries != 0, entries ^ tl.load(list_ptr), 0)
     differing = sums_and_maxima((tl.max(key_in(apart), 2), tl.max(apart.to(tl.uint32), 2)), 0)
     column = tl.zeros((1, 1), tl.int32)
-    searches = [Search(as_bitmasks(entries != 0), column + each, column + length) for each in ranks]
+    searches = [Search(listing.as_bitmasks(entries != 0), column + each, column + length) for each in ranks]
     searches = narrow(bit_planes_of(key_in(entries), 32), searches, differing[0])
     searches = narrow(bit_planes_of(entries.to(tl.uint32), 32), searches, differing[1])
     items = sums_and_maxima([tl.where(x.alive != 0, first_items(x.alive, 2), 0).to(tl.uint32) for x in searches], 0)
@@ -150,7 +133,7 @@ def bounds_kernel(
         ranks = tl.maximum(first, 1), tl.minimum(last, SAMPLE)
         bounds = _select_entries(samples_ptr + (row * SAMPLES + sample) * SAMPLE, SAMPLE, ranks, SAMPLE)
         low, high = tl.where(last <= SAMPLE, bounds[1], low), tl.where(first >= 1, bounds[0], high)
-    open_record(proposals_ptr + tl.program_id(0).to(tl.int64) * RECORD, low, high, RANK, rank)
+    listing.open_record(proposals_ptr + tl.program_id(0).to(tl.int64) * RECORD, low, high, RANK, rank)
 
 
 @triton.jit
@@ -167,13 +150,15 @@ def agree_kernel(proposals_ptr: tl.tensor, records_ptr: tl.tensor, SAMPLES: tl.c
     record = tl.program_id(0).to(tl.int64)
     proposals_ptr += record * SAMPLES * RECORD
     low, high = _median(proposals_ptr + LOW, SAMPLES), _median(proposals_ptr + HIGH, SAMPLES)
-    open_record(records_ptr + record * RECORD, low, high, RANK, tl.load(proposals_ptr + RANK))
+    listing.open_record(records_ptr + record * RECORD, low, high, RANK, tl.load(proposals_ptr + RANK))
 
 
 @triton.jit
 def _note_first_nan(x: tl.tensor, first: tl.tensor, length: tl.tensor, nan_ptr: tl.tensor) -> None:
-    nans = as_bitmasks(half_to_float32(x) != half_to_float32(x)) & bitmasks_in_row(x, first, length)
-    entry = tl.max(tl.where(nans != 0, (first + first_items(nans, vector_of(x.dtype))).to(tl.uint32) ^ 0xFFFFFFFF, 0))
+    nans = listing.as_bitmasks(half_to_float32(x) != half_to_float32(x)) & listing.bitmasks_in_row(x, first, length)
+    entry = tl.max(
+        tl.where(nans != 0, (first + first_items(nans, listing.vector_of(x.dtype))).to(tl.uint32) ^ 0xFFFFFFFF, 0)
+    )
     tl.atomic_max(nan_ptr, entry.to(tl.int64), entry != 0, sem="relaxed")
 
 
@@ -201,24 +186,24 @@ def band_kernel(
     row, block = row_and_part(blocks)
     row_start, record = source_ptr + row_offset(src, row), row.to(tl.int64) * groups
     if earlier_ptr is None:
-        x, origin, first = load_by_bitmask(row_start, src, block, ORDER, BLOCK)
+        x, origin, first = listing.load_by_bitmask(row_start, src, block, ORDER, BLOCK)
         length = src.length
         pdl_wait(LAUNCH_DEPENDENTS=False)
     else:
         pdl_wait(LAUNCH_DEPENDENTS=False)
         first, length = block * BLOCK, _in_list(earlier_ptr + record * RECORD, src, PAIR)[1]
         x, origin = _load_list(row_start + first, length - first, BLOCK), row_start + first
-    bounds = load_bounds(records_ptr + record * RECORD)
+    bounds = listing.load_bounds(records_ptr + record * RECORD)
     if NAN_WINS:
         _note_first_nan(x, first, length, records_ptr + record * RECORD + NAN)
     group = 0
     while group < (groups if SHARED else 1):
         record_ptr = records_ptr + (record + group) * RECORD
-        above, in_band = mark_band(x, first, length, bounds, ORDER)
+        above, in_band = listing.mark_band(x, first, length, bounds, ORDER)
         if SHARED:
-            bounds = load_bounds(record_ptr + (group + 1 < groups) * RECORD)
+            bounds = listing.load_bounds(record_ptr + (group + 1 < groups) * RECORD)
         tl.atomic_add(record_ptr + ABOVE, tl.sum(count_bits(above)).to(tl.int64), sem="relaxed")
-        list_band(in_band, origin, first, record_ptr, lists_ptr + (record + group) * capacity, capacity, ORDER)
+        listing.list_band(in_band, origin, first, record_ptr, lists_ptr + (record + group) * capacity, capacity, ORDER)
         group += 1
 
 

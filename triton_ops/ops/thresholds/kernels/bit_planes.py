@@ -15,7 +15,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.bitmasks import count_bits
 from triton_ops.device.keys import as_key, smallest, to_key
 from triton_ops.device.layout import log2

@@ -12,7 +12,7 @@ NaN, or 0. For a top-p, `total` is the row's mass and `scale` that of `mass.py`.
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.bitmasks import count_bits, low_bits
 from triton_ops.device.keys import exceeds
 from triton_ops.device.loads import load_group

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert, float_from_bits
 from triton_ops.device.keys import largest, outranks, smallest, to_key, worst_value
 from triton_ops.device.pdl import pdl_wait

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device import portable
 from triton_ops.device.conversion import convert, float32_from_bits, float_from_bits
 from triton_ops.device.keys import as_key, float_of_key, largest

@@ -6,38 +6,16 @@ It is a guess from a sample. The masses are not, and they show whether the cut l
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.bitonic import best_first
 from triton_ops.device.keys import best_key, float_of_key, largest, to_key, worst_value
 from triton_ops.device.layout import spread
 from triton_ops.device.loads import load_group, sampled_columns
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.rows import aligned_start, row_and_part, row_length, row_offset
+from triton_ops.ops.thresholds.kernels import listing, mass
 from triton_ops.ops.thresholds.kernels.entries import best_entry, entry_of, key_in
-from triton_ops.ops.thresholds.kernels.listing import (
-    ABOVE,
-    MARGIN,
-    RECORD,
-    SCALE,
-    SLACK,
-    TOTAL,
-    as_mask,
-    bitmasks_above,
-    list_band,
-    load_bounds,
-    load_by_bitmask,
-    mark_band,
-    open_record,
-)
-from triton_ops.ops.thresholds.kernels.mass import (
-    last_allowed,
-    mass_of,
-    odds_of,
-    packed,
-    scale_of,
-    setting_of,
-    unpacked,
-)
+from triton_ops.ops.thresholds.kernels.listing import ABOVE, MARGIN, RECORD, SCALE, SLACK, TOTAL
 
 STRIDE = tl.constexpr(8)  # one of so many in a sorted sample stands for them all
 
@@ -81,11 +59,11 @@ def peaks_kernel(
     x = load_group(origin, src, block * BLOCK, skew, row_length(src) + skew, False, largest(), BLOCK)
     if limits_ptr is not None:
         entries = entry_of(x, block * BLOCK - skew + tl.arange(0, BLOCK), largest())
-        x = tl.where(entries >= last_allowed(row_start, limits_ptr, row), x, worst_value(x.dtype, largest()))
+        x = tl.where(entries >= mass.last_allowed(row_start, limits_ptr, row), x, worst_value(x.dtype, largest()))
     peak = best_key(x, 0, largest())
-    scale = scale_of(peak, setting_of(temperature, temperatures_ptr, temperatures, row), x.dtype)
+    scale = mass.scale_of(peak, mass.setting_of(temperature, temperatures_ptr, temperatures, row), x.dtype)
     tl.store(peaks_ptr + tl.program_id(0), peak)
-    tl.store(sums_ptr + tl.program_id(0), tl.sum(odds_of(x, scale)))
+    tl.store(sums_ptr + tl.program_id(0), tl.sum(mass.odds_of(x, scale)))
     pdl_wait(LAUNCH_DEPENDENTS=False)
 
 
@@ -119,17 +97,17 @@ def mass_bounds_kernel(
     entries = tl.load(samples_ptr + (row + 1) * (SAMPLE // STRIDE) - 1 - tl.arange(0, SAMPLE // STRIDE))  # worst first
     peaks = tl.load(peaks_ptr + row * blocks + block, block < blocks, other=0)
     sums = tl.load(sums_ptr + row * blocks + block, block < blocks, other=0)
-    least = last_allowed(logits_ptr + row_offset(src, row), limits_ptr, row)
-    scale = scale_of(tl.max(peaks), setting_of(temperature, temperatures_ptr, temperatures, row), DTYPE)
-    total = tl.sum(sums * odds_of(float_of_key(peaks, DTYPE), scale))
-    dropped = (1 - setting_of(p, ps_ptr, ps, row)).to(tl.float32) * total * SAMPLE / src.length
+    least = mass.last_allowed(logits_ptr + row_offset(src, row), limits_ptr, row)
+    scale = mass.scale_of(tl.max(peaks), mass.setting_of(temperature, temperatures_ptr, temperatures, row), DTYPE)
+    total = tl.sum(sums * mass.odds_of(float_of_key(peaks, DTYPE), scale))
+    dropped = (1 - mass.setting_of(p, ps_ptr, ps, row)).to(tl.float32) * total * SAMPLE / src.length
 
-    odds = tl.where(entries >= least, odds_of(float_of_key(key_in(entries), DTYPE), scale), 0)
+    odds = tl.where(entries >= least, mass.odds_of(float_of_key(key_in(entries), DTYPE), scale), 0)
     tail, squares = (tl.cumsum(odds) - odds / 2) * STRIDE, (tl.cumsum(odds * odds) - odds * odds / 2) * STRIDE
     margin = tl.sqrt(tl.abs(squares - tail * tail / SAMPLE)) * MARGIN + odds * SLACK
     high = tl.min(tl.where(tail - margin > dropped, entries, best_entry()))
     low = tl.max(tl.where((tail + margin < dropped) & (entries < high), entries, least))
-    open_record(records_ptr + row * RECORD, tl.maximum(low, least), high, SCALE, packed(scale))
+    listing.open_record(records_ptr + row * RECORD, tl.maximum(low, least), high, SCALE, mass.packed(scale))
 
 
 @triton.jit
@@ -147,13 +125,13 @@ def mass_band_kernel(
     pdl_wait(LAUNCH_DEPENDENTS=False)
     row, block = row_and_part(blocks)
     row_start, record_ptr = logits_ptr + row_offset(src, row), records_ptr + row.to(tl.int64) * RECORD
-    bounds, scale = load_bounds(record_ptr), unpacked(tl.load(record_ptr + SCALE))
-    x, origin, first = load_by_bitmask(row_start, src, block, largest(), BLOCK)
-    above, in_band = mark_band(x, first, src.length, bounds, largest())
-    masses = mass_of(x, scale)
+    bounds, scale = listing.load_bounds(record_ptr), mass.unpacked(tl.load(record_ptr + SCALE))
+    x, origin, first = listing.load_by_bitmask(row_start, src, block, largest(), BLOCK)
+    above, in_band = listing.mark_band(x, first, src.length, bounds, largest())
+    masses = mass.mass_of(x, scale)
     if limits_ptr is not None:
-        allowed = bitmasks_above(x, first, last_allowed(row_start, limits_ptr, row) - 1, largest())
-        masses = tl.where(as_mask(allowed), masses, 0)
-    tl.atomic_add(record_ptr + ABOVE, tl.sum(tl.sum(tl.where(as_mask(above), masses, 0), 2)), sem="relaxed")
+        allowed = listing.bitmasks_above(x, first, mass.last_allowed(row_start, limits_ptr, row) - 1, largest())
+        masses = tl.where(listing.as_mask(allowed), masses, 0)
+    tl.atomic_add(record_ptr + ABOVE, tl.sum(tl.sum(tl.where(listing.as_mask(above), masses, 0), 2)), sem="relaxed")
     tl.atomic_add(record_ptr + TOTAL, tl.sum(tl.sum(masses, 2)), sem="relaxed")
-    list_band(in_band, origin, first, record_ptr, lists_ptr + row.to(tl.int64) * capacity, capacity, largest())
+    listing.list_band(in_band, origin, first, record_ptr, lists_ptr + row.to(tl.int64) * capacity, capacity, largest())

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device import portable
 from triton_ops.device.conversion import convert
 from triton_ops.device.pdl import pdl_wait

@@ -7,7 +7,7 @@ A group's first rank is in `ks_ptr`, or is `k` where that has no positive one. R
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.rows import Winners, at, row_offset, start_of, widened
 

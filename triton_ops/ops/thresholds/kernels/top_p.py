@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.keys import float_of_key, largest
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.reductions import by_thread, sums_and_maxima

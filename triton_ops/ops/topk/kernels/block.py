@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.bitonic import best_first
 from triton_ops.device.keys import to_key
 from triton_ops.device.loads import load_between, load_padded

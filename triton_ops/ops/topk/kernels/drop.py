@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.loads import load_padded
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.rows import Winners, parts_in, readable_length, row_and_part, start_of, store_winners, widened

@@ -8,7 +8,7 @@ long the row is.
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.bitmasks import count_bits, list_bits, tally
 from triton_ops.device.keys import as_key
 from triton_ops.device.loads import load_group

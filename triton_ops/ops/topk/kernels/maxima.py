@@ -7,7 +7,7 @@ Those are never read. A row has `chunks` maxima; any that lie past its end are 0
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.keys import best_key, key_type, largest
 from triton_ops.device.loads import load_across, load_between, rotated_parts
 from triton_ops.device.pdl import pdl_wait

@@ -6,7 +6,7 @@ Each of the two selections is then a top-k of its own. These kernels join them.
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.loads import load_padded
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.rows import aligned_start, at, readable_length, row_and_part, row_offset

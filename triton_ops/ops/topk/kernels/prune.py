@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.keys import as_key, key_type, largest
 from triton_ops.device.layout import spread
 from triton_ops.device.loads import load_between

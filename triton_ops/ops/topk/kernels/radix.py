@@ -16,7 +16,7 @@ With `ranks_ptr`, each row has a k of its own, and the k-th key itself is wanted
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.histogram import BUCKETS
 from triton_ops.device.keys import key_type, to_key
 from triton_ops.device.loads import load_padded

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.bitmasks import pop_bit, tally
 from triton_ops.device.keys import key_type, to_key
 from triton_ops.device.loads import load_between, load_group, load_padded

@@ -6,7 +6,7 @@ The winners come in index order and every step is stable, so ties go to the lowe
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.keys import exceeds, to_key
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.rows import Winners, parts_in, readable_length, row_and_part, row_offset, store_winners

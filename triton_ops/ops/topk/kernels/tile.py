@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.keys import best_key, order_bits
 from triton_ops.device.layout import log2, pinned, spread
 from triton_ops.device.loads import load_across, load_padded

@@ -6,7 +6,7 @@ Every algorithm reads a short row as if it went on in padding, which loses every
 import triton
 import triton.language as tl
 
-from triton_ops.core.rows import Rows
+from triton_ops.core.tensors import Rows
 from triton_ops.device.keys import unsigned_type
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.rows import Winners, at, readable_length, start_of, store_winners, tile_positions, widened

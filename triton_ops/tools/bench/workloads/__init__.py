@@ -1,1 +1,1 @@
-"""The built-in cases of the benchmark, a module for each family of ops."""
+"""The built-in cases of the benchmark."""

@@ -1,7 +1,8 @@
-"""The top-k workloads of the benchmark."""
+"""The top-k workloads of the benchmark, and a grid of sizes, which shows any cliff between them."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import bfloat16, float32
@@ -10,6 +11,7 @@ from triton_ops import topk
 from triton_ops.core.tensors import contiguous, dtype_name
 from triton_ops.ops.topk.cases import TopkCase
 from triton_ops.tools.bench.case import Case, Data, TinyCalls
+from triton_ops.tools.bench.peers import FLASHINFER, FLASHINFER_STABLE
 from triton_ops.tools.bench.results import OURS, TORCH
 from triton_ops.tuning.data import USUAL_DATA
 
@@ -95,3 +97,38 @@ def cases(quick: bool, timed: bool, kinds: Sequence[str]) -> list[Case]:
 def tiny_calls(device: torch.device) -> TinyCalls:
     input = torch.randn(4, 64, device=device)
     return {"topk": {OURS: lambda: topk(input, 4), TORCH: lambda: torch.topk(input, 4)}}
+
+
+_BASELINES = (TORCH, FLASHINFER, FLASHINFER_STABLE)  # the others would compile for every cell
+GRID_ROWS = (1, 64, 4096, 65536)
+GRID_LENGTHS = (8, 129, 1024, 8191, 65536, 500001, 2**22)
+_DTYPES = (torch.float32, torch.bfloat16, torch.int64)
+MOST_ELEMENTS = 2**28
+_MOST_WINNERS = 2**26
+QUICK_STEP = 31
+
+
+def _ks(n: int) -> list[int]:
+    return sorted({k for k in (1, 32, 500, n // 32, n // 2, n) if 1 <= k <= n})
+
+
+def grid_workloads() -> list[Workload]:
+    """Each shape and k in both orders, one of them for the largest and the other for the smallest, in turn."""
+    cells = [(n, k) for n in GRID_LENGTHS for k in _ks(n)]
+    return [
+        Workload("grid", (rows, n), k, dtype, sorted, largest=(turn + sorted) % 2 == 0)
+        for (turn, (n, k)), dtype, sorted, rows in itertools.product(
+            enumerate(cells), _DTYPES, (True, False), GRID_ROWS
+        )
+        if rows * n <= MOST_ELEMENTS and rows * k <= _MOST_WINNERS
+    ]
+
+
+def grid_cases(quick: bool, timed: bool, kinds: Sequence[str]) -> list[Case]:
+    chosen = (
+        grid_workloads()
+        if timed
+        else [each for each in grid_workloads() if each.shape[0] == 1 and each.shape[1] <= 1024]
+    )
+    listed = [case for workload in chosen[:: QUICK_STEP if quick else 1] for case in workload.cases(kinds)]
+    return [replace(case, baselines=_BASELINES) for case in listed]
