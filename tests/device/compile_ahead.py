@@ -13,13 +13,14 @@ import triton_ops
 from tests.device.miscompilations import pads_with_wrong_integers, reduces_over_interleaved_threads
 from tests.ops.elementwise.plans import plan_for as pointwise_plan
 from tests.ops.topk.support import plan_for
+from tests.support import BINARY_NAMES
 from triton_ops.core import gpu as device
 from triton_ops.core.compilation import compile_side_by_side, variant_of
 from triton_ops.core.gpu import UNNAMED_GPU
 from triton_ops.core.tensors import contiguous
 from triton_ops.ops.elementwise.configs import Flat, traversal_of
 from triton_ops.ops.elementwise.ir.inference import infer
-from triton_ops.ops.elementwise.ir.primitives import BINARY_NAMES, PRIMITIVES, PUBLIC
+from triton_ops.ops.elementwise.ir.primitives import PRIMITIVES, PUBLIC
 from triton_ops.ops.elementwise.ir.program import Instruction, Program, infer_results
 from triton_ops.ops.elementwise.plan import plan_elementwise
 from triton_ops.ops.head.log_softmax import GatherLogSoftmax, GatherLogSoftmaxMoments, TopkLogSoftmax

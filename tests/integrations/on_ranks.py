@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import triton_ops
-from tests.support import functions_in
+from tests.support import as_bits, functions_in
 from tests.support.every_op import OPS
 from triton_ops import (
     fuse,
@@ -39,7 +39,6 @@ from triton_ops import (
     topk_log_softmax,
     topk_mask,
 )
-from triton_ops.core.tensors import as_bits
 
 BACKEND, DEVICE, RANKS = sys.argv[1], sys.argv[2], int(sys.argv[3])
 

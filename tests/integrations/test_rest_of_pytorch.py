@@ -10,10 +10,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import triton_ops
-from tests.support import DEVICE, every_op
+from tests.support import BINARY_NAMES, DEVICE, every_op
 from tests.support.every_op import OPS, loss_and_gradient
 from triton_ops.core.entry import drop_plans
-from triton_ops.ops.elementwise.ir.primitives import BINARY_NAMES
 
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 

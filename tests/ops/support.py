@@ -11,7 +11,14 @@ from triton_ops.tuning.space import encode
 
 
 def pinned(op, config):
-    return contextlib.nullcontext() if config is None else pin_config(op, encode(config))
+    """`config` is as `pin_config` takes it, or else one of top-k's own."""
+    if config is None:
+        return contextlib.nullcontext()
+    return pin_config(op, config if isinstance(config, dict) else encode(config))
+
+
+def config_of(algorithm, **fields):
+    return {"algorithm": algorithm, **fields}
 
 
 def hard_rows(n, dtype=torch.float32):

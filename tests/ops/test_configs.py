@@ -5,11 +5,11 @@ import torch
 from typer.testing import CliRunner
 
 import triton_ops
+from tests.ops.support import config_of
 from tests.support import DEVICE
 from tests.tuning.support import looked_up
 from triton_ops.core.compilation import variant_of
 from triton_ops.core.gpu import Gpu
-from triton_ops.ops.common.streaming import Stream
 from triton_ops.tools.cli.main import app
 from triton_ops.tuning.calls import parse_line, space_of
 from triton_ops.tuning.sweeps.trial import Planner, Setting, Trial
@@ -116,6 +116,6 @@ def test_bad_calls_are_named(arguments, message):
 
 
 def test_an_illegal_pin_is_refused():
-    too_large = {"algorithm": "stream", **vars(Stream(rows=64, block=4096, blocks=1, warps=1))}
+    too_large = config_of("stream", rows=64, block=4096, blocks=1, warps=1)
     with triton_ops.pin_config("in_top_k", too_large), pytest.raises(ValueError, match="more than its registers hold"):
         triton_ops.in_top_k(torch.zeros(2, 5000, device=DEVICE), torch.zeros(2, dtype=torch.int64, device=DEVICE), 1)

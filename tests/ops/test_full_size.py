@@ -7,9 +7,8 @@ import torch
 
 from tests.ops.support import assert_close, assert_softmax_term_close, with_gradient
 from tests.ops.topk.support import is_exact
-from tests.support import DEVICE, assert_same_bits, by_reference
+from tests.support import DEVICE, as_bits, assert_same_bits, by_reference
 from triton_ops import gather_log_softmax, in_top_k, moe_route, topk, topk_log_softmax, topk_mask
-from triton_ops.core.tensors import as_bits
 from triton_ops.ops.moe import reference
 from triton_ops.ops.thresholds.topk_mask import Keep, TopkMask
 from triton_ops.ops.topk.topk import Topk

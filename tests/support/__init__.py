@@ -11,10 +11,24 @@ import torch
 
 import triton_ops
 from triton_ops.core.memory import keys_of, spec_from
-from triton_ops.core.tensors import as_bits
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ROOT = Path(__file__).parents[2]
+
+# What the manual promises. These are not taken from the source, so that a test fails if the source loses one.
+MATMUL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+FLOAT_DTYPES = (*MATMUL_DTYPES, torch.float64)
+INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+REAL_DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES)
+ELEMENTWISE_DTYPES = (torch.bool, *REAL_DTYPES)
+_BINARY_NAMES = """add sub mul div floor_divide remainder fmod pow minimum maximum fmin fmax atan2 squared_difference
+eq ne gt ge lt le logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor
+bitwise_left_shift bitwise_right_shift"""
+BINARY_NAMES = tuple(_BINARY_NAMES.split())
+
+
+def as_bits(tensor):
+    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
 def assert_same_bits(actual, expected):

@@ -3,9 +3,9 @@
 import torch
 
 import triton_ops
+from tests.support import BINARY_NAMES
 from triton_ops import fuse, gather_log_softmax, moe_route, topk, topk_log_softmax, topk_mask
 from triton_ops.core.op import Role
-from triton_ops.ops.elementwise.ir.primitives import BINARY_NAMES
 from triton_ops.tuning.calls import tunable_ops
 
 

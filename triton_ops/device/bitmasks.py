@@ -98,8 +98,7 @@ def count_bits(bitmasks: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tally(bitmasks: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The set bits before each bitmask, those of all bitmasks, and a bit for each `pop_bit` that the fullest bitmask
-    needs.
+    """Returns the set bits before each bitmask, those of all, and a bit for each `pop_bit` that the fullest needs.
 
     A loop that shifts those out is not unrolled, as one that counts would be. A barrier must come before the next call.
     """

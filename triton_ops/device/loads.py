@@ -111,7 +111,7 @@ def rotated_parts(
 
 @triton.jit
 def sampled_columns(length: tl.tensor, SAMPLE: tl.constexpr, RUN: tl.constexpr, runs: tl.tensor = None) -> tl.tensor:
-    """A run of neighbours from each equal part of the row. A hash positions it, so that no period in the data can hide.
+    """A run of neighbours from each equal part of the row. A hash places it, so that no period in the data can hide.
 
     They have two axes because Triton gives all loads of one shape one layout, which would not suit the network's.
     Given the numbers of some `runs`, they are only those.

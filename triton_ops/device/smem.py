@@ -1,8 +1,8 @@
 """Shared memory (smem) that a program's threads write and read at indices which they compute.
 
 Triton has no such thing. On NVIDIA GPUs, inline PTX declares and reaches an smem buffer. Elsewhere, and for a buffer
-that is too large, a piece of the call's scratch memory stands in. A buffer counts in bytes, so `smem + 64` is one too.
-A `tl.debug_barrier()` must separate a write from the reads and writes of other threads.
+that is too large, a piece of the call's scratch memory stands in. A buffer is addressed in bytes, so `smem + 64` is a
+buffer too. A `tl.debug_barrier()` must separate a write from the reads and writes of other threads.
 
 Triton may run inline PTX twice to get its result in two layouts, and runs it in every thread that holds a copy of an
 element. So an atomic addition has no result here, and takes tensors that are `spread` and have an element for every

@@ -76,9 +76,7 @@ def _saturation_in_float32(x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def capped(x: tl.tensor, exists: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    """Applies the softcap, in at least float32. Padding is -inf and must stay so, while a logit of -inf becomes
-    -softcap.
-    """
+    """Applies the softcap, in at least float32. Padding stays -inf, but a logit of -inf becomes -softcap."""
     if softcap is None:
         return at_least_float32(x)
     else:

@@ -4,9 +4,7 @@ import pytest
 import torch
 
 import triton_ops
-from tests.support import DEVICE, special_values
-from triton_ops.core.tensors import as_bits
-from triton_ops.ops.elementwise.ir.primitives import BINARY_NAMES
+from tests.support import BINARY_NAMES, DEVICE, as_bits, special_values
 
 ON_GPU = DEVICE.type == "cuda"
 ROUNDED_DIVS = ("div_trunc", "div_floor")

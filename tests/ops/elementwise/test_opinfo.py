@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from tests.ops.elementwise.support import ON_GPU, ROUNDED_DIVS, check_op, defined_divisor
-from tests.support import DEVICE
-from triton_ops.ops.elementwise.ir.primitives import BINARY_NAMES
+from tests.support import BINARY_NAMES, DEVICE
 
 VARIANTS = {"div": "no_rounding_mode", "div_trunc": "trunc_rounding", "div_floor": "floor_rounding"}
 MAX_INTERPRETED_ELEMENTS = 4096

@@ -17,9 +17,8 @@ from tests.ops.elementwise.support import (
     edge_values,
     function_in,
 )
-from tests.support import DEVICE, assert_same_bits, random_bits, run_python
+from tests.support import DEVICE, ELEMENTWISE_DTYPES, assert_same_bits, random_bits, run_python
 from triton_ops import Opcode
-from triton_ops.core.checks import ELEMENTWISE_DTYPES
 from triton_ops.ops.elementwise import reference
 
 each_dtype = pytest.mark.parametrize("dtype", ELEMENTWISE_DTYPES, ids=str)

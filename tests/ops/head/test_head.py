@@ -8,20 +8,26 @@ from torch.nn.functional import cross_entropy, linear
 
 from tests.ops.head.support import labels_for, relative_error, unfused, with_gradients
 from tests.ops.sparse.support import integers
-from tests.ops.support import assert_close, pinned
+from tests.ops.support import assert_close, config_of, pinned
 from tests.support import DEVICE, assert_same_bits
 from triton_ops import linear_gather_log_softmax, linear_topk, linear_topk_log_softmax
 from triton_ops.core import entry, execution
 from triton_ops.core.gpu import gpu_of
 from triton_ops.core.plan import TorchCall
-from triton_ops.ops.head.configs import Gradients, Tiles
-from triton_ops.ops.sparse.configs import Chunks, Slices
 from triton_ops.tuning.calls import parse_line
 
 OPS = ("linear_gather_log_softmax", "linear_topk_log_softmax", "linear_log_softmax_backward")
 WAYS = {
-    "tiles": (Tiles(4, 64, 2), Chunks(4, 16, 64, 256, 2, 4), Gradients(2, tiles=True)),
-    "slices": (Slices(4, 1), Slices(4, 1), Gradients(1, tiles=False)),
+    "tiles": (
+        config_of("tiles", band=4, rows=64, stages=2),
+        config_of("chunks", band=4, chunk=16, rows=64, columns=256, stages=2, warps=4),
+        config_of("gradients", blocks=2, tiles=True),
+    ),
+    "slices": (
+        config_of("slices", band=4, blocks=1),
+        config_of("slices", band=4, blocks=1),
+        config_of("gradients", blocks=1, tiles=False),
+    ),
     "heuristic": (None, None, None),
     "reference": (None, None, None),
 }
@@ -247,14 +253,14 @@ def test_the_error_does_not_grow_with_the_number_of_slices():
         return torch.tensor(list(map(relative_error, [*actual[0], *actual[1]], [*exact[0], *exact[1]])))
 
     of_torch = errors(lambda *x: unfused(linear(*x).float(), labels))
-    with pinned(OPS[2], Gradients(1, tiles=True)):
+    with pinned(OPS[2], config_of("gradients", blocks=1, tiles=True)):
         assert (errors(lambda *x: linear_gather_log_softmax(*x, labels)) <= 1.01 * of_torch).all()
 
 
 def test_tiles_give_the_same_bits_in_any_batch_and_config_and_in_both_ops():
     input, weight = (torch.randn(rows, 72).to(DEVICE, torch.bfloat16) for rows in (70, 600))
     expected, indices = linear_topk_log_softmax(input[-1], weight, 3, temperature=9)
-    for config in (Tiles(32, 64, 2), Tiles(128, 128, 4)):
+    for config in (config_of("tiles", band=32, rows=64, stages=2), config_of("tiles", band=128, rows=128, stages=4)):
         with pinned(OPS[0], config):
             actual = linear_gather_log_softmax(input, weight, indices.expand(70, 3), temperature=9, return_stats=True)
         assert_same_bits(actual.log_probs[-1], expected)
@@ -266,17 +272,17 @@ def test_a_large_product_masks_the_tables_end_in_a_launch_of_its_own(monkeypatch
     weight[-1], labels = input[0] / 2, torch.tensor([33 * 256 + 8, 3], device=DEVICE)
     check((input, weight, bias), labels, return_stats=True)
     check_teacher((input, weight, bias), 2)
-    assert {Tiles, Chunks} <= set(map(type, configs_run))
+    assert {"Tiles", "Chunks"} <= {type(each).__name__ for each in configs_run}
     entry.drop_plans()
 
 
 @each_algorithm
 def test_a_large_last_slice_of_odd_width_leaves_a_tail(way, monkeypatch):
     monkeypatch.setattr("triton_ops.ops.head.configs._WORTH_A_SLICE", 1)
-    config, operands = Gradients(4, tiles=way == "tiles"), factors(3, n=777, d=8)
+    config, operands = config_of("gradients", blocks=4, tiles=way == "tiles"), factors(3, n=777, d=8)
     for n, edges in ((777, [0, 512, 768, 777]), (776, [0, 512, 776]), (700, [0, 512, 700]), (9, [0, 9])):
         (call,) = parse_line(f"{OPS[2]} --shape 3x8 --n {n} --k 1 --dtype bf16")
-        assert config.edges(call.problem(gpu_of(DEVICE))) == edges
+        assert call.space.decode(config).edges(call.problem(gpu_of(DEVICE))) == edges
     with pinned(OPS[2], config):
         check(operands, torch.tensor([767, 768, 776], device=DEVICE))
 

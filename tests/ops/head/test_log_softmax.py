@@ -7,20 +7,19 @@ from tests.ops.support import (
     LAYOUTS,
     assert_close,
     assert_softmax_term_close,
+    config_of,
     hard_rows,
     laid_out,
     pinned,
     with_gradient,
 )
 from tests.ops.topk.support import ALGORITHMS
-from tests.support import DEVICE, assert_same_bits, by_reference
+from tests.support import DEVICE, FLOAT_DTYPES, INTEGER_DTYPES, assert_same_bits, by_reference
 from triton_ops import gather_log_softmax, topk_log_softmax
-from triton_ops.core.checks import FLOAT_DTYPES, INTEGER_DTYPES
-from triton_ops.ops.common.streaming import Stream
 from triton_ops.ops.head.log_softmax import GatherLogSoftmax
 from triton_ops.ops.head.log_softmax_backward import LogSoftmaxBackward
 
-SPLIT = Stream(rows=2, block=256, blocks=2, warps=1)
+SPLIT = config_of("stream", rows=2, block=256, blocks=2, warps=1)
 
 
 def reference(logits, indices, temperature):

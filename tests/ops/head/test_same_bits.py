@@ -4,19 +4,25 @@ import pytest
 import torch
 
 from tests.ops.head.support import labels_for, unfused
-from tests.ops.support import pinned
+from tests.ops.support import config_of, pinned
 from tests.ops.topk.support import ALGORITHMS
 from tests.support import DEVICE, assert_same_bits
 from triton_ops import gather_log_softmax, topk_log_softmax
-from triton_ops.ops.common.streaming import Stream
-from triton_ops.ops.topk.configs import Block, Nested, Prune, Tile
 
-STREAMS = [None, Stream(rows=1, block=256, blocks=64, warps=1), Stream(rows=2, block=8192, blocks=1, warps=8)]
+STREAMS = [
+    None,
+    config_of("stream", rows=1, block=256, blocks=64, warps=1),
+    config_of("stream", rows=2, block=8192, blocks=1, warps=8),
+]
 SELECTIONS = {
-    61: [ALGORITHMS["tile"].config, Tile(rows=8, span=64, warps=2), Block(warps=1)],
-    2043: [Block(warps=8), ALGORITHMS["prune-split"].config, ALGORITHMS["radix"].config],
-    4096: [Block(warps=4), ALGORITHMS["nested"].config],
-    8189: [Block(warps=16), Prune(chunk=64, group=128, headroom=1, warps=4, split=True), Nested(chunk=32, group=128)],
+    61: [ALGORITHMS["tile"].config, config_of("tile", rows=8, span=64, warps=2), config_of("block", warps=1)],
+    2043: [config_of("block", warps=8), ALGORITHMS["prune-split"].config, ALGORITHMS["radix"].config],
+    4096: [config_of("block", warps=4), ALGORITHMS["nested"].config],
+    8189: [
+        config_of("block", warps=16),
+        config_of("prune", chunk=64, group=128, headroom=1, warps=4, split=True),
+        config_of("nested", chunk=32, group=128),
+    ],
 }
 
 

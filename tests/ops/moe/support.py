@@ -1,13 +1,16 @@
 """The experts' block as a plain loop, and operands on which it is exact."""
 
 import functools
+from functools import partial
 
 import torch
+from torch.nn.functional import gelu, relu, silu
 
 from tests.ops.sparse.support import assert_exact, integers
 from tests.support import DEVICE
 from triton_ops import moe_experts
-from triton_ops.ops.moe.reference import ACTIVATIONS
+
+ACTIVATIONS = {"silu": silu, "gelu": gelu, "gelu_tanh": partial(gelu, approximate="tanh"), "relu": relu}
 
 
 def rounded(x, forward=None, backward=None):

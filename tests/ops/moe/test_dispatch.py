@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 from tests.ops.moe.support import experts_among
 from tests.ops.sparse.support import assert_exact, dense_matmul, integers
-from tests.support import DEVICE, assert_same_bits, random_bits
+from tests.support import DEVICE, MATMUL_DTYPES, assert_same_bits, random_bits
 from triton_ops import moe_combine, moe_dispatch
-from triton_ops.ops.common.matmul import MATMUL_DTYPES
 
 
 def plain_dispatch(input, experts, count):

@@ -7,14 +7,13 @@ import pytest
 import torch
 
 from tests.ops.head.support import relative_error
-from tests.ops.moe.support import assert_exact_block, block_operands, plain_experts, random_operands
+from tests.ops.moe.support import ACTIVATIONS, assert_exact_block, block_operands, plain_experts, random_operands
 from tests.ops.sparse.support import in_float64, integers, with_gradients
 from tests.support import DEVICE, assert_same_bits
 from triton_ops import moe_experts
 from triton_ops.core.entry import drop_plans
 from triton_ops.ops.moe import configs, plan
 from triton_ops.ops.moe.configs import Grouped
-from triton_ops.ops.moe.reference import ACTIVATIONS
 
 bf16 = torch.bfloat16
 

@@ -10,12 +10,10 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.ops.support import LAYOUTS, assert_close, hard_rows, laid_out, pinned, with_gradient
-from tests.support import DEVICE, assert_same_bits
+from tests.ops.support import LAYOUTS, assert_close, config_of, hard_rows, laid_out, pinned, with_gradient
+from tests.support import DEVICE, FLOAT_DTYPES, assert_same_bits
 from triton_ops import Routing, moe_route
-from triton_ops.core.checks import FLOAT_DTYPES
 from triton_ops.ops.moe import reference
-from triton_ops.ops.topk.configs import Tile
 
 each_score = pytest.mark.parametrize("score", ["softmax", "sigmoid"])
 every_score = pytest.mark.parametrize("score", reference.SCORES)
@@ -233,7 +231,7 @@ def test_a_tokens_bits_depend_neither_on_the_config_nor_on_the_batch():
         return moe_route(x, 6, bias=logits[0] / 100, return_scores=True)[:3]
 
     alone = [torch.stack(each) for each in zip(*map(route, logits), strict=True)]
-    for config in (Tile(rows=8, span=4, warps=1), Tile(rows=2, span=128, warps=2)):
+    for config in (config_of("tile", rows=8, span=4, warps=1), config_of("tile", rows=2, span=128, warps=2)):
         with pinned("moe_route", config):
             for together, expected in zip(route(logits), alone, strict=True):
                 assert_same_bits(together, expected)

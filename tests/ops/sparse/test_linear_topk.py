@@ -6,23 +6,23 @@ import pytest
 import torch
 
 from tests.ops.sparse.support import assert_exact, dense_topk, in_float64, integers
+from tests.ops.support import config_of
 from tests.support import DEVICE, assert_same_bits, described
 from triton_ops import linear_topk, pin_config, topk
 from triton_ops.core.execution import bind
 from triton_ops.core.gpu import UNNAMED_GPU, Gpu
-from triton_ops.ops.sparse.configs import Chunks, Slices
 from triton_ops.ops.sparse.linear_topk import LinearTopk
 from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.data import DATA_KINDS
 from triton_ops.tuning.space import encode
 
-CHUNKS = Chunks(band=128, chunk=16, rows=64, columns=128, stages=2, warps=4)
-CONFIGS = {"heuristic": None, "slices": Slices(band=4, blocks=1), "chunks": CHUNKS}
+CHUNKS = config_of("chunks", band=128, chunk=16, rows=64, columns=128, stages=2, warps=4)
+CONFIGS = {"heuristic": None, "slices": config_of("slices", band=4, blocks=1), "chunks": CHUNKS}
 each_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 
 
 def check(config, input, weight, k, bias=None, **options):
-    with pin_config("linear_topk", encode(config)):
+    with pin_config("linear_topk", config):
         ours = linear_topk(input, weight, k, bias=bias, **options)
     values, indices = dense_topk(*map(in_float64, (input, weight, k, bias)), **options, dtype=ours.values.dtype)
     torch.testing.assert_close(tuple(ours), (values.to(ours.values.dtype), indices), rtol=0, atol=0, equal_nan=True)
@@ -80,7 +80,7 @@ def test_several_bands_long_runs_and_programs_with_several_tiles():
     input, weight = halves(135, 8).abs() + 1, halves(300, 8, most=1)
     weight[[5, 290]] = 2
     call = described(LinearTopk, (input, weight, None), 2, True, True, None)
-    plan = call.plan(call.problem(Gpu("a small GPU", multiprocessors=1)), CHUNKS)
+    plan = call.plan(call.problem(Gpu("a small GPU", multiprocessors=1)), call.space.decode(CHUNKS))
     assert plan.launches[0].grid == (2, 1, 1)
     values, indices = bind(plan, DEVICE, call.outputs())(input, weight, None)
     assert indices.tolist() == [[5, 290]] * 135
@@ -89,7 +89,7 @@ def test_several_bands_long_runs_and_programs_with_several_tiles():
 
 @pytest.mark.parametrize(("n", "k"), [(130, 100), (128, 128), (300, 1)])
 def test_slices_in_float32_whose_last_is_shorter_than_k(n, k):
-    check(Slices(band=2, blocks=1), integers(3, 5), integers(n, 5), k, integers(n))
+    check(config_of("slices", band=2, blocks=1), integers(3, 5), integers(n, 5), k, integers(n))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_gradients_and_empty_tensors(rows, n, d, k):
 @each_config
 def test_float32_parameters_under_autocast(config):
     nudged = [(integers(*shape) * (1 + 2**-12)).requires_grad_() for shape in ((3, 12), (140, 12), (140,))]
-    with torch.autocast(DEVICE.type, torch.bfloat16), pin_config("linear_topk", encode(config)):
+    with torch.autocast(DEVICE.type, torch.bfloat16), pin_config("linear_topk", config):
         ours, dense = linear_topk(*nudged[:2], 4, bias=nudged[2]), topk(torch.nn.functional.linear(*nudged), 4)
     assert ours.values.dtype == torch.bfloat16
     both = [(*each, *torch.autograd.grad(each.values.sum(), nudged)) for each in (ours, dense)]
@@ -139,8 +139,8 @@ def test_a_large_table_is_not_read_again_for_every_few_rows():
 
 def test_a_gpu_with_less_shared_memory_leaves_the_product_to_torch():
     line = "--shape 4096x128 --n 1048576 --k 10 --dtype bf16"
-    assert isinstance(plan_of(line).config, Chunks)
-    assert isinstance(plan_of(line, Gpu("an older GPU", 108, shared_memory=166912)).config, Slices)
+    assert encode(plan_of(line).config)["algorithm"] == "chunks"
+    assert encode(plan_of(line, Gpu("an older GPU", 108, shared_memory=166912)).config)["algorithm"] == "slices"
 
 
 @pytest.mark.gpu
@@ -159,8 +159,12 @@ def test_both_products_give_a_score_the_same_bits(d):
     """A chunk that its recomputed scores did not deserve would show as a difference between the sizes of chunk."""
     input, weight = (torch.randn(rows, d, device=DEVICE).half() for rows in (2048, 2**16))
     results = []
-    for config in (CHUNKS, Chunks(4096, 256, 128, 256, 3, 8), Chunks(4096, 64, 256, 128, 3, 8)):
-        with pin_config("linear_topk", encode(config)):
+    for config in (
+        CHUNKS,
+        config_of("chunks", band=4096, chunk=256, rows=128, columns=256, stages=3, warps=8),
+        config_of("chunks", band=4096, chunk=64, rows=256, columns=128, stages=3, warps=8),
+    ):
+        with pin_config("linear_topk", config):
             results.append(linear_topk(input, weight, 50))
     for other in results[1:]:
         assert_same_bits(other.values, results[0].values)
@@ -179,21 +183,25 @@ def test_more_than_2_to_the_31_scores_take_little_memory():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", [CHUNKS, Slices(band=4, blocks=4096)], ids=["chunks", "slices"])
+@pytest.mark.parametrize("config", [CHUNKS, config_of("slices", band=4, blocks=4096)], ids=["chunks", "slices"])
 def test_a_weight_of_more_than_2_to_the_31_elements(config):
     weight = torch.zeros(2**21 + 3, 1024, dtype=torch.bfloat16, device=DEVICE)
     weight[-3:, -1] = torch.tensor([1, 3, 2], device=DEVICE)
-    with pin_config("linear_topk", encode(config)):
+    with pin_config("linear_topk", config):
         values, indices = linear_topk(weight.new_ones(1, 1024), weight, 3)
     assert (values.tolist(), indices.tolist()) == ([[3, 2, 1]], [[2**21 + 1, 2**21 + 2, 2**21]])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", [Chunks(2**16, 16, 128, 128, 3, 4), None], ids=["chunks", "heuristic"])
+@pytest.mark.parametrize(
+    "config",
+    [config_of("chunks", band=2**16, chunk=16, rows=128, columns=128, stages=3, warps=4), None],
+    ids=["chunks", "heuristic"],
+)
 def test_an_input_of_more_than_2_to_the_31_elements(config):
     input, weight = torch.zeros(2**21 + 3, 1024, dtype=torch.bfloat16, device=DEVICE), halves(100, 1024)
     input[-3:] = halves(3, 1024)
-    with pin_config("linear_topk", encode(config)):
+    with pin_config("linear_topk", config):
         values, indices = linear_topk(input, weight, 2)
     expected = topk((input[-4:].float() @ weight.float().T).bfloat16(), 2)
     torch.testing.assert_close((values[-4:], indices[-4:]), tuple(expected), rtol=0, atol=0)

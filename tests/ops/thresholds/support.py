@@ -5,12 +5,12 @@ import dataclasses
 import torch
 
 from tests.ops.topk.support import oracle_indices
-from tests.support import DEVICE, assert_same_bits, described
+from tests.support import DEVICE, as_bits, assert_same_bits, described
 from triton_ops.core.execution import bind
 from triton_ops.core.gpu import gpu_of
-from triton_ops.core.tensors import as_bits
-from triton_ops.ops.thresholds.cases import TOLERANCE
 from triton_ops.ops.thresholds.kernels.listing import RECORD
+
+TOLERANCE = 1e-6  # within this of p, the manual lets a running sum fall on either side
 
 
 def tensor(*values, dtype=None):
@@ -42,7 +42,7 @@ def assert_is_nucleus(masked, logits, p, k=None, temperature=1.0):
 def records_after(op, operands, options, config):
     """The last band's record for each row, with its list's capacity. The scratch memory starts out as junk."""
     call = described(op, operands, *options)
-    plan = call.plan(call.problem(gpu_of(DEVICE)), config)
+    plan = call.plan(call.problem(gpu_of(DEVICE)), call.space.decode(config))
     scratch = torch.full((plan.scratch_bytes,), 0x5A, dtype=torch.uint8, device=DEVICE)
     results = [each.empty(DEVICE) for each in call.outputs()]
     bind(dataclasses.replace(plan, scratch_bytes=0), DEVICE)(*operands, *results, scratch)

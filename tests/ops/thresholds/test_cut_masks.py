@@ -5,18 +5,21 @@ import math
 import pytest
 import torch
 
-from tests.ops.support import LAYOUTS, hard_rows, laid_out, pinned
+from tests.ops.support import LAYOUTS, config_of, hard_rows, laid_out, pinned
 from tests.ops.thresholds.support import assert_is_nucleus, records_after, tensor
 from tests.ops.topk.support import sampled
 from tests.support import DEVICE, assert_same_bits, by_reference, special_values
 from triton_ops import top_p_mask, topk_mask
-from triton_ops.ops.thresholds.configs import Banded, Search
 from triton_ops.ops.thresholds.kernels.listing import ABOVE, LISTED, LOW, TOTAL
 from triton_ops.ops.thresholds.top_p_mask import TopPMask
 
 NAN = math.nan
-BANDED = Banded(sample=1024, run=1, block=2048, warps=1, held=512, search_warps=1)
-CONFIGS = {"held": Search(held=2048, warps=2), "read-again": Search(held=1024, warps=2), "banded": BANDED}
+BANDED = config_of("banded", sample=1024, run=1, block=2048, warps=1, held=512, search_warps=1)
+CONFIGS = {
+    "held": config_of("search", held=2048, warps=2),
+    "read-again": config_of("search", held=1024, warps=2),
+    "banded": BANDED,
+}
 each_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 
 

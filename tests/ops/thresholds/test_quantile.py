@@ -7,16 +7,16 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.ops.support import pinned
+from tests.ops.support import config_of, pinned
 from tests.ops.thresholds.support import records_after, tensor
 from tests.support import DEVICE, described
 from triton_ops import quantile
 from triton_ops.core.gpu import UNNAMED_GPU
-from triton_ops.ops.thresholds.configs import Band
 from triton_ops.ops.thresholds.kernels.listing import LISTED
-from triton_ops.ops.thresholds.quantile import INTERPOLATIONS, Quantile
-from triton_ops.ops.topk.configs import Radix
+from triton_ops.ops.thresholds.quantile import Quantile
 from triton_ops.tuning.calls import parse_line
+
+INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
 
 
 def assert_as_torch(x, q, *arguments, **options):
@@ -32,7 +32,11 @@ def test_positions_on_and_between_the_elements(interpolation):
     assert_as_torch(x, 0.7, interpolation=interpolation)
 
 
-@pytest.mark.parametrize("config", [Band(1, 1024, 4, 2048, 1), Radix(segments=2, warps=4)], ids=["band", "radix"])
+@pytest.mark.parametrize(
+    "config",
+    [config_of("band", samples=1, sample=1024, run=4, block=2048, warps=1), config_of("radix", segments=2, warps=4)],
+    ids=["band", "radix"],
+)
 def test_several_q_in_long_rows(config):
     x = torch.rand(2, 2500, device=DEVICE).round(decimals=2) + 1
     x[1, 2222] = torch.nan
@@ -42,7 +46,9 @@ def test_several_q_in_long_rows(config):
 
 def test_several_samples_agree_on_a_thin_band():
     x, q = torch.rand(1, 2**14, device=DEVICE), tensor(0.4)
-    results, records, _ = records_after(Quantile, (x, q), (0.0, -1, "lower"), Band(16, 1024, 1, 4096, 1))
+    results, records, _ = records_after(
+        Quantile, (x, q), (0.0, -1, "lower"), config_of("band", samples=16, sample=1024, run=1, block=4096, warps=1)
+    )
     assert results[0].item() == x.quantile(q, interpolation="lower").item()
     assert 0 < records[0, LISTED.value] < x.numel() / 16
 

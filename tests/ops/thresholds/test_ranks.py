@@ -3,26 +3,23 @@
 import pytest
 import torch
 
-from tests.ops.support import LAYOUTS, hard_rows, laid_out, pinned
+from tests.ops.support import LAYOUTS, config_of, hard_rows, laid_out, pinned
 from tests.ops.thresholds.support import assert_is_kth, records_after, tensor
 from tests.ops.topk.support import sampled
-from tests.support import DEVICE, assert_same_bits, random_bits, special_values
+from tests.support import DEVICE, REAL_DTYPES, assert_same_bits, random_bits, special_values
 from triton_ops import kthvalue, median, quantile, topk
-from triton_ops.core.checks import REAL_DTYPES
 from triton_ops.core.gpu import UNNAMED_GPU
-from triton_ops.ops.thresholds.configs import Band, Planes
 from triton_ops.ops.thresholds.kernels.listing import ABOVE, LISTED, RANK
 from triton_ops.ops.thresholds.kthvalue import Kthvalue
-from triton_ops.ops.topk.configs import Radix
 from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.data import make_input
 
-BAND = Band(samples=1, sample=1024, run=1, block=2048, warps=1)
+BAND = config_of("band", samples=1, sample=1024, run=1, block=2048, warps=1)
 ALGORITHMS = {
-    "planes-of-rows": (Planes(rows=8, warps=1), 120),
-    "planes-of-a-row": (Planes(rows=1, warps=2), 4000),
+    "planes-of-rows": (config_of("planes", rows=8, warps=1), 120),
+    "planes-of-a-row": (config_of("planes", rows=1, warps=2), 4000),
     "band": (BAND, 3000),
-    "radix": (Radix(segments=2, warps=4), 2400),
+    "radix": (config_of("radix", segments=2, warps=4), 2400),
 }
 each_algorithm = pytest.mark.parametrize(("config", "n"), ALGORITHMS.values(), ids=ALGORITHMS)
 
@@ -69,7 +66,7 @@ def test_every_rank_of_the_special_values(dtype):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.uint8], ids=str)
 def test_the_widest_and_the_narrowest_keys_by_radix(dtype):
     x = make_input("relu", (1, 2100), dtype, -1, DEVICE)
-    with pinned("kthvalue", Radix(segments=2, warps=4)):
+    with pinned("kthvalue", config_of("radix", segments=2, warps=4)):
         for k in (2000, 2090):
             assert_is_kth(kthvalue(x, k, keepdim=True), x, k)
 
@@ -77,7 +74,7 @@ def test_the_widest_and_the_narrowest_keys_by_radix(dtype):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(layout):
     x = laid_out(layout, 72, torch.float16)
-    for config in (None, Radix(segments=1, warps=4)) if layout in ("offset", "transposed") else (None,):
+    for config in (None, config_of("radix", segments=1, warps=4)) if layout in ("offset", "transposed") else (None,):
         with pinned("median", config):
             assert_is_kth(median(x, -1, keepdim=True), x, (x.shape[-1] + 1) // 2)
 
@@ -111,7 +108,10 @@ def test_a_misled_sample_costs_only_time():
 
 
 def test_a_list_that_is_too_long_for_one_program_is_narrowed_again():
-    x, config = torch.randn(1, 90000, device=DEVICE).round(decimals=2), Band(1, 1024, 1, 4096, 1)
+    x, config = (
+        torch.randn(1, 90000, device=DEVICE).round(decimals=2),
+        config_of("band", samples=1, sample=1024, run=1, block=4096, warps=1),
+    )
     results, records, capacity = records_after(Kthvalue, (x, None), (45000, -1), config)
     assert (holds(records, capacity), capacity < 4096) == ([True], True)
     assert_is_kth(results, x, 45000)

@@ -5,10 +5,8 @@ import torch
 
 from tests.ops.support import LAYOUTS, hard_rows, laid_out, pinned, with_gradient
 from tests.ops.topk.support import ALGORITHMS, oracle_indices
-from tests.support import DEVICE, assert_same_bits, by_reference, random_bits, special_values
+from tests.support import DEVICE, REAL_DTYPES, as_bits, assert_same_bits, by_reference, random_bits, special_values
 from triton_ops import topk_mask
-from triton_ops.core.checks import REAL_DTYPES
-from triton_ops.core.tensors import as_bits
 from triton_ops.ops.thresholds.topk_mask import TopkMask
 
 with_and_without_ties = pytest.mark.parametrize("keep_ties", [False, True], ids=["exactly-k", "keep-ties"])

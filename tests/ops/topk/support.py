@@ -7,10 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from tests.support import DEVICE, assert_same_bits, described
+from tests.support import DEVICE, as_bits, assert_same_bits, described
 from triton_ops.core.execution import bind
 from triton_ops.core.gpu import UNNAMED_GPU, gpu_of
-from triton_ops.core.tensors import as_bits
 from triton_ops.device.loads import sampled_columns
 from triton_ops.ops.topk.cases import TopkCase
 from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Tile
@@ -58,7 +57,7 @@ def assert_matches_oracle(result, input, k, dim=-1, largest=True, sorted=True):
 def check_forced(config, input, k, dim=-1, largest=True, sorted=True, **changes):
     """Runs `config` into poisoned outputs and scratch memory, each with a guard band on both sides."""
     call = _described(input, k, dim, largest, sorted)
-    plan = call.plan(dataclasses.replace(call.problem(UNNAMED_GPU), **changes), config)
+    plan = call.plan(dataclasses.replace(call.problem(gpu_of(input.device)), **changes), config)
     shape = input.narrow(dim, 0, k).shape
     sizes = (shape.numel() * input.element_size(), shape.numel() * 8, plan.scratch_bytes)
     memory = [torch.full((size + 2 * _GUARD,), _POISON, dtype=torch.uint8, device=input.device) for size in sizes]

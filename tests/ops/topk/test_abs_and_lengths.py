@@ -5,10 +5,8 @@ import torch
 
 from tests.ops.support import pinned
 from tests.ops.topk.support import ALGORITHMS, oracle_indices
-from tests.support import DEVICE, assert_same_bits, random_bits, special_values
+from tests.support import DEVICE, INTEGER_DTYPES, REAL_DTYPES, as_bits, assert_same_bits, random_bits, special_values
 from triton_ops import topk
-from triton_ops.core.checks import INTEGER_DTYPES, REAL_DTYPES
-from triton_ops.core.tensors import as_bits
 from triton_ops.ops.topk import reference
 from triton_ops.ops.topk.configs import Block
 

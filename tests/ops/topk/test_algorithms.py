@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.ops.topk.support import ALGORITHMS, check_forced, selection_of
-from tests.support import DEVICE, random_bits, special_values
-from triton_ops.core.checks import REAL_DTYPES
+from tests.support import DEVICE, REAL_DTYPES, random_bits, special_values
 from triton_ops.ops.topk.configs import Block, Drop, Nested, Prune, Radix, Sample, Tile
 from triton_ops.tuning.data import DATA_KINDS, make_input
 

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from tests.ops.topk.support import assert_matches_oracle
-from tests.support import DEVICE, assert_same_bits, run_python, special_values
+from tests.support import DEVICE, REAL_DTYPES, assert_same_bits, run_python, special_values
 from triton_ops import topk
-from triton_ops.core.checks import REAL_DTYPES
 from triton_ops.ops.topk import reference
 
 

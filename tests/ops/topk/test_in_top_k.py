@@ -5,14 +5,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.ops.support import LAYOUTS, hard_rows, laid_out, pinned
-from tests.support import DEVICE, by_reference, special_values
+from tests.ops.support import LAYOUTS, config_of, hard_rows, laid_out, pinned
+from tests.support import DEVICE, INTEGER_DTYPES, REAL_DTYPES, by_reference, special_values
 from triton_ops import in_top_k
-from triton_ops.core.checks import INTEGER_DTYPES, REAL_DTYPES
-from triton_ops.ops.common.streaming import Stream
-from triton_ops.ops.topk.in_top_k import TIES, InTopK
+from triton_ops.ops.topk.in_top_k import InTopK
 
-SPLIT = Stream(rows=2, block=256, blocks=2, warps=1)
+TIES = ("index", "include", "exclude")
+SPLIT = config_of("stream", rows=2, block=256, blocks=2, warps=1)
 
 
 def tensor(values):

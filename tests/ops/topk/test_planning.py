@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.ops.topk.support import plan_for
-from triton_ops.core.checks import REAL_DTYPES
+from tests.support import REAL_DTYPES
 from triton_ops.core.compilation import variant_of
 from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Tile
 

@@ -14,7 +14,7 @@ from triton_ops.tools.bench import measurement
 from triton_ops.tools.bench.case import cases_of
 from triton_ops.tools.bench.results import COMPILED, OURS, TORCH, Run
 from triton_ops.tools.bench.results_file import load_run, save_run
-from triton_ops.tools.cli.tables import print_run
+from triton_ops.tools.cli.bench import print_run
 from triton_ops.tuning.timing import Timing
 
 LINE = "topk --shape 4x64 --k 4"

@@ -119,7 +119,7 @@ class Parts:
     ) -> tuple[Tensor, Tensor]:
         """The whole rows' winners, from this part's along the last axis. Among those, ties must be in index order.
 
-        The candidates are lined up by rank, so that ties stay in that order. Any unfilled places go last.
+        The candidates are lined up by rank, so that ties stay in that order. Any unfilled positions go last.
         """
         indices = torch.where(indices < 0, indices, indices + self.start)
         for cut in reversed(self.cuts):

@@ -51,9 +51,7 @@ def plan_topk(op: Head, problem: Scoring, config: Chunks | Slices) -> Plan:
 def _row_chunks(
     op: Head, problem: Scoring, config: Config, scratch: Scratch, steps: list[Step]
 ) -> Iterator[tuple[int, Factors, Partials]]:
-    """Each row chunk's first row, its factors and the position for its partials. `steps` gets those that serve all row
-    chunks.
-    """
+    """Yields each row chunk's first row, factors and partials. `steps` gains the launches that serve all chunks."""
     check_matmul_count(op.name, config.matmul_count(problem), problem.rows, problem.n)
     factors = Packer(problem.dtype, not isinstance(config, Slices), scratch, steps).factors(op)
     inverting, scaling = op.scaling(contiguous(op.input.shape, problem.dtype), scratch)

@@ -60,9 +60,7 @@ def moe_experts(
 
 @register
 class MoeExperts(IndexedMatmul, GroupedMatmul):
-    """Besides the result it gives the hidden rows if it `keeps` them, the offsets, the slots, and each row's token and
-    weight.
-    """
+    """Also gives the offsets, the slots, each row's token and weight, and the hidden rows if it `keeps` them."""
 
     input: TensorSpec = rows()
     experts: TensorSpec = rows()

@@ -1,6 +1,4 @@
-"""The router, the dispatch and the grouped GEMMs for the tuner: keys, which configs are legal, and which are worth
-trying.
-"""
+"""The family for the tuner: each problem's key, which configs are legal, and which are worth trying."""
 
 import itertools
 import math

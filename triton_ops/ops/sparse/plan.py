@@ -133,7 +133,7 @@ def _summing(common: dict[str, Any], config: Gather, for_pieces: Gather, scratch
 
 
 class RowChunk(NamedTuple):
-    """Some rows of the input, with all that they are scored against and the positions of their results."""
+    """Some rows of the input, with all that they are scored against and the buffers for their results."""
 
     factors: Factors
     values: Buffer

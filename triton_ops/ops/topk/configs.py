@@ -46,6 +46,10 @@ class Selection:
         return self.dst.length
 
     @property
+    def has_windows(self) -> bool:
+        return bool(self.lengths or self.starts)
+
+    @property
     def is_latency_bound(self) -> bool:
         """Whether rows are so few that the time is that of one program, which more threads shorten."""
         return self.rows <= 2 * self.multiprocessors
@@ -62,7 +66,7 @@ class Selection:
 
     @property
     def loads_whole_vectors(self) -> bool:
-        return self.src.is_aligned and not (self.lengths or self.starts)
+        return self.src.is_aligned and not self.has_windows
 
     @property
     def compares_pairs(self) -> bool:
@@ -73,9 +77,7 @@ class Selection:
     def side_by_side(self) -> int:
         """The strided rows whose elements of one column can be loaded as a vector."""
         src = self.src
-        is_dense = (
-            src.lie_across and src.strides[0] == 1 and self.is_input_aligned and not (self.lengths or self.starts)
-        )
+        is_dense = src.lie_across and src.strides[0] == 1 and self.is_input_aligned and not self.has_windows
         extents = (src.sizes[0], src.step, *src.strides[1:])
         return self.vector if is_dense and all(each % self.vector == 0 for each in extents) else 1
 
@@ -122,7 +124,7 @@ class Selection:
     def _width(self, by_network: bool) -> int:
         """Slack spares the search its last rounds.
 
-        But a wide network costs more than they do, and beside bytes an smem buffer in scratch memory could break its
+        But a wide network costs more than they do, and beside 8-bit rows a buffer in scratch memory could break its
         limit. The last rounds on a long row's candidates are cheaper than ranking 4096 entries.
         """
         is_sampled = self.k > 1024 and self.n > (2**17 if self.is_latency_bound else 2**14)
@@ -137,7 +139,7 @@ class Selection:
     @property
     def has_few_losers(self) -> bool:
         """Whether the winners are wanted in index order, and the others are far quicker to find."""
-        losers, is_plain = self.n - self.k, self.src.is_contiguous and not self.lengths and not self.starts
+        losers, is_plain = self.n - self.k, self.src.is_contiguous and not self.has_windows
         return not self.sorted and (losers == 0 or (is_plain and 32 * losers <= self.n <= 2**30))
 
     @property
@@ -208,9 +210,7 @@ class Tile:
 
     @classmethod
     def sharing(cls, columns: int, src: Rows, threads: int, warps: int) -> "Tile":
-        """Returns the tile with so many `threads` a row, each of which loads whole vectors. They share at most
-        `columns`.
-        """
+        """Returns the tile with so many `threads` a row, which load whole vectors and share at most `columns`."""
         return cls(warps * WARP // threads, min(columns, threads * src.align.value), warps)
 
     @staticmethod
@@ -220,9 +220,7 @@ class Tile:
 
     @staticmethod
     def chunk(problem: Selection) -> int:
-        """Returns a vector's length where pruning pays, or 1. It saves steps but doubles the rounds, so it needs many
-        rows.
-        """
+        """Returns a vector's length where pruning pays, or 1. Pruning doubles the rounds, so it needs many rows."""
         leaves_little = 8 * ceil_pow2(problem.k) * problem.vector <= ceil_pow2(problem.n)
         is_busy = problem.k > 2 and problem.rows > 24 * problem.multiprocessors
         return problem.vector if problem.loads_whole_vectors and leaves_little and is_busy else 1
@@ -297,9 +295,7 @@ class Sample:
         return 8 if self.split else 16
 
     def capacity(self, problem: Selection) -> int:
-        """The list's length, which holds the candidates of all but a few rows. With `split`, an overflow costs far
-        more.
-        """
+        """The list's length, which serves all but a few rows. With `split`, an overflow costs far more."""
         expected = problem.k * self.size / problem.n
         rank = (expected + max(MARGIN.value * (math.sqrt(expected) + 1), self.run + 1)) * 17 / 16
         most = rank + (MARGIN.value if self.split else 1) * math.sqrt(rank)

@@ -87,7 +87,7 @@ def smem_arguments(
     return {**smallest, "smem_fallback_ptr": fallback}
 
 
-_BITMASK_WIDTH = 32  # items in a bitmask of the candidate list's bit mask, and so the least that a block may hold
+_BITMASK_WIDTH = 32  # items in a bitmask, and so the least that a block may hold
 
 
 def tile_steps(problem: Selection, config: Tile, buffers: TopkBuffers) -> list[Step]:
@@ -234,13 +234,8 @@ def _listing(problem: Selection, config: Sample, common: dict[str, Any], scratch
     thresholds = scratch.take(problem.key_dtype, rows)
     bitmasks = scratch.take(torch.uint32, rows * segments * per_segment)
     cuts, counts, superblock_counts = (scratch.take(torch.int32, rows * each) for each in (1, segments, superblocks))
-    common |= {"thresholds_ptr": thresholds, "cuts_ptr": cuts}
-    common |= {
-        "bitmasks_ptr": bitmasks,
-        "counts_ptr": counts,
-        "superblock_counts_ptr": superblock_counts,
-        "segments": segments,
-    }
+    common |= {"thresholds_ptr": thresholds, "cuts_ptr": cuts, "bitmasks_ptr": bitmasks}
+    common |= {"counts_ptr": counts, "superblock_counts_ptr": superblock_counts, "segments": segments}
     warps = clamp(config.size // (32 * WARP), 1, MAX_WARPS)
     listing_programs = rows * superblocks * min(segments, superblock)
     guessing = launch(
@@ -314,10 +309,10 @@ def merge_sort_steps(
     rows, k, packed = problem.rows, problem.k, packed_rows(problem.rows, problem.k)
     run = clamp(ceil_pow2(k), _SHORTEST_RUN, problem.widest_sort)
     programs, warps, passes = rows * ceil_div(k, run), run // (8 * WARP), (ceil_div(k, run) - 1).bit_length()
-    # The passes go back and forth between two positions, and the last one writes the result.
-    positions = [take_winners(problem, scratch)] if passes else []
-    positions += [winners or take_winners(problem, scratch)] if passes > 1 else []
-    targets = [(*positions[each % 2], packed) for each in range(passes)]
+    # The passes go back and forth between two pairs of buffers, and the last one writes the result.
+    pairs = [take_winners(problem, scratch)] if passes else []
+    pairs += [winners or take_winners(problem, scratch)] if passes > 1 else []
+    targets = [(*pairs[each % 2], packed) for each in range(passes)]
     targets.append((buffers.values_ptr, buffers.indices_ptr, problem.dst))
     into = [dict(zip(("values_ptr", "indices_ptr", "dst"), each, strict=True)) for each in targets]
 

@@ -24,10 +24,8 @@ def topk(
     if has_windows:
         is_outside = outside(order, dim, lengths, starts)
         order = order.masked_fill(is_outside, n).gather(dim, is_outside.sort(dim=dim, stable=True).indices)
-        order, input = (
-            _extended(order, dim, max(k - n, 0), n),
-            _extended(input, dim, 1, unfilled_value(input.dtype, largest, by)),
-        )
+        order = _extended(order, dim, max(k - n, 0), n)
+        input = _extended(input, dim, 1, unfilled_value(input.dtype, largest, by))
     indices = order.narrow(dim, 0, k)
     if not sorted:
         indices = indices.sort(dim=dim).values
@@ -42,9 +40,9 @@ def outside(columns: torch.Tensor, dim: int, lengths: torch.Tensor | None, start
     lengths, starts = (x if x is None else x.expand(leading).unsqueeze(dim) for x in (lengths, starts))
     if lengths is None:
         return columns < (0 if starts is None else starts)
-    return (
-        columns >= lengths if starts is None else (columns < starts) | (columns - lengths.long().clamp(min=0) >= starts)
-    )
+    if starts is None:
+        return columns >= lengths
+    return (columns < starts) | (columns - lengths.long().clamp(min=0) >= starts)
 
 
 def _extended(tensor: torch.Tensor, dim: int, count: int, value: float) -> torch.Tensor:

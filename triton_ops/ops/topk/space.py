@@ -21,14 +21,9 @@ MAX_SEGMENTS = 1024
 def _key_of(problem: Selection) -> Key:
     # Putting so few winners in order costs next to nothing.
     like_sorted = problem.sorted or problem.k <= configs.MAX_TILE_K
-    family = (
-        problem.dtype.itemsize,
-        problem.dtype.is_floating_point,
-        problem.src.kind,
-        like_sorted,
-        problem.has_few_losers,
-    )
-    detail = (problem.dtype, problem.order, problem.sorted, bool(problem.lengths), bool(problem.starts))
+    dtype = problem.dtype
+    family = (dtype.itemsize, dtype.is_floating_point, problem.src.kind, like_sorted, problem.has_few_losers)
+    detail = (dtype, problem.order, problem.sorted, bool(problem.lengths), bool(problem.starts))
     return Key(family, (problem.rows, problem.n, problem.k), detail)
 
 
@@ -95,9 +90,8 @@ def _may_borrow(config: Config, problem: Selection) -> bool:
     if not config.split and problem.rows < problem.multiprocessors:
         return False
     if isinstance(config, Prune):
-        return 2 * problem.k * config.chunk <= problem.n and (
-            config.split or config.keys(problem) <= configs.most_keys(problem)
-        )
+        fits_a_program = config.split or config.keys(problem) <= configs.most_keys(problem)
+        return 2 * problem.k * config.chunk <= problem.n and fits_a_program
     held = min(config.capacity(problem), problem.max_candidates)
     return problem.suits_sampling and held <= 32 * WARP * config.warps
 
@@ -131,17 +125,17 @@ def _tiles(problem: Selection) -> Iterator[Tile]:
     block = ceil_pow2(problem.n)
     if block * problem.k > 16384:  # k rounds over every key
         return
-    fewest_keys, configs.most_keys = (1, 32) if problem.is_latency_bound else (4, 128)
+    fewest_keys, most_keys = (1, 32) if problem.is_latency_bound else (4, 128)
     for threads, warps in itertools.product(powers_of_2(1, WARP), (1, 2, 4)):
-        if min(fewest_keys, block) <= block // threads <= configs.most_keys:
+        if min(fewest_keys, block) <= block // threads <= most_keys:
             yield Tile.sharing(block, problem.src, threads, warps)
 
 
 def _warps(problem: Selection, keys: int) -> list[int]:
     """Many rows want few warps, because every warp repeats the steps that are not per key."""
-    fewest_keys, configs.most_keys = (2, 32) if problem.is_latency_bound else (16, 128)
+    fewest_keys, most_keys = (2, 32) if problem.is_latency_bound else (16, 128)
     most = max(keys // (fewest_keys * WARP), (problem.sorted_width or 0) // WARP)
-    fewest = max(keys // configs.most_keys, (problem.sorted_width or 0) // problem.most_per_thread) // WARP
+    fewest = max(keys // most_keys, (problem.sorted_width or 0) // problem.most_per_thread) // WARP
     return powers_of_2(min(fewest, MAX_WARPS // 2), clamp(most, 1, MAX_WARPS))
 
 
@@ -174,15 +168,5 @@ def _prunes(problem: Selection) -> Iterator[Prune]:
 
 _ALGORITHMS = (Tile, Block, Prune, Nested, Sample, Radix, Drop)
 _WEIGHTS = (0.5, 1, 1)  # rows only decide how full the GPU is
-TOPK = Space(
-    3,
-    _ALGORITHMS,
-    _WEIGHTS,
-    _key_of,
-    _why_illegal,
-    _candidates,
-    _may_borrow,
-    "topk",
-    still_serving=(2,),
-    outline=_outline,
-)
+_CALLBACKS = (_key_of, _why_illegal, _candidates, _may_borrow)
+TOPK = Space(3, _ALGORITHMS, _WEIGHTS, *_CALLBACKS, lender="topk", still_serving=(2,), outline=_outline)

@@ -114,9 +114,8 @@ class Topk(Tunable):
         return self.input.shape[self.dim] if self.input.shape else 1
 
     def outputs(self) -> list[TensorSpec]:
-        shape = winners_shape(
-            self.name, "input", self.input, self.k, self.dim, self.has_windows and bool(self.input.shape)
-        )
+        may_exceed = self.has_windows and bool(self.input.shape)
+        shape = winners_shape(self.name, "input", self.input, self.k, self.dim, may_exceed)
         for name, spec in (("lengths", self.lengths), ("starts", self.starts)):
             if spec:
                 check_dtype(self.name, name, spec.dtype, INTEGER_DTYPES)
@@ -147,9 +146,7 @@ class Topk(Tunable):
             return replace(self, input=self.input._replace(shape=(1,), strides=(1,)), k=1).selection(multiprocessors)
         src = rows_of(self.input, self.dim, wide=not self.starts)
         dst = rows_of(self.result, self.dim, like=self.input, wide=False)._replace(length=min(self.k, self.n))
-        lengths, starts = (
-            one_for_each_row(x, self.input, self.dim) if x else None for x in (self.lengths, self.starts)
-        )
+        lengths, starts = (x and one_for_each_row(x, self.input, self.dim) for x in (self.lengths, self.starts))
         order, results = Order(self.largest, self.by == "abs"), (self.index_dtype or torch.int64, self.k - dst.length)
         rows = (self.input.dtype, src, dst, order, self.sorted, multiprocessors, lengths, starts)
         return Selection(*rows, *results, is_input_aligned=not self.input.offset)

@@ -100,9 +100,7 @@ def _checked(configs: Iterable[Any], bench: Bench, outcome: Outcome) -> list[Any
 
 
 def _time(configs: Sequence[Any], replays: int, bench: Bench, outcome: Outcome) -> dict[Any, Timing]:
-    """Times the configs that work, together so that a disturbance hits all alike. If that fails, one by one to find the
-    cause.
-    """
+    """Times the working configs together, so that noise hits all alike, or after a failure one by one."""
     configs = [config for config in configs if config not in outcome.failures]
     if len(configs) > 1:
         with contextlib.suppress(Failure):

@@ -6,9 +6,8 @@ from torch.nn.functional import gelu, logsigmoid, softplus
 
 from tests.ops.elementwise.fuse.support import check_fused, gradients_of, noise
 from tests.ops.elementwise.support import ON_GPU
-from tests.support import DEVICE, special_values
+from tests.support import DEVICE, FLOAT_DTYPES, special_values
 from triton_ops import fuse
-from triton_ops.core.checks import FLOAT_DTYPES
 
 pytestmark = pytest.mark.filterwarnings("error:fuse")
 each_float = pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)

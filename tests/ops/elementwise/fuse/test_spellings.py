@@ -10,10 +10,8 @@ from torch.nn import functional
 import triton_ops
 from tests.ops.elementwise.fuse.support import check_fused, gradients_of, noise
 from tests.ops.elementwise.support import ON_GPU, assert_like_torch, edge_values
-from tests.support import DEVICE, random_bits
+from tests.support import BINARY_NAMES, DEVICE, ELEMENTWISE_DTYPES, FLOAT_DTYPES, random_bits
 from triton_ops import fuse
-from triton_ops.core.checks import ELEMENTWISE_DTYPES, FLOAT_DTYPES
-from triton_ops.ops.elementwise.ir.primitives import BINARY_NAMES
 
 ARITHMETIC = [getattr(operator, name) for name in ("add", "sub", "mul", "truediv")]
 ON_INTEGERS = [

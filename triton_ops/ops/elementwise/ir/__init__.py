@@ -1,3 +1,1 @@
-"""Chains of elementwise steps as values: `primitives` and `program` are typed by `inference`, and `lowering` makes
-`values`.
-"""
+"""Chains of elementwise steps as values. `inference` gives a `program` its types, and `lowering` its `values`."""

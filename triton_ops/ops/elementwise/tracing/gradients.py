@@ -39,9 +39,7 @@ class Tape:
                 self._passes.append((alike, _traced_backward(derivatives, broadcast)))
 
     def backward(self, saved: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
-        """Takes one launch for each shape of result. Autograd sums a gradient that is too large, and gives it its
-        dtype.
-        """
+        """Takes a launch for each shape of result. Autograd sums a broadcast gradient, and gives it its dtype."""
         arguments = (*saved, *grads)
         if len(self._passes) == 1 and not is_watched() and (keys := keys_of(arguments)) is not None:
             return self._passes[0][1].call_plain(arguments, keys)
@@ -84,9 +82,7 @@ class _Edge(NamedTuple):
 
 
 class _Gradient(NamedTuple):
-    """A gradient that is 0 wherever no select on the way chose this value. There `grad` may hold anything, NaN
-    included.
-    """
+    """A gradient that is 0 where no select on the way chose this value. There `grad` may hold anything, even NaN."""
 
     grad: Any
     chosen: Any = None  # a bool tensor, or None for everywhere

@@ -204,9 +204,7 @@ class Traced:
         return [name for name, each in parameters_of(self._function).items() if each.kind < each.VAR_POSITIONAL]
 
     def _checked(self, arguments: Sequence[Any], keywords: Sequence[str]) -> list[tuple[str, Any]]:
-        """Pairs the arguments with their names. NumPy's numbers stay as they are, because they compute in their own
-        precision.
-        """
+        """Pairs the arguments with their names. NumPy's numbers stay, as they compute in their own precision."""
         count = len(arguments) - len(keywords)
         names = [*self._declared, *(f"argument_{position}" for position in range(len(self._declared), count))][:count]
         named = []

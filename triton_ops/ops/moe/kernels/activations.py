@@ -1,4 +1,4 @@
-"""The experts' activations. Nothing overlaps a product's last steps, so they use the GPU's quick exponential."""
+"""The experts' activations. Nothing overlaps a GEMM's epilogue, so they use the GPU's quick exponential."""
 
 import math
 

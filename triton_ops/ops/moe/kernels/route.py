@@ -20,6 +20,7 @@ from triton_ops.device.rows import Winners, at, start_of, store_winners, widened
 from triton_ops.device.runs import load_indices, nan_from
 from triton_ops.ops.moe.kernels import route_scores
 from triton_ops.ops.moe.kernels.route_float64 import best_columns_in_float64
+from triton_ops.ops.moe.kernels.route_scores import for_each_position, is_kept
 
 # Added to the keys of the experts that may be chosen. Even -inf then beats the others, in the bits that a guess keeps.
 _ELIGIBLE = tl.constexpr(1 << 16)
@@ -166,9 +167,7 @@ def route_kernel(
     peak, inverse_sum = route_scores.softmax_terms(x)
     scores = tl.ravel(route_scores.score(x, peak, inverse_sum, SCORE))
     if scores_ptr is not None:
-        shown = (
-            scores if mask_ptr is None else tl.where(route_scores.is_kept(mask_ptr, masks, first_row + row), scores, 0)
-        )
+        shown = scores if mask_ptr is None else tl.where(is_kept(mask_ptr, masks, first_row + row), scores, 0)
         scores_row = start_of(scores_ptr, all_scores, first_row + row)
         tl.store(scores_row + expert, shown, exists & (first_row + row < src.total))
 
@@ -184,8 +183,8 @@ def route_kernel(
     row_start, is_real = start_of(logits_ptr, src, row), position < k
     tile_peak, tile_inverse_sum = peak, inverse_sum
     peak, inverse_sum = (
-        route_scores.for_each_position(peak, POSITIONS),
-        route_scores.for_each_position(inverse_sum, POSITIONS),
+        for_each_position(peak, POSITIONS),
+        for_each_position(inverse_sum, POSITIONS),
     )
     winners, weights, exactly = tl.zeros(position.shape, tl.int32), tl.zeros(position.shape, tl.float32), True
     if replayed_ptr is not None:  # the compiler drops the keys, here and in float64
@@ -226,7 +225,7 @@ def route_kernel(
         weights = route_scores.score(tl.load(at(row_start, src, winners)), peak, inverse_sum, SCORE)
 
     if mask_ptr is not None:
-        is_real &= route_scores.is_kept(mask_ptr, masks, row)
+        is_real &= is_kept(mask_ptr, masks, row)
     if NORMALIZE:
         weights = tl.div_rn(weights, route_scores.weight_sum(weights, is_real, POSITIONS))
     weights *= float32_from_bits(scale)

@@ -11,6 +11,7 @@ from triton_ops.device.rounds import tile_coordinates
 from triton_ops.device.rows import at, row_length, start_of, widened
 from triton_ops.device.runs import nan_from
 from triton_ops.ops.moe.kernels import route_scores
+from triton_ops.ops.moe.kernels.route_scores import for_each_position, is_kept, through_score, winners_sum
 
 
 @triton.jit
@@ -27,12 +28,8 @@ def _added_by_expert(grad: tl.tensor, expert: tl.tensor, k: tl.tensor, POSITIONS
     total, done = tl.zeros_like(grad), 0
     while done < k:
         is_next = tl.arange(0, grad.numel) % POSITIONS == done
-        its_expert = route_scores.for_each_position(
-            route_scores.winners_sum(tl.where(is_next, expert, 0), POSITIONS), POSITIONS
-        )
-        its_grad = route_scores.for_each_position(
-            route_scores.winners_sum(tl.where(is_next, grad, 0), POSITIONS), POSITIONS
-        )
+        its_expert = for_each_position(winners_sum(tl.where(is_next, expert, 0), POSITIONS), POSITIONS)
+        its_grad = for_each_position(winners_sum(tl.where(is_next, grad, 0), POSITIONS), POSITIONS)
         total += tl.where(its_expert == expert, its_grad, 0)
         done += 1
     return total
@@ -79,7 +76,7 @@ def route_backward_kernel(
     position = tl.arange(0, ROWS * POSITIONS) % POSITIONS
     expert = tl.load(at(start_of(experts_ptr, chosen, token), chosen, position), position < k, other=-1).to(tl.int32)
     if MAY_REPEAT:  # only a replay can name an expert past the end, which makes its token's gradient NaN
-        fault = route_scores.winners_sum(nan_from(src.length, expert, tl.zeros(expert.shape, tl.float32)), POSITIONS)
+        fault = winners_sum(nan_from(src.length, expert, tl.zeros(expert.shape, tl.float32)), POSITIONS)
         expert = tl.where(expert < src.length, expert, -1)
     is_real = expert >= 0
     own = tl.load(at(start_of(logits_ptr, src, token), src, tl.maximum(expert, 0)))
@@ -87,8 +84,8 @@ def route_backward_kernel(
         is_real,
         route_scores.score(
             own,
-            route_scores.for_each_position(peak, POSITIONS),
-            route_scores.for_each_position(inverse_sum, POSITIONS),
+            for_each_position(peak, POSITIONS),
+            for_each_position(inverse_sum, POSITIONS),
             SCORE,
         ),
         0,
@@ -96,27 +93,23 @@ def route_backward_kernel(
     own_grad = _load_gradient(weights_grad_ptr, weights_grads, token, position, is_real) * float32_from_bits(scale)
     if NORMALIZE:
         total = route_scores.weight_sum(own, is_real, POSITIONS)
-        shared = route_scores.for_each_position(
-            route_scores.winners_sum(own_grad * tl.div_rn(own, total), POSITIONS), POSITIONS
-        )
+        shared = for_each_position(winners_sum(own_grad * tl.div_rn(own, total), POSITIONS), POSITIONS)
         own_grad = tl.where(is_real, tl.div_rn(own_grad - shared, total), 0)
 
-    mean = route_scores.winners_sum(own_grad * own, POSITIONS)
+    mean = winners_sum(own_grad * own, POSITIONS)
     if scores_grad_ptr is not None:
         mean += route_scores.row_sum(grad * scores)
     if SCORE == "softmax" or scores_grad_ptr is not None:  # otherwise they are zeros, and the tile need not be read
-        grad = route_scores.through_score(grad, scores, mean, SCORE)
+        grad = through_score(grad, scores, mean, SCORE)
     grad = tl.ravel(tl.where(fault == 0, grad, fault) if MAY_REPEAT else grad)
     if mask_ptr is not None:
-        grad = tl.where(route_scores.is_kept(mask_ptr, masks, row), grad, 0)
+        grad = tl.where(is_kept(mask_ptr, masks, row), grad, 0)
     stored = (column < row_length(dst)) & (row < src.total)
     tl.store(start_of(result_ptr, dst, row) + column, convert(grad, DTYPE), stored)
 
     if MAY_REPEAT:
-        own_grad = _added_by_expert(own_grad, expert, k, POSITIONS) + route_scores.for_each_position(fault, POSITIONS)
+        own_grad = _added_by_expert(own_grad, expert, k, POSITIONS) + for_each_position(fault, POSITIONS)
     own_grad += _load_gradient(scores_grad_ptr, scores_grads, token, expert, is_real)
-    own_grad = convert(
-        route_scores.through_score(own_grad, own, route_scores.for_each_position(mean, POSITIONS), SCORE), DTYPE
-    )
+    own_grad = convert(through_score(own_grad, own, for_each_position(mean, POSITIONS), SCORE), DTYPE)
     tl.debug_barrier()  # another thread wrote these positions first
     tl.store(start_of(result_ptr, dst, token) + expert, own_grad, is_real & (token < src.total))

@@ -58,8 +58,7 @@ def copy_listed(
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr = None,
 ) -> None:
-    """Writes out `count` items in shared memory: the first ones, or those at the `positions` that another smem buffer
-    lists.
+    """Writes out `count` items from shared memory: the first ones, or those at the `positions` listed there.
 
     A list of candidates may be copied onto itself.
     """
@@ -118,8 +117,7 @@ def finish(
     BUCKETS: tl.constexpr,
     CHUNK: tl.constexpr = None,
 ) -> None:
-    """Writes the k best of a candidate list, whose keys the `bounds` enclose. With no `BUCKETS`, the network sorts
-    them.
+    """Writes the k best of a candidate list, whose keys the `bounds` enclose. With no `BUCKETS`, the network sorts.
 
     Any candidate list that fits in `WIDTH` will do, because its surplus is far cheaper to drop here than among all
     keys. If the source's length is below k, it has padding among its best.

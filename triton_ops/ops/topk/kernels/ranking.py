@@ -5,7 +5,7 @@ as there are entries. An entry's rank is the number of entries in earlier bucket
 before it. Where buckets are full, as around zero, each is cut again into as many as it has entries. Where even that
 leaves a crowd, as ties can, a merge sort ranks them all.
 
-    room:   | one integer for each entry | one counter for each bucket | one for what is not listed |
+    smem: | one integer for each entry | one counter for each bucket | one for what is not listed |
 """
 
 import triton
@@ -44,9 +44,7 @@ def _by_merging(distances: tl.tensor, smem: tl.tensor) -> tl.tensor:
 def _count(
     bucket: tl.tensor, is_listed: tl.tensor, counters: tl.tensor, BUCKETS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Sets each bucket's counter to the entries before it. Returns each entry's counter, its bucket's size, and the
-    largest size.
-    """
+    """Sets each counter to its bucket's start. Returns each entry's counter and bucket size, and the largest size."""
     # Each thread adds up neighbouring buckets, whose counters lie apart so that threads use different banks.
     every = tl.arange(0, BUCKETS)
     OWN: tl.constexpr = by_thread(every).shape[0]
