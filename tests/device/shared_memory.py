@@ -134,7 +134,7 @@ def shared_bytes(launch, target):
     def up_to_the_allocation(backend, module, *others):
         def stop(passes, *_):
             passes.run(module, "allocate")
-            raise Allocated(module.get_int_attr("ttg.shared") + sum(map(int, re.findall(r"room\[(\d+)", str(module)))))
+            raise Allocated(module.get_int_attr("ttg.shared") + sum(map(int, re.findall(r"smem\[(\d+)", str(module)))))
 
         is_probe = launch.kernel.__name__ not in str(module)  # a kernel may compile another, to see what Triton does
         with contextlib.nullcontext() if is_probe else mock.patch.object(nvidia.passes.ttgpuir, "add_to_llvmir", stop):
