@@ -67,7 +67,7 @@ class Workload(NamedTuple):
 def workloads() -> Iterator[Workload]:
     calls = [
         call
-        for name in ("workloads", "thresholds", "products", "head", "experts", "common", "grid")
+        for name in ("workloads", "thresholds", "products", "head", "experts", "attention", "common", "grid")
         for call in suite(name)
     ]
     # The forward calls lead to these.

@@ -5,6 +5,7 @@ import typing as _typing
 
 from triton_ops.integrations.override import disable, enable
 from triton_ops.integrations.transformers import register_with_transformers
+from triton_ops.ops.attention.indexer_topk import ChosenKeys, indexer_topk
 from triton_ops.ops.elementwise import chain as _chain  # noqa: F401
 from triton_ops.ops.elementwise.binary import (
     Opcode,
@@ -64,6 +65,7 @@ from triton_ops.tuning.shape_list import record_shapes
 
 __version__ = "0.2.0"
 __all__ = [
+    "ChosenKeys",
     "ConfigWarning",
     "Dispatch",
     "LogProbs",
@@ -91,6 +93,7 @@ __all__ = [
     "ge",
     "gt",
     "in_top_k",
+    "indexer_topk",
     "kthvalue",
     "le",
     "linear_gather_log_softmax",

@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 import triton_ops
 from tests.device.miscompilations import pads_with_wrong_integers, reduces_over_interleaved_threads
+from tests.ops.attention.support import indexer_backward_of
 from tests.ops.elementwise.plans import plan_for as pointwise_plan
 from tests.ops.topk.support import plan_for
 from tests.support import BINARY_NAMES
@@ -203,6 +204,16 @@ def check_the_histograms(binary):
     assert binary.name != "radix_count_kernel" or "vote.sync" not in ptx
 
 
+def attention_plans(target):
+    """Both passes, with TMA and with pointers, and with every option."""
+    gpu = UNNAMED_GPU._replace(shared_memory=SHARED_MEMORY[target.arch])
+    for flags in ("32x128 --lengths", "3x24 --lengths --starts --key-mask --block 100 --no-relu --no-weights"):
+        (call,) = parse_line(f"indexer_topk --shape 512x{flags} --k 2048 --keys 32768 --dtype bf16")
+        for each in (call, indexer_backward_of(call)):
+            plan = each.plan(each.problem(gpu), None)
+            yield replace(plan, steps=[x for x in plan.launches if "HEADS" in x.named or x is plan.launches[-1]])
+
+
 def main(target):
     device.HAS_INLINE_SMEM = target.backend == "cuda"
     plans = [
@@ -222,6 +233,7 @@ def main(target):
         *threshold_plans(),
         *product_plans(),
         *experts_plans(target),
+        *attention_plans(target),
         every_binary_op(),
     ]
     strided = plan_for((20000, 64), 4, dim=0).launches[0]
@@ -237,6 +249,8 @@ def main(target):
             check_the_histograms(binary)
             assert not reduces_over_interleaved_threads(binary), name
             assert not pads_with_wrong_integers(binary), name
+        if target.arch == 90 and name == "scores_kernel":  # its queries go to shared memory once, before the loop
+            assert "local_alloc %" not in binary.asm["ttgir"].rpartition("scf.for")[2]
         if target.backend == "cuda" and name in STREAMING_KERNELS and variant not in narrow:
             assert re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", binary.asm["ptx"]), name
     assert compiled == all_kernel_names(), all_kernel_names() - compiled

@@ -21,6 +21,7 @@ from triton._C.libtriton import nvidia
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 
+from tests.ops.attention.support import indexer_backward_of
 from triton_ops.core.compilation import variant_of
 from triton_ops.core.gpu import Gpu
 from triton_ops.core.plan import Buffer, View
@@ -30,11 +31,11 @@ from triton_ops.tuning.calls import parse_line, tunable_ops
 from triton_ops.tuning.folders import SHIPPED
 
 GPUS = {
-    "sm_80": Gpu("A100", 108, 166_912),
-    "sm_86": Gpu("A10", 72, 101_376),
-    "sm_90": Gpu("H100", 132, 232_448),
-    "sm_100": Gpu("B200", 148, 232_448),
-    "sm_120": Gpu("RTX 5090", 170, 101_376),
+    "sm_80": Gpu("A100", 108, 166_912, "sm_80"),
+    "sm_86": Gpu("A10", 72, 101_376, "sm_86"),
+    "sm_90": Gpu("H100", 132, 232_448, "sm_90"),
+    "sm_100": Gpu("B200", 148, 232_448, "sm_100"),
+    "sm_120": Gpu("RTX 5090", 170, 101_376, "sm_120"),
 }
 # These are on the paths that no shipped call takes: few rows, float32 with and without TF32, float16 and float64.
 MORE_LINES = """
@@ -48,6 +49,10 @@ moe_experts_backward --shape 8192x2048 --k 8 --experts 64 --inner 1024 --dtype f
 moe_route --shape 4096x4096 --k 8 --groups 8 --top-groups 4 --dtype fp64
 gather_log_softmax --shape 4096x151936 --k 64 --dtype fp64
 topk --shape 4096x32768 --k 2048 --dtype fp64
+indexer_topk --shape 2048x128x256 --k 64 --block 2 --dtype fp16
+indexer_topk --shape 2048x128x256 --k 64 --block 2
+indexer_topk --shape 2048x4x256 --k 64 --block 256 --key-mask --dtype bf16
+indexer_topk --shape 2048x16x250 --k 64 --key-mask --dtype bf16
 """
 
 
@@ -61,7 +66,7 @@ def listed_calls():
 
 def optional_fields(call):
     """The changes to a description that add an optional operand or result, and those that take one away."""
-    if call.name == "pointwise":
+    if call.name in ("pointwise", "indexer_topk"):
         return [], []
     first, fields = call.specs[0], {each.name for each in call.parameters}
     row = contiguous(first.shape[:-1], torch.float32)
@@ -91,6 +96,8 @@ def forms_of(call):
     yield from (replace(call, **each) for each in ({}, *present, every, *absent))
     if call.name == "linear_gather_log_softmax":
         yield from (LinearLogSoftmaxMoments(**replace(call, **each).__getstate__()) for each in ({}, every))
+    if call.name == "indexer_topk":
+        yield indexer_backward_of(call)
 
 
 def kind_and_size(launch):
@@ -113,9 +120,10 @@ def largest_launches(gpu):
     largest = {}
     for (listed, shipped), precision in itertools.product(listed_calls(), ("ieee", "tf32")):
         torch.backends.cuda.matmul.fp32_precision = precision
-        for call in forms_of(listed) if precision == "ieee" or listed.family == "experts" else ():
+        for call in forms_of(listed) if precision == "ieee" or listed.family in ("experts", "attention") else ():
             problem = call.problem(gpu)
-            for config in {None, None if not shipped or call.space.why_illegal(shipped, problem) else shipped}:
+            is_legal = shipped and hasattr(call, "space") and not call.space.why_illegal(shipped, problem)
+            for config in {None, shipped if is_legal else None}:
                 for launch in call.plan(problem, config).launches:
                     kind, size = kind_and_size(launch)
                     if kind not in largest or size > largest[kind][0]:

@@ -130,6 +130,30 @@ def check_topk_windows_along_a_sharded_dim(line, square):
         compare(lambda x: topk(x, 2, sorted=False, starts=starts, lengths=starts.flip(0)), mesh, (x, placements))
 
 
+def check_the_indexer_leaves_its_queries_where_they_are(line, square):
+    query, key, weights = tied(5, 6, 4, 8), tied(5, 7, 8), tied(5, 6, 4)
+    options = {"lengths": torch.arange(2, 8, device=DEVICE), "key_mask": tied(5, 7) > -2}
+
+    def chosen(*factors):
+        return triton_ops.indexer_topk(*factors, 3, **options)
+
+    def only_the_choice(*factors):
+        return chosen(*(each.detach() for each in factors))
+
+    batch, sequence, whole = [Shard(0)], [Shard(1)], [Replicate()]
+    compare(chosen, line, (query, batch), (key, batch), (weights, batch), exact=False, atol=0, most_sent=0)
+    compare(only_the_choice, line, (query, sequence), (key, whole), (weights, sequence), most_sent=0)
+    for mesh, of_query, of_key in (
+        (line, sequence, sequence),
+        (line, [Shard(2)], whole),
+        (square, batch + sequence, batch + whole),
+    ):
+        for keys in (key, key[:1], key[0]):
+            compare(chosen, mesh, (query, of_query), (keys, of_key), (weights, of_query), exact=False, atol=0)
+    scores, _ = chosen(distribute_tensor(query, line, sequence), key, weights)
+    assert scores.placements == (Shard(1),)
+
+
 def check_thresholds_along_a_sharded_dim(line, square):
     for mesh, placements, n in list(cut_rows(line, square))[::2]:
         x, ks = with_specials(tied(7, n)), torch.tensor([1, n, 0, 2, 2, 99, 3], device=DEVICE)

@@ -77,6 +77,13 @@ def experts(x, k):
     return triton_ops.moe_experts(x, classes(x, k), x[..., :k], *stacks)
 
 
+def indexer(x, k, **options):
+    """Each row is a query with two heads. Its keys are the rows of a table."""
+    query, key = torch.stack([x, x.flip(-1)], -2), table_with_gradient(x) / 4
+    scores, indices = triton_ops.indexer_topk(query, key, x[..., :2], k, lengths=classes(x) * 3 + 1, **options)
+    return scores.where(indices >= 0, 0) * indices / 16
+
+
 def by_description(op):
     """With its defaults. Its further tensors hold indices, as their roles shape them, or are a table."""
     function = getattr(triton_ops, op.name)
@@ -118,6 +125,10 @@ OPS = {op.name: by_description(op) for op in tunable_ops() if op.name in triton_
     "sparse_matmul": lambda x, k: triton_ops.sparse_matmul(x, classes(x, x.shape[-1]), table_for(x)),
     "autoencoder": autoencoder,
     "head": head,
+    "indexer_topk": indexer,
+    "indexer_topk-blocks": lambda x, k: indexer(
+        x, k, starts=classes(x), key_mask=classes(x, 1).new_ones(8) > 0, block=2
+    ),
     "where": lambda x, k: triton_ops.where(x > 0, x, x[..., :1]),
     "select": lambda x, k: triton_ops.select("ge", x, x[..., :1], x, k),
     "binary": lambda x, k: triton_ops.binary(triton_ops.Opcode.MUL, x, x[..., :1]),

@@ -155,7 +155,7 @@ def test_an_unreadable_file_stops_a_sweep_before_it_starts(folder):
         ("tune add --suite common", "no call of add"),
         (
             "tune --suite everything",
-            "--suite must be workloads, thresholds, products, head, experts, common, grid or one of moe-mixtral",
+            "--suite must be workloads, thresholds, products, head, experts, attention, common, grid or one of moe-",
         ),
         ("tune --from missing.txt", "missing.txt cannot be read"),
         (f"tune {LINE} --budget 0", "--budget must be above 0"),

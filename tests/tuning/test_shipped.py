@@ -27,7 +27,7 @@ def test_every_entry_is_usable():
     assert [survey(path)[1] for path in paths] == [[] for _ in paths]
 
 
-@pytest.mark.parametrize("name", ["workloads", "thresholds", "products", "head", "experts", "common"])
+@pytest.mark.parametrize("name", ["workloads", "thresholds", "products", "head", "experts", "attention", "common"])
 def test_every_call_of_a_suite_has_an_entry_of_its_own(name):
     for call in suite(name):
         plan, stored = looked_up(str(call), H100)

@@ -35,7 +35,9 @@ def test_the_search_covers_every_algorithm():
 
 
 def test_the_default_comes_first_and_all_are_legal_and_distinct():
-    for call in (*suite("workloads"), *suite("thresholds"), *suite("products"), *suite("head"), *suite("experts")):
+    for call in (
+        call for name in ("workloads", "thresholds", "products", "head", "experts", "attention") for call in suite(name)
+    ):
         plans = Planner(call, UNNAMED_GPU)
         configs = plans.candidates()
         assert configs[0] == plans.plan(None).config

@@ -152,9 +152,13 @@ def check_same_shape(function: str, name: str, tensor: TensorSpec, of_name: str,
 
 def check_for_each_row(function: str, name: str, tensor: TensorSpec, of_name: str, leading: Sequence[Any]) -> None:
     """`tensor` broadcasts to the `leading` dimensions of another."""
-    pairs = zip(tensor.shape[::-1], leading[::-1], strict=False)
-    if len(tensor.shape) > len(leading) or not all(is_known(a == 1) or can_be_equal(a, b) for a, b in pairs):
+    if not broadcasts_to(tensor.shape, leading):
         raise RuntimeError(
             f"{function}: {name} has shape {list(tensor.shape)}, which does not broadcast to {list(leading)}, "
             f"the shape of the rows of {of_name}"
         )
+
+
+def broadcasts_to(shape: Sequence[Any], target: Sequence[Any]) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(is_known(a == 1) or can_be_equal(a, b) for a, b in pairs)

@@ -13,6 +13,7 @@ HAS_INLINE_SMEM = not INTERPRETED and torch.version.hip is None
 
 WARP = 32
 MAX_WARPS = 16  # 1024 threads where a warp has 64
+SMEM_WITH_TMA = 200_000  # the GPUs with this much shared memory also load tiles in hardware
 
 
 class Gpu(NamedTuple):
@@ -22,6 +23,10 @@ class Gpu(NamedTuple):
     multiprocessors: int = 132
     shared_memory: int = 232448  # the bytes that one program may have
     architecture: str = ""  # such as sm_90 or gfx942; models that share it borrow each other's configs
+
+    @property
+    def has_tma(self) -> bool:
+        return self.shared_memory >= SMEM_WITH_TMA
 
 
 UNNAMED_GPU = Gpu("an unnamed GPU")

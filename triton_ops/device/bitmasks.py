@@ -57,12 +57,17 @@ def bitmasks_above(
     """Marks the items whose keys exceed `key`. It is fast if `x` was loaded `VECTOR` elements at a time.
 
     Each thread first makes bitmasks of its own items. To put their bits in order takes only a few shuffles a bitmask.
+    It takes none for an `x` with the axes (a thread's bitmasks, BITS, threads).
     """
     THREADS: tl.constexpr = min(threads(), x.numel // BITS)
     FIELD: tl.constexpr = min(VECTOR, BITS)
     SIDE: tl.constexpr = BITS // FIELD
     PER_THREAD: tl.constexpr = x.numel // (BITS * THREADS)
-    if SIDE > THREADS:
+    if len(x.shape) == 3:
+        passes, is_possible = exceeds(x, key, ORDER)
+        own = tl.sum(passes.to(tl.uint32) << tl.arange(0, BITS).to(tl.uint32)[None, :, None], 1)
+        return spread(tl.where(is_possible, own, 0))
+    elif SIDE > THREADS:
         return spread(_bitmask_of_each_row(tl.reshape(x, (x.numel // BITS, BITS)), key, ORDER))
     else:
         by_thread = tl.permute(tl.reshape(x, (PER_THREAD, SIDE, THREADS, FIELD)), (0, 2, 1, 3))
@@ -136,11 +141,13 @@ def list_bits(
     smem: tl.tensor,
     DTYPE: tl.constexpr,
     BITS: tl.constexpr,
+    most: tl.tensor = None,
 ) -> None:
-    """Puts the item of every set bit in shared memory, in ascending order and visible to all threads."""
+    """Puts the item of every set bit, or of the first `most`, in shared memory, ascending and visible to all."""
     position, _, rounds = tallied
     while rounds != 0:
         item, rest = pop_bit(bitmasks, BITS)
-        smem_store(smem, position, (first_item + item).to(DTYPE), bitmasks != 0)
+        is_listed = bitmasks != 0 if most is None else (bitmasks != 0) & (position < most)
+        smem_store(smem, position, (first_item + item).to(DTYPE), is_listed)
         bitmasks, position, rounds = rest, position + 1, rounds >> 1
     tl.debug_barrier()

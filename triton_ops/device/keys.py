@@ -136,7 +136,7 @@ def order_bits(x: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _from_bits(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def from_bits(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     return bits.to(unsigned_type(DTYPE.primitive_bitwidth)).to(DTYPE, bitcast=True)
 
 
@@ -144,7 +144,7 @@ def _from_bits(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def float_of_key(key: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Undoes `to_key` for the largest floats, but for the sign of a zero and the bits of a NaN."""
     INF: tl.constexpr = _infinity_bits(DTYPE)
-    return _from_bits(tl.where(key >= INF, key - INF, _worst_bits(DTYPE, largest()) - key), DTYPE)
+    return from_bits(tl.where(key >= INF, key - INF, _worst_bits(DTYPE, largest()) - key), DTYPE)
 
 
 @triton.jit
@@ -200,7 +200,7 @@ def _as_threshold(key: tl.tensor, DTYPE: tl.constexpr, ORDER: tl.constexpr) -> t
     """Returns the float that the largest must exceed and the smallest must not, and whether any float can pass."""
     NAN: tl.constexpr = _nan_key(DTYPE, ORDER)
     level = tl.minimum(key if ORDER.largest else NAN - 1 - key, tl.full((), NAN, key.dtype))
-    return _from_bits(level, DTYPE) if ORDER.by_abs else float_of_key(level, DTYPE), level < NAN
+    return from_bits(level, DTYPE) if ORDER.by_abs else float_of_key(level, DTYPE), level < NAN
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_ops.device.target import threads
+from triton_ops.device.target import is_hopper_or_later, threads
 
 
 @triton.constexpr_function
@@ -35,7 +35,10 @@ def as_held(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """Reorders `x` so that `spread` moves nothing between threads, if it was loaded `VECTOR` elements at a time."""
     THREADS: tl.constexpr = min(threads(), x.numel)
     OWN: tl.constexpr = min(VECTOR, x.numel // THREADS)
-    return tl.ravel(tl.permute(tl.reshape(x, (x.numel // (THREADS * OWN), THREADS, OWN)), (0, 2, 1)))
+    if len(x.shape) == 3:  # it has the threads along its last axis already
+        return tl.ravel(x)
+    else:
+        return tl.ravel(tl.permute(tl.reshape(x, (x.numel // (THREADS * OWN), THREADS, OWN)), (0, 2, 1)))
 
 
 @triton.jit
@@ -47,3 +50,20 @@ def partner(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
     else:
         pairs = tl.reshape(x, (x.numel // (2 * DISTANCE), 2, DISTANCE))
         return tl.reshape(tl.sum(pairs, 1, keep_dims=True) - pairs, x.shape)
+
+
+@triton.jit
+def halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Splits a tile into its left and right halves. Each thread keeps its own elements."""
+    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def store_as_held(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """Stores 32-bit elements from the threads that hold them. `tl.store` may first send them through shared memory."""
+    if is_hopper_or_later():
+        STORE: tl.constexpr = "{ .reg .pred wanted; setp.ne.u32 wanted, $3, 0; @wanted st.global.b32 [$1], $2; }"
+        operands = [pointers.to(tl.int64), x.to(tl.int32, bitcast=True), mask.to(tl.int32)]
+        tl.inline_asm_elementwise(STORE, "=r,l,r,r", operands, tl.int32, is_pure=False, pack=1)
+    else:
+        tl.store(pointers, x, mask)

@@ -125,3 +125,8 @@ def reduce_scores_kernel(
             inverse = inverse_temperatures_of(inverse_temperature, own, rows)
             partials = partials_below(peak[:, None], logits, inverse, MOMENTS, _FOLDED)
             store_partials(partials_ptr, own[:, None], column_tile, parts, partials, own[:, None] < rows)
+
+
+@triton.constexpr_function
+def is_tma_descriptor(matrix: tl.tensor) -> bool:
+    return hasattr(matrix, "block_shape")

@@ -12,6 +12,7 @@ from tests.ops.sparse.support import in_float64, integers, with_gradients
 from tests.support import DEVICE, assert_same_bits
 from triton_ops import moe_experts
 from triton_ops.core.entry import drop_plans
+from triton_ops.core.gpu import Gpu
 from triton_ops.ops.moe import configs, plan
 from triton_ops.ops.moe.configs import Grouped
 
@@ -44,7 +45,7 @@ def test_values_and_gradients_are_exact(sizes, dtype):
 @pytest.mark.parametrize("has_tma", [True, False])
 @pytest.mark.parametrize("config", [(16, 64, 2, True), (64, 128, 3, False), (128, 256, 3, True)], ids=str)
 def test_with_any_config(config, has_tma, patch, configs_run, folders):
-    patch(configs, "_SHARED_MEMORY_WITH_TMA", 0 if has_tma else 2**30)
+    patch(Gpu, "has_tma", has_tma)
     patch(configs.Grouping, "choose_config", lambda self: Grouped(*config[:3], config[3] and self.reads_tokens))
     assert_exact_block(*block_operands(20 if config[0] == 16 else 140, 2, 2, 136, 136, bf16))
     assert configs_run.count(Grouped(*config)) >= 3

@@ -7,7 +7,10 @@ from tests.ops.support import laid_out, pinned
 from tests.ops.topk.support import ALGORITHMS, oracle_indices
 from tests.support import DEVICE, assert_same_bits, by_reference
 from triton_ops import topk
+from triton_ops.core.gpu import UNNAMED_GPU
 from triton_ops.ops.topk.topk import Topk
+from triton_ops.tuning.calls import parse_line
+from triton_ops.tuning.data import DATA_KINDS, make_input
 
 
 def tensor(*values):
@@ -55,6 +58,26 @@ def test_k_above_n(sorted):
     check(x, 2048, tensor(0, 2, 5), None, sorted, torch.int32)
     with pytest.raises(RuntimeError, match="k = 8 is out of range"):
         topk(x, 8)
+
+
+@pytest.mark.parametrize("name", ["block", "prune-fused", "prune-split", "sample-fused", "sample-split"])
+def test_a_program_that_has_a_row_to_itself_finishes_its_window(name):
+    """One window is longer than k, one is exactly as long, one is shorter and one is empty."""
+    case = ALGORITHMS[name]
+    x, starts = torch.randn(4, case.n, device=DEVICE).round(decimals=1), tensor(1, 2, 3, 4)
+    with pinned("topk", case.config):
+        check(x, case.k, starts, tensor(case.k + 1, case.k, case.k - 1, 0), sorted=False)
+    (call,) = parse_line(f"topk --shape 4x{case.n} --k {case.k} --lengths --unsorted")
+    assert "padding_kernel" not in str(call.plan(call.problem(UNNAMED_GPU), case.config))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "k", "dtype"), [(20001, 2048, torch.float32), (70000, 600, torch.bfloat16)], ids=str)
+def test_many_long_windows_on_hard_data(n, k, dtype, configs_run):
+    x = torch.cat([make_input(kind, (50, n), dtype, -1, DEVICE) for kind in DATA_KINDS])
+    starts, lengths = (torch.randint(most, (len(x),), device=DEVICE) for most in (n // 4, n))
+    check(x, k, starts, lengths, sorted=False, index_dtype=torch.int32)
+    assert [(type(each).__name__, each.split) for each in configs_run] == [("Sample", False)]
 
 
 def test_extreme_windows_do_not_overflow():

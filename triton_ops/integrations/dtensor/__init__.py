@@ -15,8 +15,9 @@ from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Options, Role
 from triton_ops.core.registration import REGISTRY
 from triton_ops.core.tensors import TensorSpec, without
-from triton_ops.integrations.dtensor import elementwise, log_softmax, selection, tables, thresholds
+from triton_ops.integrations.dtensor import attention, elementwise, log_softmax, selection, tables, thresholds
 from triton_ops.integrations.dtensor.rows import ShardedRows, assemble, check_values, local_part, mesh_of
+from triton_ops.ops.attention.indexer_topk import IndexerTopk
 from triton_ops.ops.common.matmul import Matmul
 from triton_ops.ops.elementwise.chain import Chain
 
@@ -68,6 +69,8 @@ def _by_roles(described: Any, operands: Operands, options: Options) -> Sequence[
     outputs, first, mesh = described.outputs(), operands[0], mesh_of(described.name, *operands)
     if not isinstance(first, DTensor):
         _refuse_plain_rows(described, operands)
+    if isinstance(described, IndexerTopk):
+        return attention.indexer_topk(described, operands, options, mesh)
     if described.mixes_rows:
         first = first.redistribute(mesh, [Replicate()] * mesh.ndim)
     elif isinstance(described, Matmul) and (parts := tables.parts_of_table(described, operands, mesh)).cuts:

@@ -5,7 +5,7 @@ one dtype. Either way that is the matmul's `dtype`.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from triton_ops.core.checks import can_be_equal, check_dtype, check_has_rows, check_index_range
 from triton_ops.core.compat import require
+from triton_ops.core.op import Run
 from triton_ops.core.tensors import TensorSpec
 from triton_ops.tuning.tunable import Tunable
 
@@ -101,3 +102,21 @@ class IndexedMatmul(Matmul):
         is_mistake = operands[self.position(self.index_name)].long() >= self.first_invalid_index
         results[0].masked_fill_(is_mistake.any(-1, keepdim=True) if self.sums_slots else is_mistake, torch.nan)
         return results
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def following_tf32(bind: Callable[[], Run], dtype: torch.dtype) -> Run:
+    """Binds a float32 call once for each TF32 setting, which may change between two calls that share a plan."""
+    if dtype != torch.float32:
+        return bind()
+    runs = {allows_tf32(): bind()}
+
+    def run(*operands: Any) -> Any:
+        if (setting := allows_tf32()) not in runs:
+            runs[setting] = bind()
+        return runs[setting](*operands)
+
+    return run

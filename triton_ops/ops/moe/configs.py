@@ -73,7 +73,6 @@ def check_slots(function: str, name: str, slots: int) -> None:
 
 ROWS_RANGE, COLUMNS_RANGE, STAGES_RANGE = (16, 128), (64, 256), (2, 5)
 _LEAST_SHARED_MEMORY = 2**16  # where a GPU does not say
-_SHARED_MEMORY_WITH_TMA = 220_000  # the GPUs that have this much copy tiles in hardware
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ class Grouping:
 
     @property
     def has_tma(self) -> bool:
-        return self.dtype.itemsize == 2 and self.gpu.shared_memory >= _SHARED_MEMORY_WITH_TMA
+        return self.dtype.itemsize == 2 and self.gpu.has_tma
 
     def fits(self, config: Grouped, with_result: bool = False) -> bool:
         """Whether the config fits in shared memory, which a result passes through on its way to a TMA store."""

@@ -18,17 +18,13 @@ from triton_ops.core.op import Named, Run, only_if, rows, table
 from triton_ops.core.plan import Plan
 from triton_ops.core.registration import register
 from triton_ops.core.tensors import TensorSpec, contiguous
-from triton_ops.ops.common.matmul import Matmul, autocast_dtype
+from triton_ops.ops.common.matmul import Matmul, allows_tf32, autocast_dtype, following_tf32
 from triton_ops.ops.common.matrices import result_matrix
 from triton_ops.ops.moe import reference
 from triton_ops.ops.moe.configs import MOST_EXPERTS, Grouped, Grouping, check_slots
 from triton_ops.ops.moe.kernels.tile_access import TMA_EXTENT
 from triton_ops.ops.moe.plan import Factor, GroupedSteps, clearing_step
 from triton_ops.ops.moe.space import GROUPS
-
-
-def _allows_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 class GroupedMatmul(Matmul):
@@ -46,22 +42,11 @@ class GroupedMatmul(Matmul):
             raise RuntimeError(
                 f"{self.name}: {self.table_name} is too large: the experts times a matrix's side must be below 2**30"
             )
-        in_tf32 = self.dtype == torch.float32 and _allows_tf32()
+        in_tf32 = self.dtype == torch.float32 and allows_tf32()
         return Grouping(self.name, self.dtype, slots, experts, k_dim, width, reads_tokens, in_tf32, gpu)
 
     def bind(self) -> Run:
-        """The TF32 setting may change between two calls that share a plan."""
-        bind, first = super().bind, super().bind()
-        if self.dtype != torch.float32:
-            return first
-        runs = {_allows_tf32(): first}
-
-        def run(*operands: Any) -> Any:
-            if (setting := _allows_tf32()) not in runs:
-                runs[setting] = bind()
-            return runs[setting](*operands)
-
-        return run
+        return following_tf32(super().bind, self.dtype)
 
 
 def grouped_linear(input: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from triton_ops.core.gpu import WARP, Gpu
+from triton_ops.core.gpu import SMEM_WITH_TMA, WARP, Gpu
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2, round_up
 from triton_ops.core.tensors import VECTOR_BYTES, Rows, TensorSpec, contiguous, in_vectors
 from triton_ops.device.keys import Order
@@ -106,7 +106,6 @@ _FEW_SCORES = 2**23  # bytes; below this, the launches cost more than the scores
 MOST_IN_ROW_CHUNK = 2**16
 BLOCK = 128
 RESCORED_ROWS = 64  # the fewest for which Triton uses the first matmul's instruction
-_FAST_SHARED_MEMORY = 200_000  # the GPUs with this much also load tiles in hardware, as `Chunks` needs to be fast
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,7 @@ class Scoring:
 
     @property
     def has_tma(self) -> bool:
-        return self.shared_memory >= _FAST_SHARED_MEMORY
+        return self.shared_memory >= SMEM_WITH_TMA
 
     def why_no_tiles(self) -> str | None:
         if self.dtype.itemsize != 2 or not self.width or max(self.n, self.width) >= 2**30:

@@ -9,7 +9,7 @@ import torch
 from triton_ops.core.compilation import TRITON_DTYPES
 from triton_ops.core.integers import ceil_div
 from triton_ops.core.op import Op
-from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Buffer, Plan, Scratch, Step, TensorRef, launch
+from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Buffer, Plan, Scratch, Step, TensorRef, View, launch
 from triton_ops.core.tensors import (
     VECTOR_BYTES,
     Rows,
@@ -94,7 +94,7 @@ def gather_matmul_steps(
 def plan_table_gradient(op: Matmul, problem: Gathering, config: Gather) -> Plan:
     of_table, scratch = op.spec("table_grad"), Scratch()
     steps, runs = run_steps(op.buffer("indices"), in_order(op.spec("indices")), problem.height, scratch)
-    common = runs._asdict() | {"DTYPE": TRITON_DTYPES[op.dtype], "src": problem.read}
+    common = runs._asdict() | {"DTYPE": TRITON_DTYPES[op.dtype], "src": problem.read, "ACCUMULATES": False}
     common["sources_ptr"] = scratch.take(torch.int32, runs.slots)  # there are no more rows than slots
     common["scales_ptr"] = scratch.take(torch.float32, runs.slots)
     given = {"values_ptr": op.buffer("values"), "weights": in_order(op.spec("values")), "BLOCK": COPY_BLOCK}
@@ -112,6 +112,19 @@ def plan_table_gradient(op: Matmul, problem: Gathering, config: Gather) -> Plan:
         given = {"input_ptr": None, "dst": packed_rows(problem.height, 1), "result_ptr": of_bias}
         steps += _summing(common | given, _ONE_COLUMN, replace(_ONE_COLUMN, slots=16), scratch)
     return Plan(config, tuple(steps), scratch.nbytes)
+
+
+def accumulating_steps(
+    terms: View, indices: Buffer, totals: View, multiprocessors: int, scratch: Scratch
+) -> list[Step]:
+    """Adds each row of `terms` to the row of the float32 `totals` that its index names, in a fixed order."""
+    (slots, _), dtype, src = terms.shape, terms.buffer.dtype, rows_in(terms)
+    steps, runs = run_steps(indices, packed_rows(1, slots), totals.shape[0], scratch)
+    common = runs._asdict() | {"DTYPE": TRITON_DTYPES[dtype], "sources_ptr": runs.order_ptr, "scales_ptr": None}
+    common |= {"input_ptr": terms.buffer, "src": src, "result_ptr": totals.buffer, "dst": rows_in(totals)}
+    problem = Gathering("table_gradient", dtype, src, slots, table_gradient.PIECE.value, multiprocessors, packs=False)
+    tile = problem.tile(8, 2048, warps=4)
+    return steps + _summing(common | {"ACCUMULATES": True}, tile, tile, scratch)
 
 
 def _summing(common: dict[str, Any], config: Gather, for_pieces: Gather, scratch: Scratch) -> list[Step]:

@@ -18,14 +18,14 @@ from triton_ops.tuning.notation import DIM, Flag, K, switch
 
 BY = Flag("by", "value or abs.", RANKINGS)
 SMALLEST, UNSORTED = switch("smallest", "largest=False.", "largest"), switch("unsorted", "sorted=False.", "sorted")
-_LENGTHS, _STARTS = switch("lengths", "with a length for each row."), switch("starts", "with a start for each row.")
+LENGTHS, STARTS = switch("lengths", "with a length for each row."), switch("starts", "with a start for each row.")
 _INT32 = switch("int32", "index_dtype=torch.int32.")
 
 
 class TopkCase(OpCase, Topk):
     family, depends_on_data = "topk", True
 
-    flags = (K, DIM, BY, SMALLEST, UNSORTED, _LENGTHS, _STARTS, _INT32)
+    flags = (K, DIM, BY, SMALLEST, UNSORTED, LENGTHS, STARTS, _INT32)
 
     @classmethod
     def from_fields(cls, first: TensorSpec, **fields: Any) -> Self:

@@ -32,6 +32,7 @@ class Selection:
     index_dtype: torch.dtype = torch.int64
     spare_positions: int = 0  # that follow the k of `dst`, where more are asked for than a row has elements
     is_input_aligned: bool = False  # whether the first row is known to start on a 16-byte boundary
+    finishes_windows: bool = False  # whether the selecting kernel calls `finish_window`
 
     @property
     def rows(self) -> int:
@@ -352,6 +353,8 @@ _MOST_KEYS_IN_WAVES = 16384  # more fill a multiprocessor, whose loads then stop
 def choose_config(problem: Selection) -> Config:
     if problem.has_few_losers and (problem.k == problem.n or (problem.n > 8192 and not problem.is_latency_bound)):
         return Drop(1024)
+    if config := sampling_windows(problem):
+        return config
     if problem.k > _MOST_TO_PRUNE:
         return _block(problem) or (_still_prunes(problem) and _prune(problem)) or _sample(problem) or _radix(problem)
     return _in_registers(problem) or _nested(problem) or _sample(problem) or _radix(problem)
@@ -512,6 +515,19 @@ def sampling(problem: Selection, size: int, split: bool) -> Sample:
     sized_for = replace(problem, sorted=False) if streams_side_by_side and problem.k <= 2048 else problem
     warps = max(_warps(sized_for, config.capacity(problem), 32), fewest)
     return replace(config, warps=warps, group=config.group if split else min(warps, 8) * WARP * per_thread)
+
+
+def sampling_windows(problem: Selection) -> Sample | None:
+    """A block or a pruning costs much the same for a short window as for a whole row, and sampling far less."""
+    n, k, has_starts = problem.n, problem.k, bool(problem.starts or problem.src.starts)
+    is_dense = problem.has_windows and n > 8192 and k >= (256 if has_starts else 512) and 4 * k <= n <= 128 * k
+    is_slow_otherwise = problem.dtype.itemsize == 4 or (problem.dtype.itemsize == 2 and has_starts)
+    has_many_rows = problem.src.is_contiguous and problem.rows >= 3 * problem.multiprocessors
+    if problem.sorted or not (is_dense and is_slow_otherwise and has_many_rows):
+        return None
+    samples = [sampling(problem, size, split=False) for size in (1024, 2048, 4096)]
+    config = min(samples, key=lambda each: each.capacity(problem))  # the smallest that needs no longer list
+    return replace(config, group=config.group // 2) if config.fits(problem) else None
 
 
 def _sample(problem: Selection) -> Sample | None:

@@ -4,10 +4,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 
 from triton_ops.core import gpu
+from triton_ops.core.compilation import TRITON_DTYPES
 from triton_ops.core.gpu import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, round_up
+from triton_ops.core.op import only_if
 from triton_ops.core.plan import (
     COPY_BLOCK,
     COPY_WARPS,
@@ -33,7 +36,7 @@ from triton_ops.ops.topk.kernels.nested import gather_kernel, renumber_kernel
 from triton_ops.ops.topk.kernels.pack import pack_kernel
 from triton_ops.ops.topk.kernels.prune import prune_kernel
 from triton_ops.ops.topk.kernels.radix import clear_kernel, radix_collect_kernel, radix_count_kernel
-from triton_ops.ops.topk.kernels.sample import sample_kernel
+from triton_ops.ops.topk.kernels.sample import ListLayout, sample_kernel
 from triton_ops.ops.topk.kernels.sort import merge_kernel, permute_kernel, sort_keys_kernel, sort_runs_kernel
 from triton_ops.ops.topk.kernels.tile import tile_kernel
 from triton_ops.ops.topk.kernels.windows import padding_kernel, windows_kernel
@@ -59,6 +62,8 @@ class TopkBuffers(NamedTuple):
 def common_arguments(problem: Selection, buffers: TopkBuffers, **more: Any) -> dict[str, Any]:
     """Returns the arguments that any top-k kernel may take."""
     rows = {"src": problem.src, "dst": problem.dst, "lengths": problem.lengths, "k": problem.k}
+    rows["positions"] = only_if(problem.finishes_windows, problem.k + problem.spare_positions)
+    rows["UNFILLED_BITS"] = _unfilled_bits(problem) if problem.finishes_windows else None
     return {**buffers._asdict(), **rows, "ORDER": problem.order, "SORTED": problem.sorted, **more}
 
 
@@ -188,10 +193,18 @@ _WHOLE_ROWS = _Lists()
 
 
 def sample_steps(problem: Selection, config: Sample, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:
+    # Unless each thread loads a whole vector, Triton 3.6 may pick a layout whose reductions it gets wrong.
+    config = replace(
+        config, group=max(config.group, WARP * (COPY_WARPS if config.split else config.warps) * problem.vector)
+    )
     rows, capacity = problem.rows, config.capacity(problem)
-    vectors = not config.split and (problem.sorted_width or 0) < capacity
     column_dtype = torch.int32 if config.split else problem.column_dtype
-    columns, candidates = (scratch.take(dtype, rows * capacity, vectors) for dtype in (column_dtype, problem.dtype))
+    list_bytes = capacity * (problem.dtype.itemsize + column_dtype.itemsize) + 2 * ceil_pow2(problem.k)
+    in_smem = gpu.HAS_INLINE_SMEM and not (config.split or problem.sorted) and list_bytes <= _MOST_SHARED_BYTES
+    vectors = not (config.split or in_smem) and (problem.sorted_width or 0) < capacity
+    columns, candidates = (
+        None if in_smem else scratch.take(dtype, rows * capacity, vectors) for dtype in (column_dtype, problem.dtype)
+    )
     lists = _Lists(columns, candidates, scratch.take(torch.int32, rows) if config.split else None, capacity)
     # The launches of a split one load vectors from any row, so one compilation serves every alignment.
     reading = {"src": problem.src.as_unaligned(), "input_ptr": replace(buffers.input_ptr, alignment=0)}
@@ -202,10 +215,12 @@ def sample_steps(problem: Selection, config: Sample, buffers: TopkBuffers, scrat
         radix = Radix(clamp(2 * problem.multiprocessors // rows, 1, 256), config.warps)
         return listing + radix_steps(problem, radix, buffers, scratch, lists)
 
-    smem = smem_arguments(problem, problem.sorted_width or WARP, config.warps, scratch, least=2 * capacity)
+    items = ceil_pow2(problem.k) if in_smem else capacity  # see `_append`
+    smem = smem_arguments(problem, problem.sorted_width or WARP, config.warps, scratch, least=2 * items)
     listed = packed_rows(rows, capacity, problem.vector if vectors else 1)
-    common = common_arguments(problem, buffers, **given, **smem, lists=listed)
-    common |= {"SAMPLE": None if config.split else config.size, "RUN": config.run, "CAPACITY": capacity}
+    layout = ListLayout(capacity, TRITON_DTYPES[problem.dtype], tl.uint16 if column_dtype.itemsize == 2 else tl.uint32)
+    common = common_arguments(problem, buffers, **given, **smem, lists=listed, LIST=layout, RUN=config.run)
+    common["SAMPLE"] = None if config.split else config.size
     group = config.group
     if config.split:  # if it were the capacity, Triton would lay the list out as a row's vectors, at great cost
         group = WARP * config.warps * (8 if capacity == 16 * WARP * config.warps else 16)
@@ -385,10 +400,18 @@ def topk_steps(problem: Selection, config: Config, buffers: TopkBuffers, scratch
         raise ValueError(f"config {config} cannot take k = {problem.k} of n = {problem.n} {problem.dtype} elements")
     if problem.side_by_side > 1:
         buffers = buffers._replace(input_ptr=replace(buffers.input_ptr, alignment=VECTOR_BYTES))
-    steps = _steps(problem, config, buffers, scratch)
-    if problem.lengths:
-        steps.append(_padding(problem, buffers))
-    return with_pdl(steps)
+    if problem.lengths and not _ends_with_a_program_a_row(problem, config):
+        return with_pdl([*_steps(problem, config, buffers, scratch), _padding(problem, buffers)])
+    return with_pdl(_steps(replace(problem, finishes_windows=bool(problem.lengths)), config, buffers, scratch))
+
+
+def _ends_with_a_program_a_row(problem: Selection, config: Config) -> bool:
+    """Whether the last launch reads the rows where they are, and writes each one's result from one program."""
+    if not isinstance(config, Block | Prune | Sample) or _packs(problem, config):
+        return False
+    if problem.sorted:
+        return configs.can_sort(config, problem)
+    return not (isinstance(config, Sample) and config.ends_in_radix(problem))
 
 
 def takes_partials(problem: Selection, config: Config) -> bool:
@@ -396,13 +419,16 @@ def takes_partials(problem: Selection, config: Config) -> bool:
     return isinstance(config, Tile | Block) or not (isinstance(config, Sample | Radix | Drop) or problem.src.lie_across)
 
 
-def _padding(problem: Selection, buffers: TopkBuffers) -> Step:
+def _unfilled_bits(problem: Selection) -> int:
     worst = unfilled_value(problem.dtype, problem.order.largest, "abs" if problem.order.by_abs else "value")
-    bits = as_bits(torch.tensor(worst, dtype=problem.dtype, device="cpu")).item() % 256**problem.dtype.itemsize
+    return int(as_bits(torch.tensor(worst, dtype=problem.dtype, device="cpu"))) % 256**problem.dtype.itemsize
+
+
+def _padding(problem: Selection, buffers: TopkBuffers) -> Step:
     dst = problem.dst._replace(length=problem.k + problem.spare_positions)
     programs, sizes = positions_grid(dst, positions=2048)  # most programs have nothing to write
     common = common_arguments(problem, buffers, **sizes)
-    return launch(padding_kernel, programs, COPY_WARPS, common, dst=dst, VALUE_BITS=bits)
+    return launch(padding_kernel, programs, COPY_WARPS, common, dst=dst, UNFILLED_BITS=_unfilled_bits(problem))
 
 
 def _steps(problem: Selection, config: Config, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:

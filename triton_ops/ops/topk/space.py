@@ -76,6 +76,8 @@ def _shares(config: Config, problem: Selection) -> Iterator[tuple[int, int]]:
 
 def _may_borrow(config: Config, problem: Selection) -> bool:
     """Refuses a neighbour's config across the cliffs that lie between close shapes."""
+    if configs.sampling_windows(problem):
+        return False  # most neighbours were measured on whole rows
     if isinstance(config, Tile):
         return max(WARP * config.warps // config.rows, 1) >= Tile.fewest_threads(problem)
     if isinstance(config, Nested | Drop):

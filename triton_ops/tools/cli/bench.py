@@ -97,7 +97,8 @@ def bench(
         typer.Option(
             "--op",
             metavar="NAME",
-            help="Run only topk, thresholds, fused (the training ops), products, head, experts, elementwise or fuse.",
+            help="Run only topk, thresholds, fused (the training ops), products, head, experts, attention, "
+            "elementwise or fuse.",
         ),
     ] = None,
     workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,

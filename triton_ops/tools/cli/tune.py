@@ -40,7 +40,7 @@ def tune(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="workloads, thresholds, products, head, experts, common, or one workload of the benchmark.",
+            help="workloads, thresholds, products, head, experts, attention, common, or one workload of the benchmark.",
         ),
     ] = None,
     lists: Lists = None,

@@ -11,13 +11,14 @@ import triton.language as tl
 
 from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
+from triton_ops.device.layout import halves
 from triton_ops.device.matmul import swizzled_tile
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.portable import dot_accumulate, pipelined_range
 from triton_ops.device.rows import load_factors, row_length
 from triton_ops.ops.moe.kernels.activations import through_activation, value_and_slope
 from triton_ops.ops.moe.kernels.row_tiles import row_tile_at
-from triton_ops.ops.moe.kernels.tile_access import halves, load_run, load_stack, sources_of, store_run, zero_sums
+from triton_ops.ops.moe.kernels.tile_access import load_run, load_stack, sources_of, store_run, zero_sums
 
 
 @triton.jit

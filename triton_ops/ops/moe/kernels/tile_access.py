@@ -16,6 +16,7 @@ import triton.language as tl
 
 from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
+from triton_ops.device.matmul import is_tma_descriptor
 from triton_ops.device.rows import load_rows, row_length, row_offset
 
 TMA_EXTENT = tl.constexpr(2**30)
@@ -33,11 +34,6 @@ class Tiling:
 
     def __repr__(self) -> str:
         return f"{self.rows}x{self.columns}x{self.block_k}{'_persistent' * self.is_persistent}{'_tf32' * self.in_tf32}"
-
-
-@triton.constexpr_function
-def _is_tma_descriptor(matrix: tl.tensor) -> bool:
-    return hasattr(matrix, "block_shape")
 
 
 @triton.jit
@@ -70,7 +66,7 @@ def load_run(
 ) -> tl.tensor:
     """A row for each of `sources`, with zeros from `end` on. Only a dispatched matrix may have a TMA descriptor."""
     HEIGHT: tl.constexpr = sources.shape[0]
-    if _is_tma_descriptor(matrix):
+    if is_tma_descriptor(matrix):
         return matrix.load(_position(first, end, column)).reshape(HEIGHT, WIDTH)
     else:
         exists = first + tl.arange(0, HEIGHT) < end
@@ -80,7 +76,7 @@ def load_run(
 @triton.jit
 def store_run(matrix: tl.tensor, rows: Rows, first: tl.tensor, end: tl.tensor, column: tl.tensor, x: tl.tensor) -> None:
     """Rounds a tile, and stores its rows before `end`."""
-    if _is_tma_descriptor(matrix):
+    if is_tma_descriptor(matrix):
         tile = convert(x, matrix.dtype).reshape(1, 1, x.shape[0], x.shape[1])
         matrix.store(_position(first, end, column), tile)
     else:
@@ -102,15 +98,9 @@ def load_stack(
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """Loads the same tile of so many neighbouring `MATRICES` of `height` rows, one above the other."""
-    if _is_tma_descriptor(stack):
+    if is_tma_descriptor(stack):
         return stack.load([matrix, row, column]).reshape(MATRICES * HEIGHT, WIDTH)
     else:
         lane = tl.arange(0, MATRICES * HEIGHT)[:, None]
         own, columns = row + lane % HEIGHT, column + tl.arange(0, WIDTH)[None, :]
         return load_rows(stack, rows, (matrix + lane // HEIGHT) * height + own, columns, own < height)
-
-
-@triton.jit
-def halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Splits a tile into its left and right halves. Each thread keeps its own elements."""
-    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))

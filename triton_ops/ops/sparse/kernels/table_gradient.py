@@ -53,18 +53,19 @@ def _add_slots(
     src: Rows,
     sources_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    first: tl.tensor,
     count: tl.tensor,
     columns: tl.tensor,
     DTYPE: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> tl.tensor:
-    """With no input it adds the values alone, which gives a bias's gradient."""
+    """With no input it adds the values alone, which gives a bias's gradient. With no scales, it adds the rows alone."""
     done, longest = 0, tl.max(count)
     while done < longest:
         slot = done + tl.arange(0, SLOTS)[None, :, None]
-        terms = tl.load(scales_ptr + slot, slot < count, other=0.0)
+        terms = 1.0 if scales_ptr is None else tl.load(scales_ptr + first + slot, slot < count, other=0.0)
         if input_ptr is not None:
-            row = tl.load(sources_ptr + slot, slot < count, other=0)
+            row = tl.load(sources_ptr + first + slot, slot < count, other=0)
             terms = terms * load_factors(input_ptr, src, row, columns, slot < count, DTYPE)
         total += tl.sum(terms, 1, keep_dims=True)
         done += SLOTS
@@ -113,7 +114,7 @@ def pieces_kernel(
     columns, total = columns_in_tile(sums, column_tile, WIDTH), tl.zeros((ROWS, 1, WIDTH), tl.float32)
     _, first, _, left = later_piece(keys_ptr, starts_ptr, window, slots, n, PIECE)
     count = tl.minimum(left, PIECE)
-    total = _add_slots(total, input_ptr, src, sources_ptr + first, scales_ptr + first, count, columns, DTYPE, SLOTS)
+    total = _add_slots(total, input_ptr, src, sources_ptr, scales_ptr, first, count, columns, DTYPE, SLOTS)
     store_sums(sums_ptr, sums, window, columns, total, count > 0)
 
 
@@ -155,18 +156,24 @@ def table_gradient_kernel(
     ROWS: tl.constexpr,
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
+    ACCUMULATES: tl.constexpr,
 ) -> None:
     """input (rows, d), starts (n + 1,), sources, scales (slots,), sums (windows, d) -> result (n, d).
 
-    `sums_ptr` is None where there are too few slots for a second piece.
+    `sums_ptr` is None where there are too few slots for a second piece. If it `ACCUMULATES`, it adds to a float32
+    result, and leaves alone the rows that no slot chose.
     """
     pdl_wait(LAUNCH_DEPENDENTS=False)
     index, column_tile = tile_of(dst.total, ROWS)
     columns, total = columns_in_tile(dst, column_tile, WIDTH), tl.zeros((ROWS, 1, WIDTH), tl.float32)
     start, length = run_of(starts_ptr, index, dst.total)
     count = tl.minimum(length, PIECE)
-    total = _add_slots(total, input_ptr, src, sources_ptr + start, scales_ptr + start, count, columns, DTYPE, SLOTS)
+    if ACCUMULATES:
+        total = load_rows(result_ptr, dst, index, columns, length > 0)
+    total = _add_slots(total, input_ptr, src, sources_ptr, scales_ptr, start, count, columns, DTYPE, SLOTS)
     if sums_ptr is not None:
         branches = tl.cdiv((tl.maximum(length, 1) - 1) // PIECE, PIECE)
         total = _add_sums(total, sums_ptr, sums, start // PIECE + 1, branches, columns, PIECE, SLOTS)
-    store_sums(result_ptr, dst, index, columns, total, index < dst.total)
+    if ACCUMULATES:
+        tl.debug_barrier()  # several threads may hold one element
+    store_sums(result_ptr, dst, index, columns, total, length > 0 if ACCUMULATES else index < dst.total)

@@ -14,6 +14,7 @@ import triton.language as tl
 
 from triton_ops.core.tensors import Rows
 from triton_ops.device.bitmasks import count_bits
+from triton_ops.device.entries import best_entry, column_in, entry_of, key_in
 from triton_ops.device.loads import sampled_columns
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.portable import half_to_float32
@@ -21,7 +22,6 @@ from triton_ops.device.reductions import sums_and_maxima
 from triton_ops.device.rows import Winners, row_and_part, row_offset
 from triton_ops.ops.thresholds.kernels import listing
 from triton_ops.ops.thresholds.kernels.bit_planes import Search, bit_planes_of, by_bitmask, first_items, narrow
-from triton_ops.ops.thresholds.kernels.entries import best_entry, column_in, entry_of, key_in
 from triton_ops.ops.thresholds.kernels.listing import ABOVE, HIGH, LISTED, LOW, MARGIN, NAN, RANK, RECORD, SLACK
 from triton_ops.ops.thresholds.kernels.locate import locate_alone
 from triton_ops.ops.thresholds.kernels.ranks import ranks_of, store_found

@@ -14,11 +14,11 @@ import triton.language as tl
 
 from triton_ops.core.tensors import Rows
 from triton_ops.device.bitmasks import count_bits, low_bits
+from triton_ops.device.entries import column_in, entry_of, key_in
 from triton_ops.device.keys import exceeds
 from triton_ops.device.loads import load_group
 from triton_ops.device.rows import aligned_start, row_length
 from triton_ops.ops.thresholds.kernels.bit_planes import by_bitmask, first_items
-from triton_ops.ops.thresholds.kernels.entries import column_in, entry_of, key_in
 
 RECORD = tl.constexpr(8)
 LOW, HIGH, ABOVE, LISTED, RANK, NAN, TOTAL, SCALE = map(tl.constexpr, range(RECORD.value))

@@ -12,9 +12,9 @@ import triton.language as tl
 from triton_ops.core.tensors import Rows
 from triton_ops.device import portable
 from triton_ops.device.conversion import convert, float32_from_bits, float_from_bits
+from triton_ops.device.entries import entry_of
 from triton_ops.device.keys import as_key, float_of_key, largest
 from triton_ops.device.rows import start_of
-from triton_ops.ops.thresholds.kernels.entries import entry_of
 
 UNIT = tl.constexpr(2.0**41)  # the mass of the best
 MOST_CLASSES = 2**21  # their masses add up in 63 bits, and their roundings to less than 5e-7

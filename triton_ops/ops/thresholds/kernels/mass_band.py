@@ -8,13 +8,13 @@ import triton.language as tl
 
 from triton_ops.core.tensors import Rows
 from triton_ops.device.bitonic import best_first
+from triton_ops.device.entries import best_entry, entry_of, key_in
 from triton_ops.device.keys import best_key, float_of_key, largest, to_key, worst_value
 from triton_ops.device.layout import spread
 from triton_ops.device.loads import load_group, sampled_columns
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.rows import aligned_start, row_and_part, row_length, row_offset
 from triton_ops.ops.thresholds.kernels import listing, mass
-from triton_ops.ops.thresholds.kernels.entries import best_entry, entry_of, key_in
 from triton_ops.ops.thresholds.kernels.listing import ABOVE, MARGIN, RECORD, SCALE, SLACK, TOTAL
 
 STRIDE = tl.constexpr(8)  # one of so many in a sorted sample stands for them all

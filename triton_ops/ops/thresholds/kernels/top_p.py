@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 
 from triton_ops.core.tensors import Rows
+from triton_ops.device.entries import best_entry, column_in, entry_of, key_in
 from triton_ops.device.keys import float_of_key, largest
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.reductions import by_thread, sums_and_maxima
 from triton_ops.device.rows import row_offset
-from triton_ops.ops.thresholds.kernels.entries import best_entry, column_in, entry_of, key_in
 from triton_ops.ops.thresholds.kernels.listing import ABOVE, HIGH, LISTED, RECORD, SCALE, TOTAL
 from triton_ops.ops.thresholds.kernels.mass import (
     Scale,

@@ -13,6 +13,7 @@ from triton_ops.device.smem import program_smem
 from triton_ops.device.softmax import PART_WIDTH, capped, of_row, partials_of, store_partials
 from triton_ops.ops.topk.kernels.candidates import bounds, lane_maxima, list_candidates, list_candidates_by_key
 from triton_ops.ops.topk.kernels.finish import Source, copy_listed, finish, sort_all
+from triton_ops.ops.topk.kernels.windows import finish_window, take_window
 
 
 @triton.jit
@@ -28,6 +29,8 @@ def block_kernel(
     src: Rows,
     lengths: Rows,
     dst: Rows,
+    positions: tl.tensor,
+    UNFILLED_BITS: tl.constexpr,
     ORDER: tl.constexpr,
     SORTED: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -43,10 +46,14 @@ def block_kernel(
     searches on until the list fits. Where too many win for that to pay, the whole row is sorted, by the network if
     there are no `SMEM_BYTES`. Or, in index order, it is searched until the list has `ONLY_WINNERS`.
     """
-    pdl_wait(LAUNCH_DEPENDENTS=lengths_ptr is not None or partials_ptr is not None)
+    pdl_wait(LAUNCH_DEPENDENTS=(lengths_ptr is not None and positions is None) or partials_ptr is not None)
     row, k = tl.program_id(0), dst.length
     length = readable_length(src, lengths_ptr, lengths, row)
-    row_start = input_ptr + row_offset(src, row)
+    row_start, winners = input_ptr + row_offset(src, row), Winners(values_ptr, indices_ptr, row)
+    if positions is not None and not SORTED:
+        if length <= k:
+            take_window(row_start, winners, src, dst, length, positions, UNFILLED_BITS)
+            return
     columns = tl.arange(0, BLOCK)
     VECTOR: tl.constexpr = src.align
     if VECTOR > 1:
@@ -60,7 +67,7 @@ def block_kernel(
         partials = partials_of(by_part, of_row(inverse_temperature, row, src.total))
         part, parts = tl.arange(0, by_part.shape[0])[:, None], tl.cdiv(length, PART_WIDTH)
         store_partials(partials_ptr, row, part, parts, partials, part < parts)
-    source, winners = Source(row_start, length, None), Winners(values_ptr, indices_ptr, row)
+    source = Source(row_start, length, None)
     if SMEM_BYTES is None:
         wins, best = columns < k, best_first(to_key(x, ORDER), columns, x.dtype.primitive_bitwidth)
         values = load_padded(row_start, src, best, wins & (best < length), ORDER)
@@ -78,3 +85,4 @@ def block_kernel(
         low, high = bounds(x, k, WIDTH, ORDER, LANES, VECTOR)
         count, low = list_candidates(x, (low, high), k, WIDTH, 0, smem, ORDER, VECTOR)
         finish(count, (low, high), source, src, smem, winners, dst, ORDER, SORTED, WIDTH, BUCKETS)
+    finish_window(winners, src, dst, length, positions, UNFILLED_BITS)

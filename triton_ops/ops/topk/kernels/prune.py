@@ -13,6 +13,7 @@ from triton_ops.device.smem import program_smem, smem_load
 from triton_ops.ops.topk.kernels.candidates import lane_maxima, list_candidates, list_candidates_by_key
 from triton_ops.ops.topk.kernels.finish import Source, finish
 from triton_ops.ops.topk.kernels.maxima import group_maxima
+from triton_ops.ops.topk.kernels.windows import finish_window, take_window
 
 
 @triton.jit
@@ -48,6 +49,8 @@ def prune_kernel(
     lengths: Rows,
     dst: Rows,
     chunks: tl.tensor,
+    positions: tl.tensor,
+    UNFILLED_BITS: tl.constexpr,
     ORDER: tl.constexpr,
     SORTED: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -68,7 +71,11 @@ def prune_kernel(
     pdl_wait()
     row, k = tl.program_id(0), dst.length
     length = readable_length(src, lengths_ptr, lengths, row)
-    row_start = input_ptr + row_offset(src, row)
+    row_start, winners = input_ptr + row_offset(src, row), Winners(values_ptr, indices_ptr, row)
+    if positions is not None and not SORTED:
+        if length <= k:
+            take_window(row_start, winners, src, dst, length, positions, UNFILLED_BITS)
+            return
     origin, skew = aligned_start(row_start, src)
     chosen = program_smem(smem_fallback_ptr, SMEM_BYTES)
     smem = chosen + 2 * CHOSEN
@@ -94,5 +101,6 @@ def prune_kernel(
     x = load_between(origin, src, columns, is_listed, skew, length + skew, lengths_ptr is not None, ORDER)
     first = tl.where(smem_load(chosen, tl.zeros_like(skew), tl.uint16) == 0, skew, 0)
     count, low = list_candidates(tl.ravel(x), (low, high), k, WIDTH, first, smem, ORDER, LOAD)
-    source, winners = Source(row_start, length, None, skew, chosen), Winners(values_ptr, indices_ptr, row)
+    source = Source(row_start, length, None, skew, chosen)
     finish(count, (low, high), source, src, smem, winners, dst, ORDER, SORTED, WIDTH, BUCKETS, CHUNK)
+    finish_window(winners, src, dst, length, positions, UNFILLED_BITS)

@@ -119,6 +119,21 @@ def experts_workload(
     )
 
 
+def _indexer(name: str, shape: str, k: int, flags: str = "", backward: bool = False) -> Workload:
+    """Its queries are causal."""
+    flags = f"--lengths {flags}".strip()
+    parameters = {
+        "formula": f"indexer_topk {flags}",
+        "shape": [*map(int, shape.split("x"))],
+        "dtype": "bfloat16",
+        "k": k,
+    }
+    line = f"indexer_topk --shape {shape} --k {k} --dtype bfloat16 {flags}"
+    return Workload(
+        name, [line], f"indexer_topk {flags}, {shape} bfloat16 k={k}", parameters | {"data": USUAL_DATA}, backward
+    )
+
+
 _DEEPSEEK = "moe_route --score sigmoid --bias --groups 8 --top-groups 4"
 _FUSED: tuple[tuple[Any, ...], ...] = (
     ("route-dsv3", "moe_route: sigmoid, bias, 4 of 8 groups", 16384, 256, 8, "float32", _DEEPSEEK),
@@ -178,8 +193,29 @@ WORKLOADS = {
         experts_workload("experts-few-tokens", 256, 2048, 768, 8, 128),
         *(experts_workload(name, 16384, 2048, 0, 8, 128, f"moe_{name}") for name in ("dispatch", "combine")),
     ),
+    "attention": (
+        _indexer("indexer-8k", "8192x32x128", 2048, backward=True),
+        *(
+            _indexer(f"indexer-{heads}-heads", f"32768x{heads}x128", 2048, backward=heads == 32)
+            for heads in (16, 32, 64)
+        ),
+        _indexer("indexer-packed", "32768x32x128", 2048, "--starts"),
+        _indexer("indexer-compressed", "32768x64x128", 512, "--keys 8192"),
+        _indexer("indexer-wide", "32768x16x256", 512, "--keys 8192 --no-weights"),
+        _indexer("indexer-blocks", "4x32768x1x128", 16, "--block 128 --no-weights --no-relu"),
+        _indexer("indexer-cache", "32x1x64x128", 2048, "--keys 131072"),
+    ),
 }
-_QUICK = ("kth-1k", "nucleus-64", "route-qwen3", "sae-mask", "autoencoder-32k", "policy-gpt2", "experts-128")
+_QUICK = (
+    "kth-1k",
+    "nucleus-64",
+    "route-qwen3",
+    "sae-mask",
+    "autoencoder-32k",
+    "policy-gpt2",
+    "experts-128",
+    "indexer-8k",
+)
 # These are small enough for the interpreter.
 _SMALL = {
     "thresholds": (
@@ -190,6 +226,7 @@ _SMALL = {
     "products": [_matmul("autoencoder-32k", "linear_topk", 3, 8, 20, 2, _ENCODER)],
     "head": [_matmul(*each, 3, 8, 150, 2) for each in (("policy-gpt2", _POLICY), ("teacher-4096", _TEACHER))],
     "experts": [experts_workload("experts-768", 3, 8, 8, 2, 4)],
+    "attention": [_indexer("indexer-8k", "5x2x8", 3, backward=True)],
 }
 # Each family has a call so small that only the host's work counts.
 TINY_LINES = {
@@ -198,6 +235,7 @@ TINY_LINES = {
     "products": "gather_linear --shape 4x64 --n 64 --k 4",
     "head": f"{_POLICY} --shape 4x64 --n 64 --k 1",
     "experts": "moe_dispatch --shape 4x64 --k 2 --experts 4",
+    "attention": "indexer_topk --shape 4x4x64 --k 2 --sorted",
 }
 
 

@@ -1,0 +1,129 @@
+"""The flags, inputs and baseline of `indexer_topk`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from triton_ops.core.integers import ceil_div
+from triton_ops.core.tensors import TensorSpec, contiguous
+from triton_ops.ops.attention import reference
+from triton_ops.ops.attention.indexer_topk import IndexerTopk
+from triton_ops.ops.topk.cases import LENGTHS, STARTS
+from triton_ops.ops.topk.reference import outside
+from triton_ops.tuning import data, verify
+from triton_ops.tuning.case import OpCase
+from triton_ops.tuning.notation import MAX_ELEMENTS, Flag, K, switch
+
+_BASELINE_QUERIES = 2048  # at once; all of 32768 would need 275 GB for 32 heads
+_FLAGS = (
+    Flag("keys", "the keys of each batch; as many as its queries by default.", None),
+    Flag("block", "the keys in a block.", 1),
+    LENGTHS,
+    STARTS,
+    switch("key-mask", "with a key mask."),
+    switch("no-weights", "weights=None.", "weights"),
+    switch("no-relu", "relu=False.", "relu"),
+    switch("sorted", "sorted=True."),
+)
+
+
+class IndexerTopkCase(OpCase, IndexerTopk):
+    """--shape is that of the query, such as 32768x32x128."""
+
+    family, flags = "attention", (K, *_FLAGS)
+
+    @classmethod
+    def from_fields(cls, first: TensorSpec, **fields: Any) -> Self:
+        if len(first.shape) < 3:
+            raise ValueError("--shape must have the queries, the heads and their width, such as 8192x32x128")
+        *leading, queries, _, d = first.shape
+        n = queries if (keys := fields.pop("keys")) is None else keys
+        if not 0 < math.prod(leading) * n * d <= MAX_ELEMENTS:
+            raise ValueError(f"--keys {n} is out of range: the keys must have from 1 to 2**40 elements")
+        specs = {name: contiguous(first.shape[:-2], torch.int64) for name in ("starts", "lengths")}
+        specs["weights"], specs["key_mask"] = (
+            contiguous(first.shape[:-1], torch.float32),
+            contiguous((*leading, n), torch.bool),
+        )
+        fields |= {name: spec if fields[name] else None for name, spec in specs.items()}
+        return cls(first, contiguous((*leading, n, d), first.dtype), **fields)
+
+    @property
+    def keys(self) -> int | None:
+        return None if self.n == self.query.shape[-3] else self.n
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.query.shape[:-1]) * self.n
+
+    @property
+    def differentiated(self) -> Sequence[int]:
+        return (0, 1, 2) if self.weights else (0, 1)
+
+    def make_inputs(self, kind: str, device: torch.device) -> list[Any]:
+        """The kind of data is the keys', from key to key. The scores are exact, so only one result is right.
+
+        The queries are the last tokens of a causal sequence. With starts, four sequences are packed into it.
+        """
+        *_, queries, heads, d = self.query.shape
+        query, key = data.filled(self.query, data.USUAL_DATA, -1, device), data.filled(self.key, kind, -2, device, 1)
+        weights = self.weights and data.filled(self.weights, data.USUAL_DATA, -1, device, 2).mul_(4).round_().div_(4)
+        ends = torch.arange(1, queries + 1, device=device)
+        ends = ends + self.n - queries if queries <= self.n else ends * self.n // queries
+        each = ceil_div(self.n, 4)
+        starts = (ends - 1).clamp(min=0) // each * each * bool(self.starts)
+        windows = [
+            spec and x.expand(spec.shape).contiguous()
+            for x, spec in ((starts, self.starts), (ends - starts, self.lengths))
+        ]
+        key_mask = self.key_mask and data.random_indices(self.key_mask.shape, 8, device) > 0
+        return [*(data.for_exact_sums(x, 4 * heads * d) for x in (query, key)), weights, *windows, key_mask]
+
+    def baseline(self, *inputs: Any) -> Sequence[Tensor]:
+        """Scores every pair of tokens for every head in float32, as transformers does, but in chunks of queries."""
+        query, key, weights, starts, lengths, key_mask = inputs
+        parts = []
+        for part in (slice(at, at + _BASELINE_QUERIES) for at in range(0, query.shape[-3], _BASELINE_QUERIES)):
+            scores = query[..., part, :, :].float() @ key.float().mT.unsqueeze(-3)
+            scores = scores.relu() if self.relu else scores
+            scores = scores.sum(-2) if weights is None else (weights[..., part, None, :] @ scores).squeeze(-2)
+            window = (x if x is None else x[..., part] for x in (lengths, starts))
+            is_hidden = outside(torch.arange(self.n, device=key.device).expand(scores.shape), -1, *window)
+            scores = scores.masked_fill(
+                is_hidden if key_mask is None else is_hidden | ~key_mask[..., None, :], -torch.inf
+            )
+            if (block := min(self.block, self.n)) > 1:
+                scores = torch.nn.functional.pad(scores, (0, -self.n % block), value=-torch.inf)
+                scores = scores.unflatten(-1, (-1, block)).amax(-1)
+            best, indices = scores.topk(min(self.k, scores.shape[-1]), sorted=self.sorted)
+            parts.append((best, indices.masked_fill(best == -torch.inf, -1).int()))
+        return [torch.cat(each, -2) for each in zip(*parts, strict=True)]
+
+    def expected(self, *inputs: Any) -> Sequence[Tensor]:
+        return _WithGradients.apply(self, *inputs)
+
+    def is_right(self, result: Tensor, expected: Tensor) -> bool:
+        return verify.has_same_values(result, expected)
+
+    def is_right_gradient(self, result: Tensor, expected: Tensor) -> bool:
+        return verify.is_close_in_norm(result, expected, self.query.dtype)
+
+
+class _WithGradients(torch.autograd.Function):
+    """The reference of both passes. Autograd would keep every product of the forward one."""
+
+    @staticmethod
+    def forward(ctx: Any, case: IndexerTopkCase, *inputs: Any) -> Any:
+        ctx.scoring = case.scoring(*inputs)
+        scores, indices = case.reference(*inputs)
+        ctx.save_for_backward(indices)
+        return scores, indices
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        of_query, of_key, of_weights = reference.gradients(ctx.scoring, ctx.saved_tensors[0], grads[0])
+        return None, of_query, of_key, of_weights if ctx.scoring.weights is not None else None, None, None, None
