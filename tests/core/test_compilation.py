@@ -12,7 +12,6 @@ from triton.backends.compiler import GPUTarget
 
 import triton_ops
 from tests.ops.topk.support import plan_for
-from tests.support import DEVICE
 from triton_ops.core import compat, execution
 from triton_ops.ops.topk.configs import Radix
 
@@ -44,9 +43,8 @@ class Binary:
 
 @pytest.fixture
 def driver(monkeypatch):
-    driver = SimpleNamespace(
-        compiled=[], built=[], started=[], started_slowly=[], device=torch.empty(0, device=DEVICE).device.index
-    )
+    """The tensors are on the CPU even beside a GPU, so that torch needs none of what is replaced here."""
+    driver = SimpleNamespace(compiled=[], built=[], started=[], started_slowly=[], device=None)
     driver.on_compile = driver.on_build = lambda: None
 
     def compile(source, target, options):
@@ -62,6 +60,7 @@ def driver(monkeypatch):
     monkeypatch.setattr(compat, "build_launcher", lambda binary: (driver.on_build(), driver.built.append(binary.name)))
     monkeypatch.setattr(compat, "device_and_stream_readers", lambda: (lambda: driver.device, lambda index: 0))
     monkeypatch.setattr(execution, "INTERPRETED", False)
+    monkeypatch.setattr("triton_ops.core.op.runs_kernels", lambda device: True)
     monkeypatch.setattr(execution, "_binaries", {})  # or later tests would get the stand-ins
     return driver
 
@@ -70,7 +69,7 @@ def run_topk(times=1, between=lambda: None):
     """It is planned anew, because a pin drops the plans."""
     with triton_ops.pin_config("topk", {"algorithm": "radix", "segments": 4, "warps": 4}):
         for _ in range(times):
-            triton_ops.topk(torch.zeros(1, N, device=DEVICE), K)
+            triton_ops.topk(torch.zeros(1, N), K)
             between()
 
 

@@ -79,6 +79,7 @@ def experts(x, k):
 
 def indexer(x, k, **options):
     """Each row is a query with two heads. Its keys are the rows of a table."""
+    x = x[..., :4] + x.sum(-1, keepdim=True, dtype=x.dtype) / 8  # any row is narrow enough then
     query, key = torch.stack([x, x.flip(-1)], -2), table_with_gradient(x) / 4
     scores, indices = triton_ops.indexer_topk(query, key, x[..., :2], k, lengths=classes(x) * 3 + 1, **options)
     return scores.where(indices >= 0, 0) * indices / 16

@@ -88,7 +88,9 @@ class IndexerTopkCase(OpCase, IndexerTopk):
         query, key, weights, starts, lengths, key_mask = inputs
         parts = []
         for part in (slice(at, at + _BASELINE_QUERIES) for at in range(0, query.shape[-3], _BASELINE_QUERIES)):
-            scores = query[..., part, :, :].float() @ key.float().mT.unsqueeze(-3)
+            queries, keys = query[..., part, :, :].float(), key.float().mT
+            is_single = query.shape[-2] == 1  # as in MiniMax-M3, whose matmul does not repeat the keys for each query
+            scores = (queries[..., 0, :] @ keys).unsqueeze(-2) if is_single else queries @ keys.unsqueeze(-3)
             scores = scores.relu() if self.relu else scores
             scores = scores.sum(-2) if weights is None else (weights[..., part, None, :] @ scores).squeeze(-2)
             window = (x if x is None else x[..., part] for x in (lengths, starts))

@@ -4,24 +4,18 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from triton_ops.core.gpu import UNNAMED_GPU
 from triton_ops.ops.attention.configs import FEWEST_KEYS, MOST_COLUMNS, MOST_SCRATCH, Indexing, Tiles, choose_config
 from triton_ops.tuning.space import Key, Space, why_malformed, why_overloaded
 
 
 def _key_of(problem: Indexing) -> Key:
-    """Calls of one family have the same default tile."""
-    tile = (problem.padded_heads, problem.padded_d, choose_config(problem).queries, problem.block)
-    sizes = (problem.rows, problem.n, problem.k)
-    detail = (
-        problem.dtype,
-        problem.batches,
-        problem.heads,
-        problem.d,
-        problem.sorted,
-        problem.has_starts,
-        problem.has_mask,
-    )
-    return Key((problem.dtype.itemsize, problem.in_tf32, *tile), sizes, detail)
+    """Calls of one family have the same default tile. A stored call's key is worked out with no GPU in mind."""
+    queries = choose_config(replace(problem, gpu=UNNAMED_GPU)).queries
+    family = (problem.dtype.itemsize, problem.in_tf32, problem.padded_heads, problem.padded_d, queries, problem.block)
+    options = (problem.sorted, problem.has_starts, problem.has_mask)
+    detail = (problem.dtype, problem.batches, problem.heads, problem.d, *options)
+    return Key(family, (problem.rows, problem.n, problem.k), detail)
 
 
 def _why_illegal(config: Tiles, problem: Indexing) -> str | None:
