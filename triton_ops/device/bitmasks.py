@@ -57,7 +57,7 @@ def bitmasks_above(
     """Marks the items whose keys exceed `key`. It is fast if `x` was loaded `VECTOR` elements at a time.
 
     Each thread first makes bitmasks of its own items. To put their bits in order takes only a few shuffles a bitmask.
-    It takes none for an `x` with the axes (a thread's bitmasks, BITS, threads).
+    An `x` of three axes has whole bitmasks in each thread, as (bitmasks, BITS, threads), and needs no shuffle.
     """
     THREADS: tl.constexpr = min(threads(), x.numel // BITS)
     FIELD: tl.constexpr = min(VECTOR, BITS)

@@ -177,6 +177,15 @@ def test_empty_tensors(path, sizes):
         assert torch.equal(gradient, torch.zeros_like(factor))
 
 
+@pytest.mark.parametrize("block", [1, 2])
+def test_a_gradient_that_has_no_memory_gives_zeros(path, block):
+    factors = leaves(*exact_factors(2, 5))
+    scores, _ = indexer_topk(*factors, 3, block=block)
+    grad = torch._efficientzerotensor(scores.shape, device=DEVICE)
+    for factor, gradient in zip(factors, torch.autograd.grad(scores, factors, grad), strict=True):
+        assert torch.equal(gradient, torch.zeros_like(factor))
+
+
 @settings(max_examples=25)
 @given(st.data())
 def test_random_calls(data):

@@ -61,6 +61,20 @@ def test_one_query_against_a_cache_of_more_than_2_to_the_31_elements():
     assert not of_key[:-1000].any()
 
 
+def test_both_passes_of_a_query_of_more_than_2_to_the_31_elements():
+    """Only the last queries are not zero, so they alone give the keys a gradient."""
+    last, key, _ = exact_factors(3, 9, 128, 128)
+    query = last.new_zeros(2**17 + 3, 128, 128)
+    query[-3:] = last.sign()
+    results = []
+    for factors in (leaves(query, key), leaves(query[-3:].clone(), key)):
+        scores, indices = indexer_topk(*factors, None, 2)
+        of_query, of_key = gradients(scores, factors, torch.ones_like(scores))
+        results.append((scores[-3:], indices[-3:], of_query[-3:], of_key))
+    assert results[1][2].any()
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_results_of_more_than_2_to_the_31_elements():
     query, key, weights = exact_factors(2**20 + 3, 40, 1, 16)
     indices = indexer_topk(query, key, weights, 2048, lengths=causal(2**20 + 3) % 41).indices

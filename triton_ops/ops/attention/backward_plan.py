@@ -9,6 +9,7 @@ import torch
 from triton_ops.core.integers import ceil_div, clamp
 from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Plan, Scratch, Step, launch
 from triton_ops.core.tensors import Rows, contiguous, in_order, packed_rows
+from triton_ops.device.clear import clear_kernel
 from triton_ops.ops.attention.base import Indexer
 from triton_ops.ops.attention.configs import FEWEST_KEYS, MOST_SCRATCH, Indexing, Tiles
 from triton_ops.ops.attention.kernels.best_keys import best_keys_kernel
@@ -16,7 +17,6 @@ from triton_ops.ops.attention.kernels.indexer_backward import GATES, query_gradi
 from triton_ops.ops.attention.plan import batch_rows, chunk_starts, in_whole_waves, operand_arguments, tile_arguments
 from triton_ops.ops.common.matrices import result_matrix, rows_in, take_matrix
 from triton_ops.ops.sparse.plan import accumulating_steps
-from triton_ops.ops.topk.kernels.radix import clear_kernel
 
 _BYTES_TO_SORT = 24  # for each slot: its target, its gates, and two copies of its key and its position in the order
 _WARPS, _SLOTS = 4, 64  # a warp group, and the rows of its instruction
@@ -73,7 +73,7 @@ def _query_gradient(problem: Indexing, rows: int, common: dict[str, Any]) -> Ste
 def _key_gradient(op: Indexer, problem: Indexing, rows: range, common: dict[str, Any], scratch: Scratch) -> list[Step]:
     """Adds a chunk's terms to the keys of the batches that it touches."""
     totals = batch_rows(contiguous((*op.key.shape[:-1], 1), torch.float32), 2, op.leading)
-    batches = range(rows[0] // problem.in_batch, rows[-1] // problem.in_batch + 1)
+    batches = range(rows[0] // problem.q_len, rows[-1] // problem.q_len + 1)
     first_keys = [_offset(totals, batch) for batch in batches]
     first, count = min(first_keys), max(first_keys) - min(first_keys) + problem.n
     terms = take_matrix(scratch, _term_dtype(problem), len(rows) * problem.k, problem.d)

@@ -33,11 +33,11 @@ class Tiles:
 
 @dataclass(frozen=True)
 class Indexing:
-    """The k best of `n` keys, or of their blocks, for each of `in_batch` queries in each of `batches`."""
+    """The k best of `n` keys, or of their blocks, for each of the `q_len` queries in each of `batches`."""
 
     dtype: torch.dtype
     batches: int
-    in_batch: int
+    q_len: int
     heads: int
     d: int
     n: int
@@ -51,7 +51,7 @@ class Indexing:
 
     @property
     def rows(self) -> int:
-        return self.batches * self.in_batch
+        return self.batches * self.q_len
 
     @property
     def blocks(self) -> int:
@@ -87,7 +87,10 @@ class Indexing:
         return self.padded_d if fits else min(self.padded_d, 64)
 
     def shared_memory(self, config: Tiles, width: int) -> int:
-        """Only on Hopper do the scores of single keys go from the sums' registers straight to memory."""
+        """Estimates a program's bytes: its tiles, and a buffer through which the scores pass on their way out.
+
+        On Hopper, only the maxima of blocks need that buffer.
+        """
         columns, copies = config.queries * self.padded_heads, 1 if width == self.padded_d else config.stages
         tiles = (copies * columns + config.stages * config.keys) * width * self.dtype.itemsize
         if self.gpu.architecture not in ("", "sm_90"):
@@ -96,9 +99,9 @@ class Indexing:
 
 
 def choose_config(problem: Indexing) -> Tiles:
-    """Two programs of 4 warps fit on a multiprocessor, so that one can add up heads while the other multiplies."""
+    """On Hopper, two programs of 4 warps fit on a multiprocessor, which was as fast as any other tile."""
     columns = MOST_COLUMNS if problem.dtype.itemsize == 2 and problem.gpu.has_tma else 128
-    most = min(columns // problem.padded_heads, 32, ceil_pow2(problem.in_batch), MOST_SCRATCH // problem.row_bytes)
+    most = min(columns // problem.padded_heads, 32, ceil_pow2(problem.q_len), MOST_SCRATCH // problem.row_bytes)
     queries = max(floor_pow2(most), problem.fewest_queries)
     chunk = clamp(_ENOUGH_SCRATCH // problem.row_bytes, 16 * problem.gpu.multiprocessors, 2**16)
     programs = 2 if problem.rows < problem.gpu.multiprocessors else 8 if problem.n <= 16384 else 4

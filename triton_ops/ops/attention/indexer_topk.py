@@ -103,7 +103,7 @@ class IndexerTopk(Indexer, Tunable):
                 checks.check_for_each_row(self.name, name, spec, "query", self.query.shape[:-2])
         if self.key_mask:
             checks.check_dtype(self.name, "key_mask", self.key_mask.dtype, (torch.bool,))
-            self._check_for_each_batch("key_mask", [self.n], f"key has {self.n} keys")
+            self._check_for_each_batch("key_mask", self.n, f"key has {self.n} keys")
         if self.block < 1:
             raise ValueError(f"{self.name}: block must be at least 1, but it is {self.block}")
         for holds in (self.k >= 0, self.k <= MOST_KEYS):
@@ -126,14 +126,14 @@ class IndexerTopk(Indexer, Tunable):
         heads, d = query.shape[-2:]
         require(heads <= MOST_HEADS, lambda: f"{name}: query has {heads} heads, and the limit is {MOST_HEADS}")
         require(d <= MOST_WIDTH, lambda: f"{name}: query has width {d}, and the limit is {MOST_WIDTH}")
-        self._check_for_each_batch("key", [self.n, d], f"query has width {d}")
+        self._check_for_each_batch("key", d, f"query has width {d}")
         if weights and not checks.has_shape(weights, query.shape[:-1]):
             wanted = f"query {list(query.shape)} needs {list(query.shape[:-1])}"
             raise RuntimeError(f"{name}: weights has shape {list(weights.shape)}, but {wanted}")
 
-    def _check_for_each_batch(self, name: str, trailing: list[int], reason: str) -> None:
-        shape, count = self.spec(name).shape, len(trailing)
-        if len(shape) < count or not checks.can_be_equal(shape[-1], trailing[-1]):
+    def _check_for_each_batch(self, name: str, last_size: int, reason: str) -> None:
+        shape, count = self.spec(name).shape, OWN_DIMS[name]
+        if len(shape) < count or not checks.can_be_equal(shape[-1], last_size):
             raise RuntimeError(f"{self.name}: {name} has shape {list(shape)}, but {reason}")
         if not checks.broadcasts_to(shape[:-count], self.leading):
             raise RuntimeError(

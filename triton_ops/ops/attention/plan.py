@@ -36,8 +36,10 @@ from triton_ops.ops.attention.base import Indexer
 from triton_ops.ops.attention.configs import MOST_SCRATCH, Indexing, Tiles
 from triton_ops.ops.attention.kernels.hidden import drop_hidden_kernel
 from triton_ops.ops.attention.kernels.scores import scores_kernel
-from triton_ops.ops.topk.configs import Selection, choose_config
-from triton_ops.ops.topk.plan import TopkBuffers, topk_steps
+from triton_ops.ops.topk.arguments import TopkBuffers
+from triton_ops.ops.topk.configs import Config, choose_config
+from triton_ops.ops.topk.plan import topk_steps
+from triton_ops.ops.topk.problem import Selection
 
 _MOST_CHUNKS = 2**14  # in one plan, which lists the steps of each
 _LEAST_SHARE = 8  # tiles of keys, which repay a program's loading of its queries
@@ -64,7 +66,7 @@ def operand_arguments(op: Indexer, problem: Indexing) -> dict[str, Any]:
         "batches": batch_rows(op.key, 2, op.leading, vector),
         "weights": op.weights and in_order(op.weights),
         "masks": op.key_mask and batch_rows(op.key_mask, 1, op.leading),
-        "in_batch": problem.in_batch,
+        "q_len": problem.q_len,
         "HEADS": problem.heads,
         "RELU": op.relu,
         "BLOCK": problem.block,
@@ -107,15 +109,12 @@ def _key_arguments(problem: Indexing, config: Tiles, common: dict[str, Any]) -> 
 
 def _chunks(problem: Indexing, config: Tiles) -> Iterator[tuple[range, range]]:
     """Yields each chunk's tiles and its rows. A tile's queries are all of one batch."""
-    in_batch, most_rows = (
-        ceil_div(problem.in_batch, config.queries),
-        min(config.chunk, MOST_SCRATCH // problem.row_bytes),
-    )
-    total = problem.batches * in_batch
-    size = in_whole_waves(max(most_rows // min(config.queries, problem.in_batch), 1), total, problem)
+    tiles_per_batch = ceil_div(problem.q_len, config.queries)
+    total, most_rows = problem.batches * tiles_per_batch, min(config.chunk, MOST_SCRATCH // problem.row_bytes)
+    size = in_whole_waves(max(most_rows // min(config.queries, problem.q_len), 1), total, problem)
 
     def row_of(tile: int) -> int:
-        return tile // in_batch * problem.in_batch + tile % in_batch * config.queries
+        return tile // tiles_per_batch * problem.q_len + tile % tiles_per_batch * config.queries
 
     for first in chunk_starts(problem, total, size):
         tiles = range(first, min(first + size, total))
@@ -133,10 +132,9 @@ def plan_indexer(op: Indexer, problem: Indexing, config: Tiles) -> Plan:
     common |= {"scores_ptr": scores, "block_starts_ptr": starts, "block_lengths_ptr": lengths}
     src = make_rows(round_up(problem.blocks, 4), 1, [height], [stride], 4)
     src = src.as_unaligned()._replace(starts=starts) if problem.has_starts else src
-    selection, most_parts = (
-        _selection(problem, src, scores.dtype),
-        min(ceil_div(problem.blocks, together), MAX_PROGRAMS[1]),
-    )
+    selection = _selection(problem, src, scores.dtype)
+    topk_config = choose_config(selection)  # for all chunks, which then share its compilations
+    most_parts = min(ceil_div(problem.blocks, together), MAX_PROGRAMS[1])
     steps: list[Step] = []
     for tiles, rows in chunks:
         grid = (len(tiles), clamp(config.programs * multiprocessors // len(tiles), 1, most_parts))
@@ -145,7 +143,7 @@ def plan_indexer(op: Indexer, problem: Indexing, config: Tiles) -> Plan:
         scoring = launch(scores_kernel, grid, config.warps, common | given, stages=config.stages)
         steps.append(replace(scoring, forbids_pdl=True))  # it would not fit beside the top-k before it
         with scratch.borrowed():
-            steps += _choosing(op, problem, selection, rows, scores.aligned_for(src), lengths, scratch)
+            steps += _choosing(op, problem, selection, topk_config, rows, scores.aligned_for(src), lengths, scratch)
     return Plan(config, tuple(with_pdl(steps)), scratch.nbytes)
 
 
@@ -159,10 +157,17 @@ def _selection(problem: Indexing, src: Rows, dtype: torch.dtype) -> Selection:
 
 
 def _choosing(
-    op: Indexer, problem: Indexing, largest: Selection, rows: range, scores: Buffer, lengths: Buffer, scratch: Scratch
+    op: Indexer,
+    problem: Indexing,
+    largest: Selection,
+    config: Config,
+    rows: range,
+    scores: Buffer,
+    lengths: Buffer,
+    scratch: Scratch,
 ) -> list[Step]:
-    """All chunks use the config of the `largest`, so that they share its compilations."""
-    count, taken, config = len(rows), largest.k, choose_config(largest)
+    """Takes the top-k of a chunk, which may have fewer rows than the `largest`."""
+    count, taken = len(rows), largest.k
     selection = replace(largest, src=largest.src._replace(total=count), dst=largest.dst._replace(total=count))
     best, indices = (op.buffer(name).after(rows.start * problem.k) for name in ("scores", "indices"))
     if not problem.has_mask:

@@ -20,8 +20,10 @@ from triton_ops.ops.head.base import LogProbs, Softmax, as_ignore_index, with_la
 from triton_ops.ops.head.log_softmax_backward import LogSoftmaxBackward, with_zeros
 from triton_ops.ops.head.reference import Scale, gathered
 from triton_ops.ops.head.temperature import WithMoments, temperature_gradient
-from triton_ops.ops.topk.configs import Config, Selection, choose_config, with_split_pass
-from triton_ops.ops.topk.plan import TopkBuffers, takes_partials, topk_steps
+from triton_ops.ops.topk.arguments import TopkBuffers
+from triton_ops.ops.topk.configs import Config, choose_config, with_split_pass
+from triton_ops.ops.topk.plan import takes_partials, topk_steps
+from triton_ops.ops.topk.problem import Selection
 from triton_ops.ops.topk.space import TOPK
 from triton_ops.ops.topk.topk import Topk, winners_shape
 from triton_ops.tuning.tunable import Tunable

@@ -12,7 +12,7 @@ from triton_ops.core.tensors import VECTOR_BYTES, Rows, TensorSpec, contiguous, 
 from triton_ops.device.keys import Order
 from triton_ops.device.matmul import BLOCK_K
 from triton_ops.ops.common.matrices import suits_tma
-from triton_ops.ops.topk.configs import Selection
+from triton_ops.ops.topk.problem import Selection
 from triton_ops.tuning.space import why_malformed
 
 MOST_PARTS = 1024

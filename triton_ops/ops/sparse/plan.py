@@ -31,8 +31,9 @@ from triton_ops.ops.sparse.configs import RESCORED_ROWS, Chunks, Gather, Gatheri
 from triton_ops.ops.sparse.kernels import table_gradient
 from triton_ops.ops.sparse.kernels.gather import add_parts_kernel
 from triton_ops.ops.sparse.kernels.linear_topk import join_chunks_kernel, join_slices_kernel, rescore_kernel
+from triton_ops.ops.topk.arguments import TopkBuffers
 from triton_ops.ops.topk.configs import choose_config
-from triton_ops.ops.topk.plan import TopkBuffers, topk_steps
+from triton_ops.ops.topk.plan import topk_steps
 
 _ONE_COLUMN = Gather(rows=128, slots=8, width=1, parts=1, warps=4)
 

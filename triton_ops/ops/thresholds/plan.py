@@ -18,8 +18,10 @@ from triton_ops.ops.thresholds.kernels.listing import RECORD
 from triton_ops.ops.thresholds.kernels.locate import locate_kernel
 from triton_ops.ops.thresholds.kernels.ranks import every_rank_kernel
 from triton_ops.ops.thresholds.kernels.top_p import top_p_kernel
-from triton_ops.ops.topk.configs import Radix, Selection
-from triton_ops.ops.topk.plan import TopkBuffers, tallying_steps
+from triton_ops.ops.topk.algorithms import tallying_steps
+from triton_ops.ops.topk.arguments import TopkBuffers
+from triton_ops.ops.topk.configs import Radix
+from triton_ops.ops.topk.problem import Selection
 
 
 class RankBuffers(NamedTuple):

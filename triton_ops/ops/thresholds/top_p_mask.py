@@ -24,8 +24,10 @@ from triton_ops.ops.thresholds.configs import Nucleus, Ranks, TopPConfig
 from triton_ops.ops.thresholds.kernels.mass import MOST_CLASSES
 from triton_ops.ops.thresholds.plan import RankBuffers, cut_steps, rank_steps
 from triton_ops.ops.thresholds.space import NUCLEI
-from triton_ops.ops.topk.configs import Selection, choose_config
-from triton_ops.ops.topk.plan import TopkBuffers, pack_step, topk_steps
+from triton_ops.ops.topk.arguments import TopkBuffers
+from triton_ops.ops.topk.configs import choose_config
+from triton_ops.ops.topk.plan import pack_step, topk_steps
+from triton_ops.ops.topk.problem import Selection
 from triton_ops.tuning.tunable import Tunable
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)

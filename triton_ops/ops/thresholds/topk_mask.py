@@ -26,8 +26,10 @@ from triton_ops.ops.thresholds.configs import Ranks, RanksConfig, choose_ranks_c
 from triton_ops.ops.thresholds.kernels.masks import KEEPS_NONE, keep_kernel, keep_reaching, no_cut_kernel
 from triton_ops.ops.thresholds.plan import RankBuffers, rank_steps
 from triton_ops.ops.topk import reference as topk_reference
-from triton_ops.ops.topk.configs import Config, Selection, choose_config
-from triton_ops.ops.topk.plan import TopkBuffers, topk_steps
+from triton_ops.ops.topk.arguments import TopkBuffers
+from triton_ops.ops.topk.configs import Config, choose_config
+from triton_ops.ops.topk.plan import topk_steps
+from triton_ops.ops.topk.problem import Selection
 from triton_ops.ops.topk.reference import ranking, reaches
 from triton_ops.ops.topk.space import TOPK
 from triton_ops.ops.topk.topk import RANKINGS, Topk, winners_shape

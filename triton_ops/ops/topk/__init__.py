@@ -1,1 +1,5 @@
-"""`topk` and `in_top_k`. Each config of `configs.py` names an algorithm, which has a file in `kernels/`."""
+"""`topk` and `in_top_k`.
+
+Top-k is large enough to have its problem in `problem.py`. Its `plan.py` puts together the launches of `algorithms.py`
+and `sorting.py`, whose kernels share `arguments.py`.
+"""

@@ -11,8 +11,9 @@ from triton_ops.core.integers import ceil_pow2, clamp, powers_of_2
 from triton_ops.core.plan import COPY_WARPS
 from triton_ops.core.tensors import dtype_name
 from triton_ops.ops.topk import configs
-from triton_ops.ops.topk.configs import Block, Config, Drop, Nested, Prune, Radix, Sample, Selection, Tile
+from triton_ops.ops.topk.configs import Block, Config, Drop, Nested, Prune, Radix, Sample, Tile
 from triton_ops.ops.topk.plan import scratch_bytes
+from triton_ops.ops.topk.problem import Selection
 from triton_ops.tuning.space import Key, Space, why_malformed, why_overloaded
 
 MAX_SEGMENTS = 1024

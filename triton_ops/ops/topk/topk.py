@@ -18,8 +18,10 @@ from triton_ops.core.registration import register
 from triton_ops.core.tensors import TensorSpec, contiguous, one_for_each_row, rows_of, without
 from triton_ops.device.keys import Order
 from triton_ops.ops.topk import reference
-from triton_ops.ops.topk.configs import Config, Selection, choose_config
-from triton_ops.ops.topk.plan import TopkBuffers, plan_topk
+from triton_ops.ops.topk.arguments import TopkBuffers
+from triton_ops.ops.topk.configs import Config, choose_config
+from triton_ops.ops.topk.plan import plan_topk
+from triton_ops.ops.topk.problem import Selection
 from triton_ops.ops.topk.space import TOPK
 from triton_ops.tuning.tunable import Tunable
 

@@ -30,7 +30,7 @@ def best_keys_kernel(
     lengths: Rows,
     masks: Rows,
     chosen: Rows,
-    in_batch: tl.tensor,
+    q_len: tl.tensor,
     first_row: tl.tensor,
     HEADS: tl.constexpr,
     RELU: tl.constexpr,
@@ -48,7 +48,7 @@ def best_keys_kernel(
     """
     POOL: tl.constexpr = min(SPACING, KEYS)
     row, k, lane = widened(first_row, queries.total) + tl.program_id(0), chosen.length, tl.arange(0, KEYS)
-    batch, rows = row // in_batch, (row, row)
+    batch, rows = row // q_len, (row, row)
     first, length = load_window(starts_ptr, starts, lengths_ptr, lengths, row, keys.total)
     factors = load_queries(query_ptr, queries, rows, 0, HEADS, QUERIES, WIDTH)
     scales = load_weights(weights_ptr, weights, rows, HEADS, QUERIES)

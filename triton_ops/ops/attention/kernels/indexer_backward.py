@@ -75,7 +75,7 @@ def query_gradient_kernel(
     weights: Rows,
     chosen: Rows,
     grads: Rows,
-    in_batch: tl.tensor,
+    q_len: tl.tensor,
     first_row: tl.tensor,
     first_chosen: tl.tensor,
     HEADS: tl.constexpr,
@@ -92,7 +92,7 @@ def query_gradient_kernel(
     row, own = widened(first_row, queries.total) + tl.program_id(0), first_chosen + tl.program_id(0)
     head, columns = tl.program_id(1) * GROUP + tl.arange(0, GROUP), tl.arange(0, WIDTH)
     factors = load_rows(query_ptr, queries, row * HEADS + head[:, None], columns[None, :], head[:, None] < HEADS).T
-    key_ptr += row_offset(batches, row // in_batch)
+    key_ptr += row_offset(batches, row // q_len)
     filled, peak = _survey(indices_ptr, chosen, own, grad_ptr, grads, row)
     unit = tl.maximum(peak, 1e-30) if DTYPE == tl.float16 else 1.0  # or small gradients would underflow
     of_query, of_weights = tl.zeros((WIDTH, GROUP), tl.float32), tl.zeros((SLOTS, GROUP), tl.float32)
@@ -138,7 +138,7 @@ def slot_gradients_kernel(
     grads: Rows,
     terms: Rows,
     totals: Rows,
-    in_batch: tl.tensor,
+    q_len: tl.tensor,
     first_row: tl.tensor,
     first_chosen: tl.tensor,
     first_target: tl.tensor,
@@ -159,7 +159,7 @@ def slot_gradients_kernel(
     factors = load_rows(query_ptr, queries, row * HEADS + head[:, None], columns, head[:, None] < HEADS)
     factors = convert(factors, tl.float32) * weights_of(weights_ptr, weights, row, head)[:, None]
     high, low = _high_and_low(factors, tl.bfloat16)
-    first_slot, first_key = tl.program_id(0).to(tl.int64) * k, row_offset(totals, row // in_batch) - first_target
+    first_slot, first_key = tl.program_id(0).to(tl.int64) * k, row_offset(totals, row // q_len) - first_target
     gates_ptr += first_slot * ((HEADS + GATES - 1) // GATES)
     filled, _ = _survey(indices_ptr, chosen, own, grad_ptr, grads, row)
     for done in pipelined_range(0, filled, SLOTS, flatten=False):

@@ -26,11 +26,6 @@ from triton_ops.device.windows import load_window
 HEAD_STEPS = tl.constexpr(8)
 
 
-@triton.constexpr_function
-def padded(heads: int) -> int:
-    return 1 << (heads - 1).bit_length()
-
-
 @triton.jit
 def load_queries(
     query_ptr: tl.tensor,
@@ -45,7 +40,7 @@ def load_queries(
 
     Were it transposed where it is used, Triton 3.9 would copy it to shared memory again in each round of a loop.
     """
-    column = tl.arange(0, padded(HEADS) * QUERIES)[:, None]
+    column = tl.arange(0, triton.next_power_of_2(HEADS) * QUERIES)[:, None]
     row, head = tl.minimum(rows[0] + column % QUERIES, rows[1]), column // QUERIES
     columns = tl.arange(0, WIDTH)[None, :] + step * WIDTH
     return load_rows(query_ptr, queries, row * HEADS + head, columns, head < HEADS).T
@@ -64,8 +59,8 @@ def load_weights(
     weights_ptr: tl.tensor, weights: Rows, rows: tl.tuple, HEADS: tl.constexpr, QUERIES: tl.constexpr
 ) -> tl.tuple:
     """Returns the weights of each step's columns."""
-    STEPS: tl.constexpr = min(padded(HEADS), HEAD_STEPS)
-    IN_STEP: tl.constexpr = padded(HEADS) // STEPS
+    STEPS: tl.constexpr = min(triton.next_power_of_2(HEADS), HEAD_STEPS)
+    IN_STEP: tl.constexpr = triton.next_power_of_2(HEADS) // STEPS
     column = tl.arange(0, IN_STEP * QUERIES)[None, :]
     row = tl.minimum(rows[0] + column % QUERIES, rows[1])
     loaded: tl.tuple = ()
@@ -75,12 +70,12 @@ def load_weights(
 
 
 @triton.jit
-def _load_keys(key: tl.tensor, keys: Rows, at: tl.tuple, step: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """`at` has the offset of the batch's keys, the indices, the first of them, and which to read.
+def _load_keys(key: tl.tensor, keys: Rows, key_tile: tl.tuple, step: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """`key_tile` has the offset of the batch's keys, the indices, the first of them, and which to read.
 
     TMA reads neighbouring keys whatever the mask, and counts the offset in keys.
     """
-    offset, index, first, mask = at
+    offset, index, first, mask = key_tile
     if is_tma_descriptor(key):
         return key.load([offset.to(tl.int32) + first, step * WIDTH])
     else:
@@ -91,7 +86,7 @@ def _load_keys(key: tl.tensor, keys: Rows, at: tl.tuple, step: tl.tensor, WIDTH:
 def tile_products(
     key: tl.tensor,
     keys: Rows,
-    at: tl.tuple,
+    key_tile: tl.tuple,
     first_step: tl.tensor,
     query_ptr: tl.tensor,
     queries: Rows,
@@ -102,20 +97,22 @@ def tile_products(
 ) -> tl.tensor:
     """Multiplies keys by queries, of which the `first_step` is at hand. Only wide ones have further steps."""
     WIDTH: tl.constexpr = first_step.shape[0]
-    total = tl.zeros((at[1].numel, first_step.shape[1]), tl.float32)
+    total = tl.zeros((key_tile[1].numel, first_step.shape[1]), tl.float32)
     if K_STEPS == 1:
-        return dot_accumulate(total, _load_keys(key, keys, at, 0, WIDTH), first_step, IN_TF32)
+        return dot_accumulate(total, _load_keys(key, keys, key_tile, 0, WIDTH), first_step, IN_TF32)
     else:
         for step in range(K_STEPS):
-            factors = load_queries(query_ptr, queries, rows, step, HEADS, first_step.shape[1] // padded(HEADS), WIDTH)
-            total = dot_accumulate(total, _load_keys(key, keys, at, step, WIDTH), factors, IN_TF32)
+            factors = load_queries(
+                query_ptr, queries, rows, step, HEADS, first_step.shape[1] // triton.next_power_of_2(HEADS), WIDTH
+            )
+            total = dot_accumulate(total, _load_keys(key, keys, key_tile, step, WIDTH), factors, IN_TF32)
         return total
 
 
 @triton.jit
 def sum_heads(products: tl.tensor, weights: tl.tuple, HEADS: tl.constexpr, RELU: tl.constexpr) -> tl.tensor:
     """(keys, heads * queries) -> (keys, queries). `tl.sum` would add in an order that depends on the layout."""
-    IN_STEP: tl.constexpr = padded(HEADS) // len(weights)
+    IN_STEP: tl.constexpr = triton.next_power_of_2(HEADS) // len(weights)
     pieces = (products,)
     for _ in tl.static_range(log2(len(weights))):
         halved: tl.tuple = ()
@@ -180,7 +177,7 @@ def scores_kernel(
     lengths: Rows,
     masks: Rows,
     dst: Rows,
-    in_batch: tl.tensor,
+    q_len: tl.tensor,
     first_row: tl.tensor,
     last_tile: tl.tensor,
     least_share: tl.tensor,
@@ -194,7 +191,7 @@ def scores_kernel(
     K_STEPS: tl.constexpr,
     IN_TF32: tl.constexpr,
 ) -> None:
-    """query (batch, in_batch, HEADS, d), key (batch, n, d), weights -> scores (rows, n / BLOCK), and their windows.
+    """query (batch, q_len, HEADS, d), key (batch, n, d), weights -> scores (rows, n / BLOCK), and their windows.
 
     The results have the rows of a chunk of queries, from `first_row` on. A program keeps a tile of queries, and streams
     its share of the keys that they see. What lies outside a row's window is left as it was, or is junk. With a key
@@ -204,9 +201,9 @@ def scores_kernel(
     POOL: tl.constexpr = min(SPACING, KEYS)
     TOGETHER: tl.constexpr = KEYS // POOL  # the blocks that one program must take
     # Later queries go first, because under a causal mask they take longest.
-    tile, tiles = widened(last_tile, queries.total) - tl.program_id(0), tl.cdiv(in_batch, QUERIES)
+    tile, tiles = widened(last_tile, queries.total) - tl.program_id(0), tl.cdiv(q_len, QUERIES)
     batch, n = tile // tiles, keys.total
-    rows = (batch * in_batch + tile % tiles * QUERIES, batch * in_batch + in_batch - 1)
+    rows = (batch * q_len + tile % tiles * QUERIES, batch * q_len + q_len - 1)
     row = rows[0] + tl.arange(0, QUERIES)
     exists, own = row <= rows[1], row - first_row
     first, length = load_window(starts_ptr, starts, lengths_ptr, lengths, tl.minimum(row, rows[1]), n)

@@ -63,14 +63,6 @@ def _segment(
 
 
 @triton.jit
-def clear_kernel(counters_ptr: tl.tensor, total: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """Writes zeros to counters (total,)."""
-    pdl_wait()
-    position = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(counters_ptr + position, 0, position < total)
-
-
-@triton.jit
 def radix_count_kernel(
     input_ptr: tl.tensor,
     own_ptr: tl.tensor,

@@ -45,7 +45,7 @@ def _positions(done: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _value_position(listed: Source, item: tl.tensor) -> tl.tensor:
-    """In shared memory a gap follows every 32 values, so that threads which read 32 each use different banks."""
+    """In shared memory a gap follows every 32 values, or threads that read 32 apart would hit the same bank."""
     return item if listed.start.dtype.is_ptr() else item + (item >> 5)
 
 
@@ -59,7 +59,10 @@ def _load_values(listed: Source, item: tl.tensor, mask: tl.tensor, LIST: tl.cons
 
 @triton.jit
 def _load_keys(listed: Source, lists: Rows, ORDER: tl.constexpr, LIST: tl.constexpr) -> tl.tensor:
-    """Loads the keys of a list and of its padding. From shared memory, a thread takes whole bitmasks' items."""
+    """Loads the keys of a list and of its padding.
+
+    From shared memory, each thread loads up to 32 neighbours, so that it can make their bitmask by itself.
+    """
     items = tl.arange(0, LIST.capacity)
     if not listed.start.dtype.is_ptr():
         OWN: tl.constexpr = bits_per_bitmask(items.numel, threads())
@@ -93,8 +96,9 @@ def _append(
 ) -> tl.tensor:
     """Adds the marked elements to a list, as far as they fit. Returns its length as if all did.
 
-    Their items go through shared memory, which shares them out evenly and in order. A list that is there itself holds
-    them in place of its columns. Their values are then read again, while the cache still has them.
+    Their items are first listed in shared memory, so that the threads can take them evenly and in order. If the list
+    itself is in shared memory, the items go where their columns will be. The values are then read again, while the
+    cache still has them.
     """
     tallied = tally(bitmasks)
     done, fitting = 0, tl.minimum(tallied[1], LIST.capacity - listed.length)
