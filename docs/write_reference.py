@@ -6,11 +6,11 @@ from pathlib import Path
 
 from griffe2md import ConfigDict, render_package_docs
 
-from triton_ops import ChosenKeys, Dispatch, LogProbs, Routing
+from triton_ops import Attention, ChosenKeys, Dispatch, LogProbs, Routing
 
 PAGE = Path(__file__).with_name("reference.md")
 _HIDDEN = "submodules root_members_full_path object_full_path if_no_docstring bases"
-_FIELDS = "|".join((*Routing._fields, *LogProbs._fields, *Dispatch._fields, *ChosenKeys._fields))
+_FIELDS = "|".join((*Routing._fields, *LogProbs._fields, *Dispatch._fields, *ChosenKeys._fields, *Attention._fields))
 _CONFIG = ConfigDict(
     {f"show_{name}": False for name in _HIDDEN.split()},
     force_inspection=True,  # most binary ops are made by a function

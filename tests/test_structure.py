@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import ROOT, run_python
 
-FAMILIES = ("elementwise", "common", "topk", "thresholds", "sparse", "head", "moe", "attention")
+FAMILIES = ("elementwise", "common", "topk", "thresholds", "sparse", "head", "moe", "indexer", "attention")
 LAYERS = ("core", "device", "tuning", *(f"ops.{each}" for each in FAMILIES), "integrations", "tools")
 PACKAGE = ROOT / "triton_ops"
 FILES = {

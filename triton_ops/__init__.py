@@ -5,7 +5,7 @@ import typing as _typing
 
 from triton_ops.integrations.override import disable, enable
 from triton_ops.integrations.transformers import register_with_transformers
-from triton_ops.ops.attention.indexer_topk import ChosenKeys, indexer_topk
+from triton_ops.ops.attention.sparse_attention import Attention, sparse_attention
 from triton_ops.ops.elementwise import chain as _chain  # noqa: F401
 from triton_ops.ops.elementwise.binary import (
     Opcode,
@@ -45,6 +45,7 @@ from triton_ops.ops.elementwise.fuse import fuse
 from triton_ops.ops.head.base import LogProbs
 from triton_ops.ops.head.linear_log_softmax import linear_gather_log_softmax, linear_topk_log_softmax
 from triton_ops.ops.head.log_softmax import gather_log_softmax, topk_log_softmax
+from triton_ops.ops.indexer.indexer_topk import ChosenKeys, indexer_topk
 from triton_ops.ops.moe.moe_combine import moe_combine
 from triton_ops.ops.moe.moe_dispatch import Dispatch, moe_dispatch
 from triton_ops.ops.moe.moe_experts import moe_experts
@@ -65,6 +66,7 @@ from triton_ops.tuning.shape_list import record_shapes
 
 __version__ = "0.2.0"
 __all__ = [
+    "Attention",
     "ChosenKeys",
     "ConfigWarning",
     "Dispatch",
@@ -119,6 +121,7 @@ __all__ = [
     "register_with_transformers",
     "remainder",
     "select",
+    "sparse_attention",
     "sparse_matmul",
     "squared_difference",
     "sub",

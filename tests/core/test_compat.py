@@ -39,6 +39,8 @@ ELSEWHERE = {
     "declared_shared_memory": "device/test_compile_ahead.py",
     "kernel_builtin": "device/test_compile_ahead.py",
     "options_in_builtin": "device/test_compile_ahead.py",
+    "HAS_KNOWN_GLUON": "ops/attention/test_attention_tuning.py",
+    "source_type": "device/test_compile_ahead.py",
     "KernelSource": "device/test_compile_ahead.py",
     "would_lose_a_mode": "tools/profile/test_profile.py",
 }

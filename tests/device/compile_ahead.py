@@ -10,15 +10,21 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 import triton_ops
-from tests.device.miscompilations import pads_with_wrong_integers, reduces_over_interleaved_threads
-from tests.ops.attention.support import indexer_backward_of
+from tests.device.miscompilations import (
+    pads_with_wrong_integers,
+    reads_an_unset_uniform_register,
+    reduces_over_interleaved_threads,
+)
+from tests.ops.attention.support import probs_of
 from tests.ops.elementwise.plans import plan_for as pointwise_plan
+from tests.ops.indexer.support import indexer_backward_of
 from tests.ops.topk.support import plan_for
 from tests.support import BINARY_NAMES
 from triton_ops.core import gpu as device
 from triton_ops.core.compilation import compile_side_by_side, variant_of
 from triton_ops.core.gpu import UNNAMED_GPU
 from triton_ops.core.tensors import contiguous
+from triton_ops.ops.attention.heuristic import choose_blocks, choose_config, choose_gather, choose_masked
 from triton_ops.ops.elementwise.configs import Flat, traversal_of
 from triton_ops.ops.elementwise.ir.inference import infer
 from triton_ops.ops.elementwise.ir.primitives import PRIMITIVES, PUBLIC
@@ -204,7 +210,7 @@ def check_the_histograms(binary):
     assert binary.name != "radix_count_kernel" or "vote.sync" not in ptx
 
 
-def attention_plans(target):
+def indexer_plans(target):
     """Both passes, with TMA and with pointers, and with every option."""
     gpu = UNNAMED_GPU._replace(shared_memory=SHARED_MEMORY[target.arch])
     for flags in ("32x128 --lengths", "3x24 --lengths --starts --key-mask --block 100 --no-relu --no-weights"):
@@ -212,6 +218,32 @@ def attention_plans(target):
         for each in (call, indexer_backward_of(call)):
             plan = each.plan(each.problem(gpu), None)
             yield replace(plan, steps=[x for x in plan.launches if "HEADS" in x.named or x is plan.launches[-1]])
+
+
+def attention_plans(target):
+    """Both passes of each algorithm, with few options and with all."""
+    gpu = UNNAMED_GPU._replace(shared_memory=SHARED_MEMORY[target.arch], architecture=f"sm_{target.arch}")
+    every_option = "--starts --lengths --key-mask --kv-heads 2 --per-head"
+    for flags, choose in (
+        ("64x576 --k 256 --latent --dv 512", choose_config),
+        ("96x512 --k 256 --latent", choose_config),
+        ("16x64 --k 200", choose_gather),
+        (f"6x80 --dv 40 --k 30 --block 12 {every_option}", choose_gather),
+        (f"6x128 --k 30 --block 12 {every_option}", choose_masked),
+        (f"32x64 --k 4 --block 100 {every_option}", choose_blocks),
+    ):
+        lines = (
+            f"{op} --shape 512x{flags} --dtype bf16" for op in ("sparse_attention --sinks", "sparse_attention_backward")
+        )
+        forward, backward = (parse_line(line)[0] for line in lines)
+        plans = []
+        for call in (forward, backward):
+            problem = call.problem(gpu)
+            plans.append(call.plan(problem, choose(problem)))
+        if choose is choose_gather:
+            plans.append(probs_of(forward).plan(probs_of(forward).problem(gpu), None))
+        for plan in plans:
+            yield replace(plan, steps=[x for x in plan.launches if "attention" in x.kernel.fn.__module__])
 
 
 def main(target):
@@ -233,6 +265,7 @@ def main(target):
         *threshold_plans(),
         *product_plans(),
         *experts_plans(target),
+        *indexer_plans(target),
         *attention_plans(target),
         every_binary_op(),
     ]
@@ -249,11 +282,16 @@ def main(target):
             check_the_histograms(binary)
             assert not reduces_over_interleaved_threads(binary), name
             assert not pads_with_wrong_integers(binary), name
+        if target.arch == 90 and "warp_group_dot" in binary.asm["ttgir"]:
+            assert not reads_an_unset_uniform_register(binary), name
+        if name.startswith("latent_"):  # they are near the limit of registers, past which every matmul would wait
+            assert not re.search(r"\b(STL|LDL)\b", binary.asm["sass"]), name
         if target.arch == 90 and name == "scores_kernel":  # its queries go to shared memory once, before the loop
             assert "local_alloc %" not in binary.asm["ttgir"].rpartition("scf.for")[2]
         if target.backend == "cuda" and name in STREAMING_KERNELS and variant not in narrow:
             assert re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", binary.asm["ptx"]), name
-    assert compiled == all_kernel_names(), all_kernel_names() - compiled
+    in_gluon = {"latent_forward_kernel", "latent_backward_kernel"} if target.arch != 90 else set()
+    assert compiled == all_kernel_names() - in_gluon, all_kernel_names() - compiled
     for call in product_calls() if target.backend == "cuda" else ():
         check_the_tiled_products(call, target)
 

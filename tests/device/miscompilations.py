@@ -31,3 +31,15 @@ def reduces_over_interleaved_threads(binary):
 def pads_with_wrong_integers(binary):
     """Triton 3.8 extends the sign of a load's constant `other` over the neighbours in its register."""
     return bool(re.search(r"mov\.u(16|32) \S+ 0xf{12}(8000|ff80);", binary.asm["ptx"]))
+
+
+def reads_an_unset_uniform_register(binary):
+    """Triton 3.6's assembler can lose a matmul's descriptor, where two factors take turns at one address of smem."""
+    written = set()
+    for opcode, operands in re.findall(r"\t(?:@\S+ )?([A-Z][\w.]*) (.*);", binary.asm["sass"]):
+        rest = operands.partition(",")[2]
+        if opcode.startswith("UIADD3") and set(map(int, re.findall(r"UR(\d+)", rest))) - written:
+            return True
+        if target := re.search(r"^(?:U?P\w+, )?UR(\d+)", operands):
+            written.update(range(int(target[1]), int(target[1]) + 1 + bool(re.search(r"\.(64|WIDE)", opcode))))
+    return False

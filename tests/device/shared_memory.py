@@ -21,7 +21,8 @@ from triton._C.libtriton import nvidia
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 
-from tests.ops.attention.support import indexer_backward_of
+from tests.ops.attention.support import probs_of
+from tests.ops.indexer.support import indexer_backward_of
 from triton_ops.core.compilation import variant_of
 from triton_ops.core.gpu import Gpu
 from triton_ops.core.plan import Buffer, View
@@ -53,6 +54,8 @@ indexer_topk --shape 2048x128x256 --k 64 --block 2 --dtype fp16
 indexer_topk --shape 2048x128x256 --k 64 --block 2
 indexer_topk --shape 2048x4x256 --k 64 --block 256 --key-mask --dtype bf16
 indexer_topk --shape 2048x16x250 --k 64 --key-mask --dtype bf16
+sparse_attention_backward --shape 2048x64x576 --k 64 --dtype bf16
+sparse_attention_backward --shape 2048x32x128 --k 64
 """
 
 
@@ -66,7 +69,7 @@ def listed_calls():
 
 def optional_fields(call):
     """The changes to a description that add an optional operand or result, and those that take one away."""
-    if call.name in ("pointwise", "indexer_topk"):
+    if call.name == "pointwise" or call.family == "attention":
         return [], []
     first, fields = call.specs[0], {each.name for each in call.parameters}
     row = contiguous(first.shape[:-1], torch.float32)
@@ -98,6 +101,8 @@ def forms_of(call):
         yield from (LinearLogSoftmaxMoments(**replace(call, **each).__getstate__()) for each in ({}, every))
     if call.name == "indexer_topk":
         yield indexer_backward_of(call)
+    if call.name == "sparse_attention":
+        yield probs_of(call)
 
 
 def kind_and_size(launch):

@@ -154,6 +154,30 @@ def check_the_indexer_leaves_its_queries_where_they_are(line, square):
     assert scores.placements == (Shard(1),)
 
 
+def check_attention_by_batch_by_heads_and_by_queries(line, square):
+    batch, sequence, heads, whole = [Shard(0)], [Shard(1)], [Shard(2)], [Replicate()]
+    for mesh, of_query, of_key, count, kv_heads, choices, is_local in (
+        (line, batch, batch, 4, 2, 1, True),
+        (line, sequence, sequence, 4, 2, 2, False),
+        (line, heads, heads, 8, 4, 4, True),
+        (line, heads, heads, 8, 4, 1, False),
+        (line, heads, whole, 5, 1, 1, False),
+        (line, heads, whole, 8, 2, 2, False),
+        (line, heads, heads, 6, 3, 3, False),
+        (square, sequence + heads, sequence + heads, 4, 2, 1, False),
+    ):
+        indices = torch.arange(5 * 6 * choices * 3, device=DEVICE).view(5, 6, choices, 3) * 5 % 8 - 1
+        options = {"lengths": torch.arange(2, 8, device=DEVICE), "return_logsumexp": True, "return_probs": True}
+
+        def attended(query, key, value, sinks=None, indices=indices, options=options):
+            return triton_ops.sparse_attention(query, key, value, indices, sinks=sinks, **options)
+
+        factors = [(tied(5, 6, count, 8) / 4, of_query), *((tied(5, 7, kv_heads, d) / 4, of_key) for d in (8, 4))]
+        compare(attended, mesh, *factors, (tied(count), whole * mesh.ndim), exact=False)
+        if is_local:
+            compare(attended, mesh, *factors, exact=False, most_sent=0)
+
+
 def check_thresholds_along_a_sharded_dim(line, square):
     for mesh, placements, n in list(cut_rows(line, square))[::2]:
         x, ks = with_specials(tied(7, n)), torch.tensor([1, n, 0, 2, 2, 99, 3], device=DEVICE)

@@ -85,6 +85,18 @@ def indexer(x, k, **options):
     return scores.where(indices >= 0, 0) * indices / 16
 
 
+def attention(x, k, value_dim=None, **options):
+    """Each row is a query with two heads. Its keys are the rows of a table."""
+    x = x[..., :4] + x.sum(-1, keepdim=True, dtype=x.dtype) / 8  # any row is narrow enough then
+    query, key = torch.stack([x, x.flip(-1)], -2) / 4, table_with_gradient(x)[:, None] / 4
+    options |= {"lengths": classes(x) * 3 + 1, "value_dim": value_dim, "return_logsumexp": True, "return_probs": True}
+    indices = classes(x, 4) - (classes(x.flip(-1), 4) == k).long()
+    output, logsumexp, probs = triton_ops.sparse_attention(
+        query, key, None if value_dim else -key, indices, sinks=key[:2, 0, 0], **options
+    )
+    return (output * logsumexp[..., None]).flatten(-2) * (1 + probs[..., :1])
+
+
 def by_description(op):
     """With its defaults. Its further tensors hold indices, as their roles shape them, or are a table."""
     function = getattr(triton_ops, op.name)
@@ -129,6 +141,10 @@ OPS = {op.name: by_description(op) for op in tunable_ops() if op.name in triton_
     "indexer_topk": indexer,
     "indexer_topk-blocks": lambda x, k: indexer(
         x, k, starts=classes(x), key_mask=classes(x, 1).new_ones(8) > 0, block=2
+    ),
+    "sparse_attention": attention,
+    "sparse_attention-blocks": lambda x, k: attention(
+        x, k, 3, key_mask=classes(x, 1).new_ones(8) > 0, block=2, scale=0.5
     ),
     "where": lambda x, k: triton_ops.where(x > 0, x, x[..., :1]),
     "select": lambda x, k: triton_ops.select("ge", x, x[..., :1], x, k),

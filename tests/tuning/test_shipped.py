@@ -18,7 +18,7 @@ from triton_ops.tools.cli.configs import survey
 from triton_ops.tuning.folders import SHIPPED
 from triton_ops.tuning.sweeps.ledger import Ledger
 
-H100 = Gpu("NVIDIA H100 80GB HBM3", 132)
+H100 = Gpu("NVIDIA H100 80GB HBM3", 132, architecture="sm_90")
 
 
 def test_every_entry_is_usable():

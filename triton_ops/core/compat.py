@@ -293,6 +293,21 @@ class KernelSource(ASTSource):  # type: ignore[misc]
         return hashlib.sha256(self._key.encode()).hexdigest()
 
 
+# Gluon's names and its lowering change between versions. On any other, a Gluon kernel gives way to its twin.
+HAS_KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
+
+
+def source_type(kernel: Any) -> type[KernelSource]:
+    is_gluon = isinstance(kernel, triton.JITFunction) and kernel.is_gluon()
+    return _gluon_source_type() if is_gluon else KernelSource
+
+
+@functools.cache
+def _gluon_source_type() -> type[KernelSource]:
+    gluon_source = importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
+    return type("GluonSource", (KernelSource, gluon_source), {})
+
+
 def declared_shared_memory(kernel: Any) -> int:
     """The bytes that inline PTX declares, which Triton does not count: the cubin's ELF sections that hold no data."""
     cubin, no_bits = kernel.asm["cubin"], 8

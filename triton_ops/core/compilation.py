@@ -60,7 +60,8 @@ class Variant:
 
     @property
     def source(self) -> KernelSource:
-        return KernelSource(self.kernel, self.types, dict(self.constants), dict(self.alignments), _KERNELS_DIGEST)
+        constants, alignments = dict(self.constants), dict(self.alignments)
+        return compat.source_type(self.kernel)(self.kernel, self.types, constants, alignments, _KERNELS_DIGEST)
 
     def compile(self, target: Any) -> Any:
         """Triton keeps the result on disk."""

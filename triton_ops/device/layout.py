@@ -67,3 +67,49 @@ def store_as_held(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
         tl.inline_asm_elementwise(STORE, "=r,l,r,r", operands, tl.int32, is_pure=False, pack=1)
     else:
         tl.store(pointers, x, mask)
+
+
+@triton.jit
+def held_order(column: tl.tensor) -> tl.tensor:
+    """Reorders each 32 columns of a matmul's result such that the 8 which a thread holds are neighbours.
+
+    column  | register, 2 bits | thread, 2 bits | register, 1 bit |    and the first two fields change places
+    """
+    return (column & -31) | ((column & 0b00110) << 2) | ((column & 0b11000) >> 2)
+
+
+@triton.jit
+def in_held_order(x: tl.tensor) -> tl.tensor:
+    """Puts a tile's columns in that order, or back."""
+    return tl.reshape(tl.permute(tl.reshape(x, (x.shape[0], x.shape[1] // 32, 4, 4, 2)), (0, 1, 3, 2, 4)), x.shape)
+
+
+@triton.jit
+def _as_words(x: tl.tensor) -> tl.tensor:
+    """Packs the pairs of 16-bit floats along the last axis into uint32s."""
+    low, high = tl.split(x.to(tl.uint16, bitcast=True))
+    return tl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [low, high], tl.uint32, is_pure=True, pack=1)
+
+
+@triton.jit
+def store_in_held_order(row_starts: tl.tensor, x: tl.tensor) -> None:
+    """Stores a matmul's result with its columns in `held_order`. On Hopper that needs no shared memory."""
+    ROWS: tl.constexpr = x.shape[0]
+    GROUPS: tl.constexpr = x.shape[1] // 32
+    if is_hopper_or_later() and x.dtype.primitive_bitwidth == 16:
+        words = _as_words(tl.reshape(x, (ROWS, GROUPS, 2, 2, 4, 2)))
+        even, odd = tl.split(tl.reshape(tl.permute(words, (0, 1, 4, 2, 3)), (ROWS, 4 * GROUPS, 2, 2)))
+        first, third = tl.split(even)
+        second, fourth = tl.split(odd)
+        operands = [
+            (row_starts[:, None] + 8 * tl.arange(0, 4 * GROUPS)[None, :]).to(tl.int64),
+            first,
+            second,
+            third,
+            fourth,
+        ]
+        tl.inline_asm_elementwise(
+            "st.global.v4.b32 [$1], {$2, $3, $4, $5};", "=r,l,r,r,r,r", operands, tl.int32, False, 1
+        )
+    else:
+        tl.store(row_starts[:, None] + tl.arange(0, x.shape[1])[None, :], in_held_order(x))

@@ -17,6 +17,7 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 
 def _steps_in_python(start: tl.tensor, end: tl.tensor, step: tl.tensor, flatten: bool) -> Iterator[tl.tensor]:
     """Triton 3.6's interpreter has no `for` with a run-time bound, and a `while` is never pipelined."""
+    start = end * 0 + start  # a tensor, as in a compiled loop
     while start < end:
         yield start
         start = start + step
@@ -126,6 +127,27 @@ def maximum(a: tl.tensor, b: tl.tensor, NAN: tl.constexpr) -> tl.tensor:
         return tl.maximum(a, b, tl.PropagateNan.ALL if NAN else tl.PropagateNan.NONE)
 
 
+@triton.constexpr_function
+def _selection(comparison: str) -> str:
+    return f"{{ .reg .pred holds; setp.{comparison}.u32 holds, $1, $2; selp.f32 $0, $3, $4, holds; }}"
+
+
+@triton.jit
+def where_compared(a: tl.tensor, COMPARISON: tl.constexpr, b: tl.tensor, x: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """Is `tl.where(a < b, x, other)` for "lt", and the same with `!=` for "ne". It takes uint32s and float32s.
+
+    LLVM would pack a thread's conditions into the bits of a register and unpack them, at four instructions for each.
+    """
+    a, b, other = tl.cast(a, tl.uint32), tl.cast(b, tl.uint32), tl.cast(other, tl.float32)
+    if is_hopper_or_later():
+        operands = [a, b, x, other]
+        return tl.inline_asm_elementwise(
+            _selection(COMPARISON), "=f,r,r,f,f", operands, tl.float32, is_pure=True, pack=1
+        )
+    else:
+        return tl.where(a < b if COMPARISON == "lt" else a != b, x, other)
+
+
 @triton.jit
 def half_to_float32(x: tl.tensor) -> tl.tensor:
     if _INTERPRETED and x.dtype == tl.bfloat16:
@@ -168,16 +190,20 @@ def _rounded_to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dot_accumulate(total: tl.tensor, a: tl.tensor, b: tl.tensor, IN_TF32: tl.constexpr = False) -> tl.tensor:
-    """Returns `total + a @ b` in float32, which is one step of a GEMM's main loop on the tensor cores."""
-    if IN_TF32:
+def dot_accumulate(total: tl.tensor, a: tl.tensor, b: tl.tensor, TF32_PRODUCTS: tl.constexpr = 0) -> tl.tensor:
+    """Returns `total + a @ b` in float32, which is one step of a GEMM's main loop on the tensor cores.
+
+    float32 factors take those only with `TF32_PRODUCTS`. With 1 they are rounded to TF32. With 3 each is split into
+    two such terms, which is about as exact as float32 (3xTF32).
+    """
+    if TF32_PRODUCTS == 1:
         a, b = _rounded_to_tf32(a), _rounded_to_tf32(b)
     if _INTERPRETED:
         return _in_numpy("dot_accumulate", total, half_to_float32(a), half_to_float32(b))
     else:
         # Left unstated, the precision would depend on the target and on the variable TRITON_F32_DEFAULT.
-        IN_FULL: tl.constexpr = (a.dtype == tl.float32 and not IN_TF32) or not is_nvidia()
-        return tl.dot(a, b, total, input_precision="ieee" if IN_FULL else "tf32")
+        IN_FULL: tl.constexpr = (a.dtype == tl.float32 and not TF32_PRODUCTS) or not is_nvidia()
+        return tl.dot(a, b, total, input_precision="ieee" if IN_FULL else "tf32x3" if TF32_PRODUCTS == 3 else "tf32")
 
 
 @triton.jit

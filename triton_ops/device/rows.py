@@ -12,7 +12,7 @@ from triton_ops.device.conversion import convert
 @triton.jit
 def row_offset(rows: Rows, row: tl.tensor) -> tl.tensor:
     """Elements from the start of the tensor to the start of `row`."""
-    offset = tl.zeros(row.shape, tl.int64)
+    offset = row.to(tl.int64) * 0  # in Gluon, `zeros` would need a layout
     if rows.starts is not None:  # such rows have no alignment
         offset += tl.load(rows.starts + tl.minimum(row, rows.total - 1)) * rows.step
     for axis in tl.static_range(len(rows.sizes) - 1):

@@ -107,6 +107,17 @@ def smem_increment(counters: tl.tensor, index: tl.tensor) -> None:
 
 
 @triton.jit
+def smem_or(smem: tl.tensor, index: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
+    """`smem[index] |= bits`, for uint32s. It does no harm if several threads hold an element."""
+    entry = _entry(smem, index, tl.uint32)
+    if smem.dtype.is_ptr():
+        tl.atomic_or(entry, bits, mask, sem="relaxed", scope="cta")
+    else:
+        OR: tl.constexpr = _where_wanted("@wanted red.shared.or.b32 [$2], $3;")
+        tl.inline_asm_elementwise(OR, "=r,r,r,r", [_flags(mask, entry), entry, bits], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def smem_append(smem: tl.tensor, counters: tl.tensor, index: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     """`smem[counters[index]++] = x`, in any order. Outside `mask`, the indices should be valid and differ."""
     entry = _entry(counters, index, tl.uint32)

@@ -1,5 +1,5 @@
 """The ops, a folder for each family. A family may build on those before it, in this order: elementwise, topk,
-thresholds, sparse, head, moe, attention.
+thresholds, sparse, head, moe, indexer, attention.
 
     <op>.py       a public function and its description
     base.py       what several descriptions share

@@ -23,11 +23,15 @@ class Subject:
     """`ours`, `baseline` and `expected` take the inputs and give the results, of which the first has a gradient."""
 
     family: ClassVar[str] = "fused"  # as `triton-ops bench --op` names it
-    depends_on_data: ClassVar[bool] = False  # in its speed
+    hard_data: ClassVar[tuple[str, ...]] = ()  # the further kinds of data on which its speed depends
 
     def outputs(self) -> Sequence[Output]:
         """All that the kernels write. `ours` may return only the first few."""
         raise NotImplementedError
+
+    def kinds_among(self, kinds: Sequence[str]) -> Sequence[str]:
+        """Picks the kinds of data that apply, or else the usual one."""
+        return [each for each in kinds if each in (data.USUAL_DATA, *self.hard_data)] or [data.USUAL_DATA]
 
     def make_inputs(self, kind: str, device: torch.device) -> list[Any]:
         raise NotImplementedError

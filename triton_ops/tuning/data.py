@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from triton_ops.core.integers import clamp, floor_pow2
+from triton_ops.core.integers import ceil_div, clamp, floor_pow2
 from triton_ops.core.tensors import TensorSpec
 
 _Reshape = Callable[[torch.Tensor, int], torch.Tensor]
@@ -33,7 +33,9 @@ _KINDS: dict[str, _Reshape] = {
     "nan": _with_nans,
 }
 DATA_KINDS = tuple(_KINDS)
-USUAL_DATA, *HARD_DATA = DATA_KINDS
+USUAL_DATA, HARD_DATA = DATA_KINDS[0], DATA_KINDS[1:]
+CHOICE_KINDS = ("shared", "local")  # see `chosen_keys`
+_CHOICES_AT_ONCE = 2**26
 
 
 def make_input(
@@ -103,6 +105,27 @@ def expert_choices(kind: str, shape: Sequence[int], experts: int, device: torch.
     if kind == "clustered":
         scores[::2, 0], scores[1::2, 0] = torch.inf, -torch.inf
     return scores.topk(shape[-1]).indices.view(tuple(shape)) % (1 if kind == "constant" else experts)
+
+
+def chosen_keys(kind: str, starts: torch.Tensor, ends: torch.Tensor, n: int, choices: int, k: int) -> torch.Tensor:
+    """Returns so many `choices` of k distinct keys in each query's window, as int32s in no order, and then padding.
+
+    They are random, but for two kinds that resemble a trained indexer. With "shared", a key is drawn anew for every
+    fifth query, so that neighbours have 80% in common. With "local", half are the last keys, and up to a quarter are
+    heavy hitters that every query takes, key 0 among them.
+    """
+    generator, keys = torch.Generator(ends.device).manual_seed(1), torch.arange(n, device=ends.device)
+    size, parts = max(_CHOICES_AT_ONCE // (choices * n), 1), []
+    for first, end in zip(starts.reshape(-1, 1, 1).split(size), ends.reshape(-1, 1, 1).split(size), strict=True):
+        scores = torch.rand(len(end), choices, n, generator=generator, device=ends.device)
+        if kind == "shared":
+            draw = (torch.arange(len(end), device=ends.device)[:, None, None] + keys % 5) // 5
+            scores = scores.gather(0, draw.expand_as(scores))
+        if kind == "local":
+            scores += 2 * (keys >= end - k // 2) + (keys % ceil_div(4 * n, k) == 0)
+        best, indices = scores.masked_fill_((keys < first) | (keys >= end), -1).topk(min(k, n))
+        parts.append(torch.nn.functional.pad(indices.int().masked_fill_(best < 0, -1), (0, k - min(k, n)), value=-1))
+    return torch.cat(parts)
 
 
 def for_exact_sums(tensor: torch.Tensor, width: int) -> torch.Tensor:

@@ -1,105 +1,129 @@
-"""Inputs for the indexer, and an oracle that shares no code with it."""
+"""Inputs for sparse attention, and dense attention under a mask as an oracle that shares no code with it."""
 
-import itertools
-import math
+import contextlib
 
 import torch
 
-from tests.ops.support import config_of
+from tests.ops.indexer.support import leaves
+from tests.ops.support import config_of, pinned
 from tests.support import DEVICE
-from triton_ops import indexer_topk
-from triton_ops.ops.attention.indexer_backward import IndexerBackward
+from triton_ops import sparse_attention
+from triton_ops.ops.attention.attention_probs import SparseAttentionProbs
 
 
-def tiles(queries, chunk=2048, keys=64, programs=4, stages=2, warps=4):
-    return config_of("tiles", chunk=chunk, queries=queries, keys=keys, programs=programs, stages=stages, warps=warps)
+def gather(heads=8, slots=32, stages=2, warps=4):
+    return config_of("gather", heads=heads, slots=slots, stages=stages, warps=warps)
 
 
-def tensor(values, dtype=None):
-    return torch.tensor(values, dtype=dtype, device=DEVICE)
+def masked(rows=32, keys=64, stages=2, warps=4):
+    return config_of("masked", rows=rows, keys=keys, stages=stages, warps=warps)
 
 
-def integers(*shape, dtype=torch.bfloat16, most=3):
-    return torch.randint(-most, most + 1, shape, device=DEVICE).to(dtype)
+def blocks(rows=16, stages=2, warps=4):
+    return config_of("blocks", rows=rows, stages=stages, warps=warps)
 
 
-def exact_factors(queries, keys, heads=3, d=8, dtype=torch.bfloat16, leading=()):
-    """Small integers, whose scores are exact in any order and often tie. Some weights are negative."""
-    query, key = integers(*leading, queries, heads, d, dtype=dtype), integers(*leading, keys, d, dtype=dtype)
-    return query, key, integers(*leading, queries, heads, dtype=torch.float32)
+CONFIGS = {"gather": gather(), "masked": masked(), "blocks": blocks()}
 
 
-def random_factors(queries, keys, heads=3, d=8, dtype=torch.bfloat16, leading=()):
-    query, key = (torch.randn(*leading, *shape, device=DEVICE).to(dtype) for shape in ((queries, heads, d), (keys, d)))
-    return query, key, torch.randn(*leading, queries, heads, device=DEVICE)
+@contextlib.contextmanager
+def both_passes(config, backward=None):
+    with pinned("sparse_attention", config), pinned("sparse_attention_backward", backward or config):
+        yield
 
 
-def causal(queries):
-    return torch.arange(1, queries + 1, device=DEVICE)
+def factors(queries, keys, heads=4, kv_heads=2, d=16, dv=None, dtype=torch.float32, leading=()):
+    shapes = ((queries, heads, d), (keys, kv_heads, d), (keys, kv_heads, dv or d))
+    return [torch.randn(*leading, *shape, device=DEVICE).to(dtype) for shape in shapes]
 
 
-def dense_scores(query, key, weights, relu=True, dtype=torch.float64):
-    products = torch.einsum("...qhd,...kd->...qhk", query.to(dtype), key.to(dtype))
-    passed = products.relu() if relu else products
-    return (passed if weights is None else passed * weights.to(dtype)[..., None]).sum(-2)
+def random_indices(*shape, blocks):
+    """They have repeats, and padding anywhere."""
+    return torch.randint(-blocks // 4 - 1, blocks, shape, device=DEVICE)
 
 
-def _rank(pair):
-    """NaN is best, and ties go to the lowest index."""
-    index, score = pair
-    return (0, 0, index) if math.isnan(score) else (1, -score, index)
+def mask_of(query, key, indices, starts=None, lengths=None, key_mask=None, block=1):
+    """(..., heads, queries, keys)"""
+    keys, indices = torch.arange(key.shape[-3], device=DEVICE), indices.long()
+    indices, blocks = indices if indices.ndim == query.ndim else indices[..., None, :], (len(keys) - 1) // block + 1
+    chosen = torch.zeros(*indices.shape[:-1], blocks + 1, dtype=torch.bool, device=DEVICE)
+    mask = chosen.scatter(-1, indices.where(indices >= 0, blocks), True)[..., keys // block]
+    first = 0 if starts is None else starts[..., None, None].long()
+    mask = mask & (keys >= first) & (keys < first + (2**40 if lengths is None else lengths[..., None, None].long()))
+    mask = mask if key_mask is None else mask & key_mask[..., None, None, :]
+    return mask.repeat_interleave(query.shape[-2] // mask.shape[-2], -2).transpose(-2, -3)
 
 
-def oracle(query, key, weights, k, starts=None, lengths=None, key_mask=None, relu=True, block=1, sorted=False):
-    """Returns the indices, and the key behind each."""
-    scores = dense_scores(query, key, weights, relu).detach().float().cpu()
-    rows, n = scores.shape[:-1], scores.shape[-1]
-    starts, lengths = (
-        torch.as_tensor(y if x is None else x).cpu().expand(rows) for x, y in ((starts, 0), (lengths, 2**62))
-    )
-    shown = (torch.ones(n, dtype=torch.bool) if key_mask is None else key_mask.cpu()).expand(*rows[:-1], n)
-    keys = torch.full((*rows, k), -1)
-    for row in itertools.product(*map(range, rows)):
-        first, end, is_shown = int(starts[row]), int(starts[row]) + int(lengths[row]), shown[row[:-1]].tolist()
-        seen = [(at, x) for at, x in enumerate(scores[row].tolist()) if first <= at < end and is_shown[at]]
-        best = [min(group, key=_rank) for _, group in itertools.groupby(seen, lambda pair: pair[0] // block)]
-        best.sort(key=_rank)
-        chosen = [at for at, _ in best[:k]]
-        chosen.sort(key=lambda at: 0 if sorted else at)
-        keys[row][: len(chosen)] = torch.tensor(chosen)
-    return keys.where(keys < 0, keys // block).int().to(DEVICE), keys.to(DEVICE)
+def by_head(query, key, value, value_dim=None):
+    value = key[..., :value_dim] if value is None else value
+    return [x.repeat_interleave(query.shape[-2] // x.shape[-2], -2).transpose(-2, -3) for x in (query, key, value)]
 
 
-def scores_at(keys, query, key, weights, relu=True, dtype=torch.float64):
-    return dense_scores(query, key, weights, relu, dtype).gather(-1, keys.clamp(min=0)).where(keys >= 0, -torch.inf)
+def oracle(query, key, value, indices, scale=None, sinks=None, value_dim=None, **visibility):
+    """Returns the output, the logsumexp and the probabilities (..., heads, queries, keys), in the inputs' dtype."""
+    mask, (q, k, v) = mask_of(query, key, indices, **visibility), by_head(query, key, value, value_dim)
+    logits = (q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)).masked_fill(~mask, -torch.inf)
+    is_empty = ~mask.any(-1, keepdim=True) & (sinks is None)
+    last = torch.where(is_empty, 0.0, -torch.inf) if sinks is None else sinks[:, None, None]
+    logits = torch.cat([logits, last.expand(*logits.shape[:-1], 1).to(logits.dtype)], -1)
+    probs, logsumexp = logits.softmax(-1)[..., :-1], logits.logsumexp(-1).masked_fill(is_empty[..., 0], -torch.inf)
+    return (probs @ v).transpose(-2, -3), logsumexp.mT, probs
 
 
-def leaves(*tensors):
-    return [x if x is None else x.detach().requires_grad_() for x in tensors]
+def entry_probs(probs, indices, block=1):
+    """Each entry's probability, from those of every head and key."""
+    each = indices if indices.ndim == probs.ndim else indices[..., None, :]
+    means = probs.unflatten(-3, (each.shape[-2], -1)).mean(-3).transpose(-2, -3)
+    sums = torch.nn.functional.pad(means, (0, -means.shape[-1] % block)).unflatten(-1, (-1, block)).sum(-1)
+    is_repeat = (each[..., :, None] == each[..., None, :]).tril(-1).any(-1)
+    return sums.gather(-1, each.long().clamp(min=0)).where((each >= 0) & ~is_repeat, 0).view(indices.shape)
 
 
-def gradients(scores, factors, grad):
-    return torch.autograd.grad(scores, [x for x in factors if x is not None], grad.to(scores.dtype))
+def with_gradients(function, tensors, grads):
+    """Returns the function's results, and then the gradients of those tensors that are not None."""
+    tensors = leaves(*tensors)
+    results = list(function(*tensors))
+    grads = [grad.to(result.dtype) for grad, result in zip(grads, results, strict=False)]
+    return results + list(torch.autograd.grad(results[: len(grads)], [x for x in tensors if x is not None], grads))
 
 
-def check(query, key, weights, k, with_gradients=True, **options):
-    """For `exact_factors`. Small upstream gradients keep the sums exact too, and padding gets NaN."""
-    factors = leaves(query, key, weights)
-    scores, indices = indexer_topk(*factors, k, **options)
-    expected, keys = oracle(*factors, k, **options)
-    assert (scores.dtype, indices.dtype) == (torch.float32, torch.int32)
-    assert indices.tolist() == expected.tolist()
-    in_float64 = leaves(*(x if x is None else x.double() for x in factors))
-    dense = scores_at(keys, *in_float64, options.get("relu", True))
-    torch.testing.assert_close(scores, dense.float(), rtol=0, atol=0, equal_nan=True)
-    if with_gradients:
-        grad = integers(*scores.shape, dtype=torch.float32, most=1).where(indices >= 0, torch.nan)
-        for ours, theirs in zip(gradients(scores, factors, grad), gradients(dense, in_float64, grad), strict=True):
-            torch.testing.assert_close(ours, theirs.to(ours.dtype), rtol=0, atol=0)
-    return scores, indices
+def error(result, expected):
+    return float((result.detach().double() - expected.detach()).norm() / expected.detach().norm().clamp(min=1e-3))
 
 
-def indexer_backward_of(call):
-    """The description of a call's backward pass, with every gradient."""
-    operands = [getattr(call, name) for name in call.operand_names]
-    return IndexerBackward(*call.outputs(), *operands, call.relu, call.block, True, True, bool(call.weights))
+def assert_near(result, expected, dtype):
+    """Within the dtype's rounding by the norm, and with no element far off."""
+    assert result.shape == expected.shape
+    is_empty = expected == -torch.inf
+    assert torch.equal(result == -torch.inf, is_empty)
+    result, expected = (x.detach().double().masked_fill(is_empty, 0) for x in (result, expected))
+    bound = max(torch.finfo(dtype).eps, 2e-6)
+    assert error(result, expected) <= bound
+    assert (result - expected).abs().max() <= 4 * bound * expected.abs().max().clamp(min=1)
+
+
+def check(query, key, value, indices, sinks=None, **options):
+    """Compares every result and every gradient with the oracle's in float64."""
+
+    def ours(q, k, v, sinks):
+        return sparse_attention(q, k, v, indices, sinks=sinks, return_logsumexp=True, return_probs=True, **options)
+
+    def theirs(q, k, v, sinks):
+        output, logsumexp, probs = oracle(q, k, v, indices, sinks=sinks, **options)
+        return output, logsumexp, entry_probs(probs, indices, options.get("block", 1))
+
+    dv, tensors = options.get("value_dim") or (key if value is None else value).shape[-1], (query, key, value, sinks)
+    grads = torch.randn(*query.shape[:-1], dv, device=DEVICE).to(query.dtype), torch.randn_like(query[..., 0].float())
+    results = with_gradients(ours, tensors, grads)
+    expected = with_gradients(theirs, [x if x is None else x.double() for x in tensors], grads)
+    dtypes = (query.dtype, torch.float32, torch.float32, *(x.dtype for x in tensors if x is not None))
+    for result, wanted, dtype in zip(results, expected, dtypes, strict=True):
+        assert result.dtype == dtype
+        assert_near(result, wanted, query.dtype)
+    return results
+
+
+def probs_of(call):
+    """The description of the pass that gives a call's probabilities."""
+    operands = [call.spec(name) for name in ("query", "key", "indices", "starts", "lengths", "key_mask", "scale")]
+    return SparseAttentionProbs(*operands, call.spec("logsumexp"), call.block)

@@ -75,6 +75,22 @@ def test_the_neighbours_example():
     assert [example["are_nearest"](points[:3], points, each) for each in (indices, indices.flip(-1))] == [True, False]
 
 
+def test_the_indexers_example_keeps_the_models_loss_with_all_keys_and_trains_only_the_indexers():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    run = runpy.run_path(str(ROOT / "examples" / "smollm_indexers.py"))["run"]
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.5}
+    model = LlamaForCausalLM(
+        LlamaConfig(vocab_size=20, hidden_size=16, intermediate_size=8, num_hidden_layers=1, **heads)
+    )
+    run.__globals__["HELD_OUT"], windows = 1, torch.randint(20, (1, 6), device=DEVICE).repeat(2, 1)
+    dense = model.to(DEVICE)(windows, labels=windows).loss.item()
+    with_all, before, after = run(model, windows, k=2, steps=4)
+    assert with_all == pytest.approx((1, dense), rel=1e-5)
+    assert before[0] <= after[0] < 1
+    assert {"indexer" in name for name, x in model.named_parameters() if x.requires_grad} == {True}
+
+
 def test_the_head_example_matches_the_unfused_lines_and_notices_when_it_does_not(monkeypatch):
     from transformers import GPT2Config, GPT2LMHeadModel
 

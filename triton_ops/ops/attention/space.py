@@ -1,48 +1,51 @@
-"""The indexer for the tuner: a problem's key, which configs are legal, and which are worth trying."""
+"""Attention for the tuner: a problem's key, and which configs are worth trying."""
 
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from triton_ops.core.gpu import UNNAMED_GPU
-from triton_ops.ops.attention.configs import FEWEST_KEYS, MOST_COLUMNS, MOST_SCRATCH, Indexing, Tiles, choose_config
-from triton_ops.tuning.space import Key, Space, why_malformed, why_overloaded
+from triton_ops.core.integers import ceil_pow2
+from triton_ops.ops.attention.configs import (
+    Attending,
+    Blocks,
+    Config,
+    Gather,
+    Latent,
+    Masked,
+    why_illegal,
+)
+from triton_ops.ops.attention.heuristic import choose_config, estimates
+from triton_ops.tuning.space import Key, Space
 
 
-def _key_of(problem: Indexing) -> Key:
-    """Calls of one family have the same default tile. A stored call's key is worked out with no GPU in mind."""
-    queries = choose_config(replace(problem, gpu=UNNAMED_GPU)).queries
-    family = (problem.dtype.itemsize, problem.in_tf32, problem.padded_heads, problem.padded_d, queries, problem.block)
-    options = (problem.sorted, problem.has_starts, problem.has_mask)
-    detail = (problem.dtype, problem.batches, problem.heads, problem.d, *options)
-    return Key(family, (problem.rows, problem.n, problem.k), detail)
+def _key_of(problem: Attending) -> Key:
+    heads = (ceil_pow2(problem.group), problem.key_widths, problem.value_widths, problem.has_value, problem.is_aligned)
+    family = (problem.is_backward, problem.dtype.itemsize, problem.in_tf32, *heads, problem.block)
+    detail = (problem.dtype, problem.batches, problem.kv_heads, problem.group, problem.d, problem.dv, problem.choices)
+    return Key(family, (problem.rows * problem.kv_heads, problem.n, problem.k), detail)
 
 
-def _why_illegal(config: Tiles, problem: Indexing) -> str | None:
-    """A legal config gives the same bits as any other, and keeps to the bound on scratch memory."""
-    if fault := why_malformed(config, exempt=("chunk", "programs", "stages")):
-        return fault
-    columns, is_fewest = config.queries * problem.padded_heads, config.queries == problem.fewest_queries
-    if config.warps < 4 or not max(FEWEST_KEYS, 16 * config.warps) <= config.keys <= 256:
-        return f"it needs at least 4 warps, and from {FEWEST_KEYS} to 256 keys, with 16 for each warp"
-    if config.queries < problem.fewest_queries or columns > MOST_COLUMNS:
-        most = MOST_COLUMNS // problem.padded_heads
-        return f"queries must be from {problem.fewest_queries} to {most} for {problem.heads} heads"
-    if config.queries * problem.row_bytes > MOST_SCRATCH and not is_fewest:
-        return f"the scores of one tile would take more than {MOST_SCRATCH} bytes"
-    if config.programs > 1024 or config.stages > 8:
-        return "programs is above 1024, or stages above 8"
-    if (needed := problem.shared_memory(config, problem.width(config))) > problem.gpu.shared_memory:
-        return f"it needs {needed} bytes of shared memory, and there are {problem.gpu.shared_memory}"
-    return why_overloaded(config.keys * columns, config.warps, problem.dtype)
+def _candidates(problem: Attending) -> Iterator[Config]:
+    """An algorithm that should take over twice as long as the best gets only one try."""
+    times = estimates(problem)
+    yield from times
+    for config in (each for each, time in times.items() if time <= 2 * min(times.values())):
+        if isinstance(config, Gather):
+            tiles = itertools.product((config.slots // 2, config.slots, 2 * config.slots), (3, 5))
+            yield from (replace(config, slots=slots, stages=stages) for slots, stages in tiles)
+            yield replace(config, heads=config.heads // 2)
+        elif isinstance(config, Masked):
+            for rows, keys, stages in itertools.product((64, 128), (32, 64), (3, 5)):
+                yield Masked(rows, keys, stages, warps=rows // 16)
+        elif isinstance(config, Blocks):
+            yield from (
+                replace(config, rows=rows, stages=stages) for rows, stages in itertools.product((32, 64), (3, 5))
+            )
 
 
-def _candidates(problem: Indexing) -> Iterator[Tiles]:
-    own = choose_config(problem)
-    tiles = ((64, 2, 4), (64, 3, 4), (64, 4, 4), (128, 3, 4), (128, 4, 8))
-    for queries, (keys, stages, warps) in itertools.product((own.queries, own.queries // 2), tiles):
-        yield from (Tiles(own.chunk, queries, keys, programs, stages, warps) for programs in (2, 4, 8) if queries)
-    yield replace(own, chunk=own.chunk // 2)
+def _may_borrow(config: Config, problem: Attending) -> bool:
+    """The algorithms grow differently with the length, so a neighbour's choice between them says little."""
+    return type(config) is type(choose_config(problem))
 
 
-INDEXER = Space(1, (Tiles,), (0.5, 1, 0.5), _key_of, _why_illegal, _candidates)
+ATTENTION = Space(1, (Gather, Latent, Masked, Blocks), (0.5, 1, 1), _key_of, why_illegal, _candidates, _may_borrow)

@@ -23,7 +23,7 @@ from triton_ops.tuning.notation import BIAS, K
 
 
 class TopkLogSoftmaxCase(OpCase, TopkLogSoftmax):
-    flags, is_rounded, depends_on_data = (K,), True, True
+    flags, is_rounded, hard_data = (K,), True, data.HARD_DATA
 
     def other_inputs(self, first: Tensor) -> Sequence[Any]:
         return [1.0, None, None]

@@ -168,7 +168,7 @@ class MoeCombineCase(MatmulCase, MoeCombine):
 
 
 class GroupedCase(MatmulCase, GroupedMatmul):
-    family, depends_on_data = "experts", True
+    family, hard_data = "experts", data.HARD_DATA
 
     @property
     def elements(self) -> int:

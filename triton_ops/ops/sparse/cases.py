@@ -72,7 +72,7 @@ class GatherLinearCase(AtIndicesCase, GatherLinear):
 
 
 class TableGradientCase(AtIndicesCase, TableGradient):
-    flags, depends_on_data = (*TABLE_FLAGS, BIAS), True
+    flags, hard_data = (*TABLE_FLAGS, BIAS), data.HARD_DATA
 
     differentiated = ()
 
@@ -94,7 +94,7 @@ class TableGradientCase(AtIndicesCase, TableGradient):
 
 
 class LinearTopkCase(MatmulCase, LinearTopk):
-    depends_on_data, flags = True, (*TABLE_FLAGS, TRANSPOSED, BIAS, SMALLEST, UNSORTED)
+    hard_data, flags = data.HARD_DATA, (*TABLE_FLAGS, TRANSPOSED, BIAS, SMALLEST, UNSORTED)
 
     @classmethod
     def from_fields(cls, first: TensorSpec, **fields: Any) -> Self:

@@ -116,22 +116,33 @@ def plan_table_gradient(op: Matmul, problem: Gathering, config: Gather) -> Plan:
 
 
 def accumulating_steps(
-    terms: View, indices: Buffer, totals: View, multiprocessors: int, scratch: Scratch
+    terms: View, indices: Buffer, totals: View, longest: int, multiprocessors: int, scratch: Scratch
 ) -> list[Step]:
-    """Adds each row of `terms` to the row of the float32 `totals` that its index names, in a fixed order."""
+    """Adds each row of `terms` to the row of the float32 `totals` that its index names, in a fixed order.
+
+    No index occurs more often than `longest`.
+    """
     (slots, _), dtype, src = terms.shape, terms.buffer.dtype, rows_in(terms)
     steps, runs = run_steps(indices, packed_rows(1, slots), totals.shape[0], scratch)
     common = runs._asdict() | {"DTYPE": TRITON_DTYPES[dtype], "sources_ptr": runs.order_ptr, "scales_ptr": None}
     common |= {"input_ptr": terms.buffer, "src": src, "result_ptr": totals.buffer, "dst": rows_in(totals)}
     problem = Gathering("table_gradient", dtype, src, slots, table_gradient.PIECE.value, multiprocessors, packs=False)
     tile = problem.tile(8, 2048, warps=4)
-    return steps + _summing(common | {"ACCUMULATES": True}, tile, tile, scratch)
+    return steps + _summing(
+        common | {"ACCUMULATES": True}, tile, tile, scratch, longest > table_gradient.PIECE.value**2
+    )
 
 
-def _summing(common: dict[str, Any], config: Gather, for_pieces: Gather, scratch: Scratch) -> list[Step]:
+def _summing(
+    common: dict[str, Any], config: Gather, for_pieces: Gather, scratch: Scratch, has_branches: bool = True
+) -> list[Step]:
     dst, windows = common["dst"], ceil_div(common["slots"], table_gradient.PIECE.value)
     sums_ptr = scratch.take(torch.float32, windows * dst.length) if windows > 1 else None
-    common = common | {"sums": _matrix(windows, dst.length, torch.float32), "sums_ptr": sums_ptr}
+    common = common | {
+        "sums": _matrix(windows, dst.length, torch.float32),
+        "sums_ptr": sums_ptr,
+        "HAS_BRANCHES": has_branches,
+    }
 
     def step(kernel: Any, height: int, tile: Gather) -> Step:
         programs = ceil_div(height, tile.rows) * ceil_div(dst.length, tile.width)
@@ -141,7 +152,9 @@ def _summing(common: dict[str, Any], config: Gather, for_pieces: Gather, scratch
 
     tree = [
         step(kernel, windows, for_pieces)
-        for kernel in (table_gradient.pieces_kernel, table_gradient.branches_kernel)[: windows - 1]
+        for kernel in (table_gradient.pieces_kernel, table_gradient.branches_kernel)[
+            : min(windows - 1, 1 + has_branches)
+        ]
     ]
     return [*tree, step(table_gradient.table_gradient_kernel, dst.total, config)]
 

@@ -29,7 +29,7 @@ KEEP_TIES = switch("keep-ties", "keep_ties=True.")
 
 
 class RankedCase(OpCase, Ranked):
-    family, depends_on_data = "thresholds", True
+    family, hard_data = "thresholds", data.HARD_DATA
 
     def beside(self, per_row: Tensor) -> Tensor:
         """A tensor with a value for each row, with an axis at `dim`."""
@@ -128,7 +128,7 @@ class QuantileCase(RankedCase, Quantile):
 
 
 class TopkMaskCase(OpCase, TopkMask):
-    depends_on_data = True
+    hard_data = data.HARD_DATA
 
     flags = (K, DIM, BY, KEEP_TIES)
 
@@ -172,7 +172,7 @@ TOLERANCE = 1e-6  # where a running sum lies this close to p, the cut may differ
 
 
 class TopPMaskCase(OpCase, TopPMask):
-    family, depends_on_data = "thresholds", True
+    family, hard_data = "thresholds", data.HARD_DATA
 
     flags = (Flag("k", "how many may be kept.", 0), PER_ROW)
 

@@ -23,7 +23,7 @@ _INT32 = switch("int32", "index_dtype=torch.int32.")
 
 
 class TopkCase(OpCase, Topk):
-    family, depends_on_data = "topk", True
+    family, hard_data = "topk", data.HARD_DATA
 
     flags = (K, DIM, BY, SMALLEST, UNSORTED, LENGTHS, STARTS, _INT32)
 

@@ -12,7 +12,7 @@ from triton_ops.tools.bench.peers import PEERS, peers_of
 from triton_ops.tools.bench.results import COMPILED, OURS, TORCH
 from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.case import OpCase, Subject
-from triton_ops.tuning.data import USUAL_DATA, make_input
+from triton_ops.tuning.data import HARD_DATA, USUAL_DATA, make_input
 
 Results = Sequence[Any]
 Data = str | Callable[[torch.device], Sequence[Any]]  # a kind of data, or what makes the inputs
@@ -50,13 +50,9 @@ class Case:
     def is_backward(self) -> bool:
         return bool(self.parameters.get("backward"))
 
-    @property
-    def has_hard_data(self) -> bool:
-        return isinstance(self.data, str) and self.data != USUAL_DATA
-
     def both_passes(self) -> list["Case"]:
-        """Itself, and itself with the backward pass. That seldom depends on the data, so hard data goes without."""
-        return [self] if not self.subject.differentiated or self.has_hard_data else [self, self.with_backward()]
+        """Itself, and itself with the backward pass. That hardly depends on the values, so hard ones go without."""
+        return [self] if not self.subject.differentiated or self.data in HARD_DATA else [self, self.with_backward()]
 
     def with_backward(self) -> "Case":
         return replace(self, parameters={**self.parameters, "backward": True}, summary=f"{self.summary}, with backward")
@@ -107,7 +103,7 @@ def cases_of(call: OpCase, kinds: Sequence[str]) -> list[Case]:
     name, _, options = str(call).partition(" ")
     cases = [
         Case(call, name, {"call": str(call), "data": kind}, options + f", {kind}" * (kind != USUAL_DATA), kind)
-        for kind in (kinds if call.depends_on_data else [USUAL_DATA])
+        for kind in call.kinds_among(kinds)
     ]
     return [each for case in cases for each in case.both_passes()]
 

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triton_ops.core.integers import ceil_div
+from triton_ops.core.integers import ceil_div, ceil_pow2
 from triton_ops.core.tensors import contiguous
+from triton_ops.ops.attention.sparse_attention import SparseAttention
 from triton_ops.ops.moe.moe_experts import MoeExperts
+from triton_ops.ops.topk.reference import outside
 from triton_ops.ops.topk.topk import Topk
 from triton_ops.tuning.case import compiled_apart
 
@@ -20,6 +22,7 @@ FLASHINFER = "flashinfer"
 FLASHINFER_STABLE = "flashinfer-stable"  # breaks ties as we do, and is often its faster way to a sorted result
 FLAG_GEMS = "flag_gems"
 TRANSFORMERS, TRANSFORMERS_COMPILED = "transformers", "transformers-compiled"  # its `grouped_mm` experts
+TRL = "trl"  # its `sparse_attention`
 
 BUILD_SECONDS = dict.fromkeys([FLASHINFER, FLASHINFER_STABLE], 3600)  # a first call can build for half an hour
 _MOST_FLASHINFER_STABLE_K = 2048
@@ -69,6 +72,30 @@ def _qwen_experts(package: Any, call: MoeExperts) -> Callable[..., Any]:
     return run
 
 
+def _suits_trl(call: object, backward: bool) -> bool:
+    """It takes one sequence with one choice for all heads, and values as wide as the keys."""
+    if not isinstance(call, SparseAttention) or call.leading or call.key_mask or call.sinks or not call.value:
+        return False
+    d = call.query.shape[-1]
+    return call.choices == 1 and call.dv == d == ceil_pow2(d) and call.n == call.query.shape[0]
+
+
+def _trl_attention(package: Any, call: SparseAttention) -> Callable[..., Any]:
+    """It takes single keys and no windows, so it first gets each block's visible keys."""
+    attend = importlib.import_module("trl.kernels.sparse_attention").sparse_attention
+
+    def run(query: Any, key: Any, value: Any, indices: Any, starts: Any, lengths: Any, *_: Any) -> Any:
+        keys = (
+            indices[..., None] * call.block + torch.arange(call.block, device=key.device, dtype=indices.dtype)
+        ).flatten(1)
+        keys = keys.masked_fill((keys < 0) | (keys >= call.n) | outside(keys, -1, lengths, starts), -1)
+        return (
+            attend(*(x.transpose(0, 1)[None] for x in (query, key, value)), keys[None], query.shape[-1] ** -0.5)[0],
+        )
+
+    return run
+
+
 def _shared_memory_bytes() -> float:
     """Gives nine tenths of the GPU's. FlashInfer's blocks wait for each other, and so hang on a row that exceeds it."""
     if not torch.cuda.is_available():
@@ -95,6 +122,7 @@ _PEERS = {
     ),
     TRANSFORMERS: _Peer("transformers", _is_plain_block, _qwen_experts),
     TRANSFORMERS_COMPILED: _Peer("transformers", _is_plain_block, lambda *each: compiled_apart(_qwen_experts(*each))),
+    TRL: _Peer("trl", _suits_trl, _trl_attention),
 }
 PEERS = tuple(_PEERS)
 

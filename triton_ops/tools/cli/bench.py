@@ -20,7 +20,7 @@ from triton_ops.tools.cli.bench_cases import built_in_cases, own_cases, saved_ca
 from triton_ops.tools.cli.bench_run import run_cases
 from triton_ops.tools.cli.calls import Lists, describing_calls
 from triton_ops.tools.cli.terminal import new_console, new_table, refusing_bad_input, say
-from triton_ops.tuning.data import DATA_KINDS
+from triton_ops.tuning.data import CHOICE_KINDS, DATA_KINDS
 from triton_ops.tuning.notation import FlagValues
 from triton_ops.tuning.sweeps.worker import MAX_TIMEOUT
 
@@ -104,7 +104,10 @@ def bench(
     workload: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this one. Repeatable.")] = None,
     data: Annotated[
         list[str] | None,
-        typer.Option(metavar="KIND", help=f"For topk and thresholds: {', '.join(DATA_KINDS)}, or all. Repeatable."),
+        typer.Option(
+            metavar="KIND",
+            help=f"{', '.join(DATA_KINDS)}; for attention {' or '.join(CHOICE_KINDS)}; or all. Repeatable.",
+        ),
     ] = None,
     backward: Annotated[
         bool, typer.Option("--backward", help="Time every workload, or the --input, with its backward pass too.")

@@ -22,7 +22,7 @@ from triton_ops.core.compilation import Variant, variant_of
 from triton_ops.core.gpu import Gpu, gpu_of
 from triton_ops.core.plan import Plan
 from triton_ops.tuning.case import OpCase
-from triton_ops.tuning.data import HARD_DATA, USUAL_DATA
+from triton_ops.tuning.data import USUAL_DATA
 from triton_ops.tuning.lookup import choose
 from triton_ops.tuning.sweeps import trial
 from triton_ops.tuning.sweeps.search import Outcome, search
@@ -133,7 +133,7 @@ def _search(bench: "_Bench", deadline: float, on_progress: Callable[[OpCase, flo
 
     on_progress(job.call, 0)
     try:
-        outcome = search(job.configs, HARD_DATA if job.call.depends_on_data else (), bench, may_try)
+        outcome = search(job.configs, job.call.hard_data, bench, may_try)
     except Failure as failure:
         return Report(job, Outcome(), f"making its inputs and the reference's results {failure}")
     return Report(job, outcome, None if outcome.timing else "no config works")

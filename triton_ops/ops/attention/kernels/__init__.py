@@ -1,1 +1,1 @@
-"""The kernels of top-k attention."""
+"""The kernels of sparse attention."""

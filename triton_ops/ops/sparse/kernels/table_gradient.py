@@ -157,11 +157,13 @@ def table_gradient_kernel(
     SLOTS: tl.constexpr,
     WIDTH: tl.constexpr,
     ACCUMULATES: tl.constexpr,
+    HAS_BRANCHES: tl.constexpr,
 ) -> None:
     """input (rows, d), starts (n + 1,), sources, scales (slots,), sums (windows, d) -> result (n, d).
 
     `sums_ptr` is None where there are too few slots for a second piece. If it `ACCUMULATES`, it adds to a float32
-    result, and leaves alone the rows that no slot chose.
+    result, and leaves alone the rows that no slot chose. Where no run can have more than `PIECE` pieces, the plan
+    leaves the branches out, and it adds the pieces themselves.
     """
     pdl_wait(LAUNCH_DEPENDENTS=False)
     index, column_tile = tile_of(dst.total, ROWS)
@@ -172,8 +174,9 @@ def table_gradient_kernel(
         total = load_rows(result_ptr, dst, index, columns, length > 0)
     total = _add_slots(total, input_ptr, src, sources_ptr, scales_ptr, start, count, columns, DTYPE, SLOTS)
     if sums_ptr is not None:
-        branches = tl.cdiv((tl.maximum(length, 1) - 1) // PIECE, PIECE)
-        total = _add_sums(total, sums_ptr, sums, start // PIECE + 1, branches, columns, PIECE, SLOTS)
+        STEP: tl.constexpr = PIECE if HAS_BRANCHES else 1
+        branches = tl.cdiv((tl.maximum(length, 1) - 1) // PIECE, STEP)
+        total = _add_sums(total, sums_ptr, sums, start // PIECE + 1, branches, columns, STEP, SLOTS)
     if ACCUMULATES:
         tl.debug_barrier()  # several threads may hold one element
     store_sums(result_ptr, dst, index, columns, total, length > 0 if ACCUMULATES else index < dst.total)

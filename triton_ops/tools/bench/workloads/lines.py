@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from triton_ops.tools.bench.workloads.topk import GRID_LENGTHS, GRID_ROWS, MOST_
 from triton_ops.tuning import verify
 from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.case import Subject
-from triton_ops.tuning.data import USUAL_DATA
+from triton_ops.tuning.data import CHOICE_KINDS, USUAL_DATA
 
 
 @dataclass(frozen=True)
@@ -119,21 +120,24 @@ def experts_workload(
     )
 
 
-def _indexer(name: str, shape: str, k: int, flags: str = "", backward: bool = False) -> Workload:
-    """Its queries are causal."""
-    flags = f"--lengths {flags}".strip()
-    parameters = {
-        "formula": f"indexer_topk {flags}",
-        "shape": [*map(int, shape.split("x"))],
-        "dtype": "bfloat16",
-        "k": k,
-    }
-    line = f"indexer_topk --shape {shape} --k {k} --dtype bfloat16 {flags}"
-    return Workload(
-        name, [line], f"indexer_topk {flags}, {shape} bfloat16 k={k}", parameters | {"data": USUAL_DATA}, backward
-    )
+def _causal(
+    op: str, name: str, shape: str, k: int, flags: str = "", backward: bool = False, data: str = USUAL_DATA
+) -> Workload:
+    """A call of the indexer or of attention. Attention's backward pass has a config of its own."""
+    formula = f"{op} --lengths {flags}".strip()
+    parameters = {"formula": formula, "shape": [*map(int, shape.split("x"))], "dtype": "bfloat16", "k": k, "data": data}
+    ops = (op, f"{op}_backward") if backward and op == "sparse_attention" else (op,)
+    lines = [f"{each} --shape {shape} --k {k} --dtype bfloat16 --lengths {flags}" for each in ops]
+    return Workload(name, lines, f"{formula}, {shape} bfloat16 k={k}", parameters, backward)
 
 
+_indexer, _attention = partial(_causal, "indexer_topk"), partial(_causal, "sparse_attention", backward=True)
+# The heads, k and flags of GLM-5's absorbed MLA, of Qwen4 and of MiniMax-M3.
+_ATTENTION = {
+    "latent": ("64x576", 2048, "--latent --dv 512"),
+    "qwen4": ("16x256", 512, "--kv-heads 2 --block 4"),
+    "minimax": ("64x128", 16, "--kv-heads 4 --block 128 --per-head"),
+}
 _DEEPSEEK = "moe_route --score sigmoid --bias --groups 8 --top-groups 4"
 _FUSED: tuple[tuple[Any, ...], ...] = (
     ("route-dsv3", "moe_route: sigmoid, bias, 4 of 8 groups", 16384, 256, 8, "float32", _DEEPSEEK),
@@ -204,6 +208,13 @@ WORKLOADS = {
         _indexer("indexer-wide", "32768x16x256", 512, "--keys 8192 --no-weights"),
         _indexer("indexer-blocks", "4x32768x1x128", 16, "--block 128 --no-weights --no-relu"),
         _indexer("indexer-cache", "32x1x64x128", 2048, "--keys 131072"),
+        *(
+            _attention(f"attention-{name}-{tokens // 1024}k", f"{tokens}x{heads}", k, flags, data=data)
+            for name, (heads, k, flags) in _ATTENTION.items()
+            for tokens, data in ((8192, USUAL_DATA), *((32768, each) for each in (USUAL_DATA, *CHOICE_KINDS)))
+        ),
+        _attention("attention-latent-128-heads", "32768x128x576", 2048, "--latent --dv 512"),
+        _attention("attention-cache", "32x1x64x576", 2048, "--latent --dv 512 --keys 131072", backward=False),
     ),
 }
 _QUICK = (
@@ -215,6 +226,7 @@ _QUICK = (
     "policy-gpt2",
     "experts-128",
     "indexer-8k",
+    "attention-qwen4-8k",
 )
 # These are small enough for the interpreter.
 _SMALL = {
@@ -226,7 +238,10 @@ _SMALL = {
     "products": [_matmul("autoencoder-32k", "linear_topk", 3, 8, 20, 2, _ENCODER)],
     "head": [_matmul(*each, 3, 8, 150, 2) for each in (("policy-gpt2", _POLICY), ("teacher-4096", _TEACHER))],
     "experts": [experts_workload("experts-768", 3, 8, 8, 2, 4)],
-    "attention": [_indexer("indexer-8k", "5x2x8", 3, backward=True)],
+    "attention": [
+        _indexer("indexer-8k", "5x2x8", 3, backward=True),
+        _attention("attention-qwen4-8k", "5x2x8", 2, "--block 2"),
+    ],
 }
 # Each family has a call so small that only the host's work counts.
 TINY_LINES = {

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from tests.ops.attention.support import exact_factors, leaves, tiles
+from tests.ops.indexer.support import exact_factors, leaves, tiles
 from tests.ops.support import pinned
 from tests.support import DEVICE
 from triton_ops import indexer_topk
@@ -20,7 +20,11 @@ def zeros(*shape, dtype=torch.float32):
     [
         ({"query": zeros(3, 8)}, RuntimeError, "query must have shape (..., queries, heads, d), not [3, 8]"),
         ({"query": zeros(2, 5, 129, 8)}, RuntimeError, "query has 129 heads, and the limit is 128"),
-        ({"query": zeros(2, 5, 3, 257)}, RuntimeError, "query has width 257, and the limit is 256"),
+        (
+            {"query": zeros(2, 5, 3, 257), "key": zeros(7, 257)},
+            RuntimeError,
+            "query has width 257, and the limit is 256",
+        ),
         ({"query": zeros(2, 5, 3, 8, dtype=torch.float64)}, NotImplementedError, "query has dtype torch.float64"),
         ({"query": [1]}, TypeError, "query must be a Tensor, not list"),
         ({"key": zeros(8)}, RuntimeError, "key must have shape (..., keys, d), not [8]"),
@@ -61,7 +65,7 @@ def test_bad_input(path, changes, kind, message):
 
 
 def test_a_call_with_too_many_chunks_is_refused_at_once():
-    with pytest.raises(RuntimeError, match="query is too large: its 16777216 queries against 16777216 keys"):
+    with pytest.raises(RuntimeError, match=r"query is too large: its shape \[16777216, 1, 8\] against 16777216 keys"):
         indexer_topk(zeros(2**24, 1, 8), zeros(2**24, 8), None, 1)
 
 

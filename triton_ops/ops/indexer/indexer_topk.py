@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 
 from triton_ops.core import checks
-from triton_ops.core.batching import describe_sample, with_rank
 from triton_ops.core.compat import require
-from triton_ops.core.entry import call, through_dispatcher
+from triton_ops.core.entry import call
 from triton_ops.core.gpu import Gpu
 from triton_ops.core.op import Named, Operands, Options, only_if, per_row, rows, table
 from triton_ops.core.plan import Plan
 from triton_ops.core.registration import register
 from triton_ops.core.tensors import TensorSpec, contiguous
-from triton_ops.ops.attention import reference
-from triton_ops.ops.attention.base import OWN_DIMS, Indexer
-from triton_ops.ops.attention.configs import MOST_HEADS, MOST_KEYS, MOST_WIDTH, Indexing, Tiles, choose_config
-from triton_ops.ops.attention.indexer_backward import IndexerBackward
-from triton_ops.ops.attention.plan import plan_indexer
-from triton_ops.ops.attention.space import INDEXER
-from triton_ops.ops.common.matmul import MATMUL_DTYPES, autocast_dtype
+from triton_ops.ops.common.matmul import MATMUL_DTYPES
+from triton_ops.ops.common.queries import MOST_KEYS, as_leading_dimension, under_autocast
+from triton_ops.ops.indexer import reference
+from triton_ops.ops.indexer.base import Indexer
+from triton_ops.ops.indexer.configs import MOST_HEADS, MOST_WIDTH, Indexing, Tiles, choose_config
+from triton_ops.ops.indexer.indexer_backward import IndexerBackward
+from triton_ops.ops.indexer.plan import plan_indexer
+from triton_ops.ops.indexer.space import INDEXER
 from triton_ops.tuning.tunable import Tunable
 
 
@@ -70,8 +70,7 @@ def indexer_topk(
             best visible key, and the first such key gets its gradient.
         sorted: True puts the best first. False gives ascending indices.
     """
-    if dtype := autocast_dtype(query):
-        query, key = (x.to(dtype) if isinstance(x, Tensor) and x.dtype in MATMUL_DTYPES else x for x in (query, key))
+    query, key = under_autocast(query, key)
     return ChosenKeys(*call(IndexerTopk, (query, key, weights, starts, lengths, key_mask), (k, relu, block, sorted)))
 
 
@@ -96,50 +95,23 @@ class IndexerTopk(Indexer, Tunable):
     result_names, differentiable, space = ("scores", "indices"), ("query", "key", "weights"), INDEXER
 
     def outputs(self) -> list[TensorSpec]:
-        self._check_factors()
-        for name in ("starts", "lengths"):
-            if spec := self.spec(name):
-                checks.check_dtype(self.name, name, spec.dtype, checks.INTEGER_DTYPES)
-                checks.check_for_each_row(self.name, name, spec, "query", self.query.shape[:-2])
-        if self.key_mask:
-            checks.check_dtype(self.name, "key_mask", self.key_mask.dtype, (torch.bool,))
-            self._check_for_each_batch("key_mask", self.n, f"key has {self.n} keys")
-        if self.block < 1:
-            raise ValueError(f"{self.name}: block must be at least 1, but it is {self.block}")
+        self.check_factors("keys, d")
+        self._check_heads()
+        self.check_visibility()
         for holds in (self.k >= 0, self.k <= MOST_KEYS):
             require(holds, lambda: f"{self.name}: k = {self.k} is out of range: expected 0 <= k <= 2**28")
-        require(self.n <= MOST_KEYS, lambda: f"{self.name}: key has {self.n} keys, and the limit is 2**28")
         return [contiguous((*self.query.shape[:-2], self.k), dtype) for dtype in (torch.float32, torch.int32)]
 
-    def _check_factors(self) -> None:
-        query, key, weights, name = self.query, self.key, self.weights, self.name
-        for each in self.differentiable:
-            if spec := self.spec(each):
-                checks.check_dtype(name, each, spec.dtype, MATMUL_DTYPES)
-        if key.dtype != query.dtype:
-            cause = f"key has dtype {key.dtype}, but query has {query.dtype}"
-            raise RuntimeError(f"{name}: {cause}. Outside autocast they must be the same")
-        if len(query.shape) < 3:
-            raise RuntimeError(f"{name}: query must have shape (..., queries, heads, d), not {list(query.shape)}")
-        if len(key.shape) < 2:
-            raise RuntimeError(f"{name}: key must have shape (..., keys, d), not {list(key.shape)}")
+    def _check_heads(self) -> None:
+        query, weights, name = self.query, self.weights, self.name
         heads, d = query.shape[-2:]
         require(heads <= MOST_HEADS, lambda: f"{name}: query has {heads} heads, and the limit is {MOST_HEADS}")
         require(d <= MOST_WIDTH, lambda: f"{name}: query has width {d}, and the limit is {MOST_WIDTH}")
-        self._check_for_each_batch("key", d, f"query has width {d}")
+        if weights:
+            checks.check_dtype(name, "weights", weights.dtype, MATMUL_DTYPES)
         if weights and not checks.has_shape(weights, query.shape[:-1]):
             wanted = f"query {list(query.shape)} needs {list(query.shape[:-1])}"
             raise RuntimeError(f"{name}: weights has shape {list(weights.shape)}, but {wanted}")
-
-    def _check_for_each_batch(self, name: str, last_size: int, reason: str) -> None:
-        shape, count = self.spec(name).shape, OWN_DIMS[name]
-        if len(shape) < count or not checks.can_be_equal(shape[-1], last_size):
-            raise RuntimeError(f"{self.name}: {name} has shape {list(shape)}, but {reason}")
-        if not checks.broadcasts_to(shape[:-count], self.leading):
-            raise RuntimeError(
-                f"{self.name}: {name} has shape {list(shape)}, whose leading dimensions do not broadcast to "
-                f"{list(self.leading)}, those of query {list(self.query.shape)}"
-            )
 
     def is_vacuous(self) -> bool:
         return 0 in (*self.result.shape, self.n)
@@ -169,14 +141,4 @@ class IndexerTopk(Indexer, Tunable):
 
     @classmethod
     def batched(cls, operands: Operands, dims: Sequence[int | None], options: Options, batch_size: int) -> Any:
-        """The batch becomes one more leading dimension, over which what is not batched broadcasts."""
-        sample = describe_sample(cls, operands, dims, options)
-        sample.outputs()  # for its checks
-        given = []
-        for x, dim, name in zip(operands, dims, sample.operand_names, strict=True):
-            if dim is not None:
-                x = with_rank(x.movedim(dim, 0), 1 + len(sample.leading) + OWN_DIMS[name])
-            elif x is not None and name in ("query", "weights"):
-                x = x.expand(batch_size, *x.shape)
-            given.append(x)
-        return through_dispatcher(cls, given, options), (0, 0)
+        return as_leading_dimension(cls, operands, dims, options, batch_size)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.ops.attention.support import causal, check, exact_factors, integers, leaves, tensor, tiles
+from tests.ops.indexer.support import causal, check, exact_factors, integers, leaves, tensor, tiles
 from tests.ops.support import pinned
 from tests.support import DEVICE, MATMUL_DTYPES
 from triton_ops import indexer_topk
@@ -135,7 +135,7 @@ def test_any_strides():
 
 @pytest.mark.parametrize("key_mask", [None, causal(20) % 3 > 0], ids=["plain", "masked"])
 def test_chunks_may_end_inside_a_batch(key_mask, monkeypatch):
-    monkeypatch.setattr("triton_ops.ops.attention.backward_plan.MOST_SCRATCH", 1000)
+    monkeypatch.setattr("triton_ops.ops.indexer.backward_plan.MOST_SCRATCH", 1000)
     query, key, weights = exact_factors(5, 20, heads=16, leading=(3,))
     with pinned("indexer_topk", tiles(4, chunk=12)):
         check(query, key, weights.sign(), 6, starts=causal(5), lengths=3 * causal(5), key_mask=key_mask)

@@ -10,12 +10,13 @@ from triton_ops.core.integers import ceil_div, clamp
 from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Plan, Scratch, Step, launch
 from triton_ops.core.tensors import Rows, contiguous, in_order, packed_rows
 from triton_ops.device.clear import clear_kernel
-from triton_ops.ops.attention.base import Indexer
-from triton_ops.ops.attention.configs import FEWEST_KEYS, MOST_SCRATCH, Indexing, Tiles
-from triton_ops.ops.attention.kernels.best_keys import best_keys_kernel
-from triton_ops.ops.attention.kernels.indexer_backward import GATES, query_gradient_kernel, slot_gradients_kernel
-from triton_ops.ops.attention.plan import batch_rows, chunk_starts, in_whole_waves, operand_arguments, tile_arguments
 from triton_ops.ops.common.matrices import result_matrix, rows_in, take_matrix
+from triton_ops.ops.common.queries import batch_rows, in_whole_waves
+from triton_ops.ops.indexer.base import Indexer
+from triton_ops.ops.indexer.configs import FEWEST_KEYS, MOST_SCRATCH, Indexing, Tiles
+from triton_ops.ops.indexer.kernels.best_keys import best_keys_kernel
+from triton_ops.ops.indexer.kernels.indexer_backward import GATES, query_gradient_kernel, slot_gradients_kernel
+from triton_ops.ops.indexer.plan import operand_arguments, tile_arguments
 from triton_ops.ops.sparse.plan import accumulating_steps
 
 _BYTES_TO_SORT = 24  # for each slot: its target, its gates, and two copies of its key and its position in the order
@@ -27,7 +28,7 @@ def plan_indexer_backward(op: Indexer, problem: Indexing) -> Plan:
     has_key_grad, k = bool(op.spec("key_grad")), problem.k
     slot_bytes = (problem.d * _term_dtype(problem).itemsize + _BYTES_TO_SORT) * has_key_grad + 4 * (problem.block > 1)
     height = clamp(MOST_SCRATCH // max(k * slot_bytes, 1), 1, problem.rows)
-    height = in_whole_waves(height, problem.rows, problem)
+    height = in_whole_waves(height, problem.rows, problem.gpu)
     common = operand_arguments(op, problem) | op.pointers("grad", "indices", "weights_grad")
     common |= {"grads": in_order(op.spec("grad")), "chosen": in_order(op.spec("indices"))._replace(length=k)}
     common |= {"query_grad_ptr": op.buffer("query_grad", common["queries"]), "gates_ptr": None}
@@ -38,7 +39,7 @@ def plan_indexer_backward(op: Indexer, problem: Indexing) -> Plan:
         common["gates_ptr"] = scratch.take(torch.uint32, height * groups * k, vectors=False)
         clearing = {"counters_ptr": op.buffer("key_grad"), "total": total, "BLOCK": 4 * COPY_BLOCK}
         steps.append(launch(clear_kernel, ceil_div(total, 4 * COPY_BLOCK), COPY_WARPS, clearing))
-    for first in chunk_starts(problem, problem.rows, height):
+    for first in op.chunk_starts(problem.rows, height):
         rows = range(first, min(first + height, problem.rows))
         given = common | {"first_row": first, "first_chosen": first}
         if best:
@@ -84,7 +85,7 @@ def _key_gradient(op: Indexer, problem: Indexing, rows: range, common: dict[str,
     given |= {"first_target": first, "PADDED": padded, "SLOTS": _SLOTS, "WIDTH": width}
     step = launch(slot_gradients_kernel, (len(rows), ceil_div(problem.d, width)), _WARPS, common | given, stages=2)
     of_keys = result_matrix(op, "key_grad").narrow(first, count)
-    return [step, *accumulating_steps(terms, targets, of_keys, problem.gpu.multiprocessors, scratch)]
+    return [step, *accumulating_steps(terms, targets, of_keys, len(rows), problem.gpu.multiprocessors, scratch)]
 
 
 def _offset(rows: Rows, row: int) -> int:

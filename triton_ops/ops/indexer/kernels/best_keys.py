@@ -9,7 +9,7 @@ from triton_ops.device.keys import largest
 from triton_ops.device.portable import pipelined_range
 from triton_ops.device.rows import load_rows, row_offset, widened
 from triton_ops.device.windows import load_window
-from triton_ops.ops.attention.kernels.scores import is_shown, load_queries, load_weights, sum_heads, tile_products
+from triton_ops.ops.indexer.kernels.scores import is_shown, load_queries, load_weights, sum_heads, tile_products
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import math
 import pytest
 from typer.testing import CliRunner
 
-from tests.ops.attention.support import causal, exact_factors, indexer_backward_of
+from tests.ops.indexer.support import causal, exact_factors, indexer_backward_of
 from triton_ops import indexer_topk, record_shapes
 from triton_ops.core.gpu import UNNAMED_GPU, model_named
 from triton_ops.tools.cli.main import app

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from triton_ops.device.pdl import pdl_wait
-from triton_ops.ops.attention.kernels.scores import from_ordered
+from triton_ops.ops.indexer.kernels.scores import from_ordered
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.ops.attention.support import causal, exact_factors, gradients, integers, leaves, scores_at
+from tests.ops.indexer.support import causal, exact_factors, gradients, integers, leaves, scores_at
 from tests.support import DEVICE
 from triton_ops import indexer_topk
 

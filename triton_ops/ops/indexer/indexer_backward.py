@@ -11,10 +11,10 @@ from triton_ops.core.op import Output, only_if, per_row, rows, table
 from triton_ops.core.plan import Plan
 from triton_ops.core.registration import register
 from triton_ops.core.tensors import TensorSpec, contiguous
-from triton_ops.ops.attention import reference
-from triton_ops.ops.attention.backward_plan import plan_indexer_backward
-from triton_ops.ops.attention.base import Indexer
-from triton_ops.ops.attention.configs import Indexing
+from triton_ops.ops.indexer import reference
+from triton_ops.ops.indexer.backward_plan import plan_indexer_backward
+from triton_ops.ops.indexer.base import Indexer
+from triton_ops.ops.indexer.configs import Indexing
 
 
 @register

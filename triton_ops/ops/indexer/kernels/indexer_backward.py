@@ -15,7 +15,7 @@ from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
 from triton_ops.device.portable import dot_accumulate, maximum, pipelined_range
 from triton_ops.device.rows import load_rows, row_length, row_offset, widened
-from triton_ops.ops.attention.kernels.scores import weights_of
+from triton_ops.ops.indexer.kernels.scores import weights_of
 
 GATES = tl.constexpr(32)  # in a bitmask, where bit h stands for head h of the group
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.ops.attention.support import causal, gradients, leaves, random_factors, scores_at, tensor, tiles
+from tests.ops.indexer.support import causal, gradients, leaves, random_factors, scores_at, tensor, tiles
 from tests.ops.support import pinned
 from tests.support import DEVICE, MATMUL_DTYPES, assert_same_bits
 from triton_ops import indexer_topk
