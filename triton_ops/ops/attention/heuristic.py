@@ -68,7 +68,8 @@ def estimates(problem: Attending) -> dict[Config, float]:
     if problem.suits_latent:
         return {Latent(): 1}
     gather, masked, blocks = choose_gather(problem), choose_masked(problem), choose_blocks(problem)
-    slowdown = 5 if problem.dtype.itemsize == 4 else 1  # of the matmuls in float32, beyond that of gathering
+    # float32 slows the matmuls by so much more than it slows gathering.
+    slowdown = 1 if problem.dtype.itemsize == 2 else 10 if problem.is_backward else 5
     others: dict[Config, float] = {masked: _masked_time(problem), blocks: _blocks_time(problem)}
     legal = {config: slowdown * time for config, time in others.items() if not why_illegal(config, problem)}
     return {gather: _gather_time(problem, gather), **legal}

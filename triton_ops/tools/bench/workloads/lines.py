@@ -1,7 +1,7 @@
 """The benchmark's workloads that a line of flags describes: the thresholds, the training ops and the matmuls."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from triton_ops.core.tensors import TensorSpec
 from triton_ops.ops.thresholds.kernels.mass import MOST_CLASSES
-from triton_ops.tools.bench.case import Case
+from triton_ops.tools.bench.case import BASELINES, Case
 from triton_ops.tools.bench.results import TORCH
 from triton_ops.tools.bench.workloads.topk import GRID_LENGTHS, GRID_ROWS, MOST_ELEMENTS, QUICK_STEP
 from triton_ops.tuning import verify
@@ -30,6 +30,7 @@ class Workload:
     parameters: Mapping[str, Any]
     needs_backward: bool = False  # whether a whole run always times both passes
     family: str | None = None
+    baselines: Collection[str] = BASELINES
 
     @property
     def calls(self) -> list[Any]:
@@ -43,7 +44,7 @@ class Workload:
             subject = Autoencoder(subject, parse_line(decoder)[0])
         kind = parameters.get("data", USUAL_DATA)
         summary = self.summary + f", {kind}" * (kind != USUAL_DATA)
-        case = Case(subject, self.name, parameters, summary, kind, family=self.family)
+        case = Case(subject, self.name, parameters, summary, kind, self.baselines, self.family)
         return case.both_passes() if backward else [case]
 
 
@@ -128,7 +129,10 @@ def _causal(
     parameters = {"formula": formula, "shape": [*map(int, shape.split("x"))], "dtype": "bfloat16", "k": k, "data": data}
     ops = (op, f"{op}_backward") if backward and op == "sparse_attention" else (op,)
     lines = [f"{each} --shape {shape} --k {k} --dtype bfloat16 --lengths {flags}" for each in ops]
-    return Workload(name, lines, f"{formula}, {shape} bfloat16 k={k}", parameters, backward)
+    # Dense attention takes as long on any choice, and seconds for each call on long latent keys.
+    is_alone = data != USUAL_DATA or ("--latent" in flags and not shape.startswith("8192x"))
+    summary = f"{formula}, {shape} bfloat16 k={k}"
+    return Workload(name, lines, summary, parameters, backward, baselines=() if is_alone else BASELINES)
 
 
 _indexer, _attention = partial(_causal, "indexer_topk"), partial(_causal, "sparse_attention", backward=True)
