@@ -73,7 +73,8 @@ def store_as_held(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 def held_order(column: tl.tensor) -> tl.tensor:
     """Reorders each 32 columns of a matmul's result such that the 8 which a thread holds are neighbours.
 
-    column  | register, 2 bits | thread, 2 bits | register, 1 bit |    and the first two fields change places
+    column    | register, 2 bits | thread, 2 bits   | register, 1 bit |
+    result    | thread, 2 bits   | register, 2 bits | register, 1 bit |
     """
     return (column & -31) | ((column & 0b00110) << 2) | ((column & 0b11000) >> 2)
 
@@ -101,15 +102,9 @@ def store_in_held_order(row_starts: tl.tensor, x: tl.tensor) -> None:
         even, odd = tl.split(tl.reshape(tl.permute(words, (0, 1, 4, 2, 3)), (ROWS, 4 * GROUPS, 2, 2)))
         first, third = tl.split(even)
         second, fourth = tl.split(odd)
-        operands = [
-            (row_starts[:, None] + 8 * tl.arange(0, 4 * GROUPS)[None, :]).to(tl.int64),
-            first,
-            second,
-            third,
-            fourth,
-        ]
-        tl.inline_asm_elementwise(
-            "st.global.v4.b32 [$1], {$2, $3, $4, $5};", "=r,l,r,r,r,r", operands, tl.int32, False, 1
-        )
+        addresses = (row_starts[:, None] + 8 * tl.arange(0, 4 * GROUPS)[None, :]).to(tl.int64)
+        STORE: tl.constexpr = "st.global.v4.b32 [$1], {$2, $3, $4, $5};"
+        operands = [addresses, first, second, third, fourth]
+        tl.inline_asm_elementwise(STORE, "=r,l,r,r,r,r", operands, tl.int32, is_pure=False, pack=1)
     else:
         tl.store(row_starts[:, None] + tl.arange(0, x.shape[1])[None, :], in_held_order(x))

@@ -128,15 +128,9 @@ def block_forward_kernel(
         offset = tl.arange(0, KEYS) if key_mask_ptr is None else tl.where(is_key, tl.arange(0, KEYS), -1)
         first_head = (widened(first_row, queries.total) * KV_HEADS + kv_head) * GROUP
         for step in pipelined_range(0, tl.maximum(tl.cdiv(count * GROUP, ROWS), 1), 1, flatten=False):
+            lane = step * ROWS + tl.arange(0, ROWS)
             entry, row, partial = _own_heads(
-                order_ptr + first,
-                step * ROWS + tl.arange(0, ROWS),
-                count,
-                first_head,
-                kv_head * chunk_rows,
-                shift,
-                KV_HEADS,
-                GROUP,
+                order_ptr + first, lane, count, first_head, kv_head * chunk_rows, shift, KV_HEADS, GROUP
             )
             query = load_rows(query_ptr, queries, row[:, None], tl.arange(0, KEY_WIDTH)[None, :], True)
             bounds = tl.load(bounds_ptr + entry)[:, None]
@@ -237,10 +231,8 @@ def block_backward_kernel(
             )[1:]
             query = load_rows(query_ptr, queries, row[:, None], columns[None, :], True)
             grad = load_rows(grad_ptr, grads, row[:, None], value_columns[None, :], True)
-            offsets, deltas = (
-                tl.load(sorted_ptr + lane, lane < heads, 0.0),
-                tl.load(sorted_ptr + field + lane, lane < heads, 0.0),
-            )
+            offsets = tl.load(sorted_ptr + lane, lane < heads, 0.0)
+            deltas = tl.load(sorted_ptr + field + lane, lane < heads, 0.0)
             bounds = tl.load(sorted_ptr + 2 * field + lane, lane < heads, 0.0).to(tl.int32, bitcast=True)
             scores = dot_accumulate(tl.zeros((KEYS, ROWS), tl.float32), key, query.T, TF32_PRODUCTS)
             probs = probs_from(scores, scale, offsets[None, :])
@@ -257,18 +249,8 @@ def block_backward_kernel(
             WIDTH: tl.constexpr = KEY_WIDTH + VALUE_WIDTH
             each = tl.arange(0, KEYS)[:, None]
             add_piece(totals_ptr, sums_ptr, of_key, target, window, each, columns[None, :], n, BLOCK, WIDTH)
-            add_piece(
-                totals_ptr,
-                sums_ptr,
-                of_value,
-                target,
-                window,
-                each,
-                KEY_WIDTH + value_columns[None, :],
-                n,
-                BLOCK,
-                WIDTH,
-            )
+            after_key = KEY_WIDTH + value_columns[None, :]
+            add_piece(totals_ptr, sums_ptr, of_value, target, window, each, after_key, n, BLOCK, WIDTH)
 
 
 @triton.jit

@@ -89,10 +89,8 @@ def round_totals_kernel(
     """
     own = tl.program_id(0).to(tl.int64) * KEYS + tl.arange(0, KEYS)[:, None]
     columns, sequence = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :], own // n
-    row, totals_ptr = (
-        (sequence // KV_HEADS * n + own % n) * KV_HEADS + sequence % KV_HEADS,
-        totals_ptr + own * TOTAL_WIDTH,
-    )
+    row = (sequence // KV_HEADS * n + own % n) * KV_HEADS + sequence % KV_HEADS
+    totals_ptr += own * TOTAL_WIDTH
     is_key, is_value = (own < total_rows) & (columns < D), (own < total_rows) & (columns < DV)
     of_key = tl.load(totals_ptr + columns, is_key)
     if IS_IN_HELD_ORDER:

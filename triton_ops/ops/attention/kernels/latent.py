@@ -19,6 +19,12 @@ def head_pointers(tensor_ptr: gl.tensor, rows: Rows, first_head: gl.tensor, memb
 
 
 @gluon.jit
+def key_pointers(key_ptr: gl.tensor, stride: gl.tensor, index: gl.tensor) -> gl.tensor:
+    """Points to each key. These kernels take only aligned keys, whose `stride` counts groups of 8 elements."""
+    return key_ptr + index.to(gl.int64) * stride * 8
+
+
+@gluon.jit
 def load_indices(lists_ptr: gl.tensor, step: gl.tensor, steps: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
     """Returns the keys of a step's slots, which are -1 after the last step."""
     return gl.load(lists_ptr + step * TILE + gl.arange(0, TILE, LAYOUT), step < steps, other=-1)

@@ -35,6 +35,7 @@ from triton_ops.ops.attention.kernels.latent import (
     ROTARY,
     TILE,
     head_pointers,
+    key_pointers,
     load_indices,
     start_loading,
     store_rows,
@@ -190,7 +191,7 @@ def latent_backward_kernel(
             factors[_PARTS].index(0), head_pointers(query_ptr, queries, first_head, member), member < GROUP, LATENT
         )
     for part in gl.static_range(len(key)):
-        start_loading(key[part].index(0), key_ptr + index.to(gl.int64) * keys.strides[0] * 8, index >= 0, part * _WIDTH)
+        start_loading(key[part].index(0), key_pointers(key_ptr, keys.strides[0], index), index >= 0, part * _WIDTH)
         async_copy.commit_group()
 
     head = first_member + gl.arange(0, TILE, _HEADS)
@@ -205,10 +206,8 @@ def latent_backward_kernel(
     )
     for step in range(steps):
         is_seen = load_indices(lists_ptr, step, steps, gl.SliceLayout(1, _SCORES))[:, None] >= 0
-        index, zero = (
-            load_indices(lists_ptr, step + 1, steps, _ROWS),
-            (step * TILE >= list_tiles * KEY_TILE).to(gl.int32),
-        )
+        index = load_indices(lists_ptr, step + 1, steps, _ROWS)
+        zero = (step * TILE >= list_tiles * KEY_TILE).to(gl.int32)
         own_key, own_factors, coefficients = _views(key, zero), _views(factors, zero), _views(stored, zero)
         scores, of_probs = _both_products(own_key, own_factors)
         probs = gl.where(is_seen, probs_from(scores, scale, offsets.load(_HEADS)[None, :]), 0.0)
@@ -217,9 +216,7 @@ def latent_backward_kernel(
         coefficients[1].store(probs.to(DTYPE))
         fence_async_shared()
         barrier()
-        sums = _add_to_sums(
-            sums, coefficients[0], own_key, key_ptr + index.to(gl.int64) * keys.strides[0] * 8, index >= 0
-        )
+        sums = _add_to_sums(sums, coefficients[0], own_key, key_pointers(key_ptr, keys.strides[0], index), index >= 0)
         slot = first_slot(local, chunk_rows, list_tiles) + step * TILE
         if terms_ptr is not None:
             _store_terms(terms_ptr + slot * D, coefficients, own_factors, D)

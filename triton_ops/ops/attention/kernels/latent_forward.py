@@ -32,6 +32,7 @@ from triton_ops.ops.attention.kernels.latent import (
     ROTARY,
     TILE,
     head_pointers,
+    key_pointers,
     load_indices,
     start_loading,
     store_rows,
@@ -59,7 +60,7 @@ def _load_keys(
     upcoming = load_indices(lists_ptr, 0, steps, _ROWS)
     for step in range(steps):
         index, upcoming, own = upcoming, load_indices(lists_ptr, step + 1, steps, _ROWS), step % 2
-        pointers = key_ptr + index.to(gl.int64) * stride * 8
+        pointers = key_pointers(key_ptr, stride, index)
         mbarrier.wait(released.index(own), (step // 2 + 1) % 2)  # a new mbarrier counts as past an odd phase
         start_loading(left.index(own), pointers, index >= 0, 0)
         async_copy.mbarrier_arrive(loaded.index(2 * own), increment_count=False)
@@ -200,11 +201,8 @@ def latent_forward_kernel(
     async_copy.commit_group()
     buffers, signals = (left, right, rotary), (_mbarriers(4, 128), _mbarriers(3, 1), _mbarriers(2, 2))
     key_ptr += row_offset(key_sequences, sequence)
-    row, heads, steps = (
-        (first_head + first_member).to(gl.int64),
-        GROUP - first_member,
-        gl.cdiv(gl.maximum(count, 0), TILE),
-    )
+    row, heads = (first_head + first_member).to(gl.int64), GROUP - first_member
+    steps = gl.cdiv(gl.maximum(count, 0), TILE)
     output_ptr, first_sink = output_ptr + row * LATENT, gl.program_id(1) * GROUP + first_member
     gl.warp_specialize(
         [

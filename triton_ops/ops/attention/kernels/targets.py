@@ -46,11 +46,8 @@ def pair_lists_kernel(
         found = tl.full((SLOTS,), -2, tl.int32)
         while step > 0:
             other = tl.load(others_ptr + position + step - 1, position + step <= others, other=2**30)
-            position, found, step = (
-                position + tl.where(other <= key, step, 0),
-                tl.where(other <= key, other, found),
-                step // 2,
-            )
+            position += tl.where(other <= key, step, 0)
+            found, step = tl.where(other <= key, other, found), step // 2
         is_shared = (found == key).to(tl.int32)
         before = shared + tl.cumsum(is_shared) - is_shared
         moved = tl.where(found == key, before, tl.where(slot < count, count - 1 - (slot - before), slot))
