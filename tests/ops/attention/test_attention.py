@@ -1,4 +1,4 @@
-"""Both algorithms against dense attention under a mask."""
+"""Each algorithm against dense attention under a mask."""
 
 import random
 
@@ -236,6 +236,18 @@ def test_one_gradient_alone(algorithm, wanted):
         grad
     )
     assert torch.equal(tensors[wanted].grad, every[wanted])
+
+
+@with_blocks(2)
+@pytest.mark.parametrize("results", [(0,), (1,), (0, 1)], ids=["output", "logsumexp", "both"])
+def test_a_gradient_that_has_no_memory_gives_zeros(algorithm, block, results):
+    leaves = [x.requires_grad_() for x in (*factors(2, 9), torch.randn(4, device=DEVICE))]
+    indices = random_indices(2, 3, blocks=5)
+    attention = sparse_attention(*leaves[:3], indices, block=block, sinks=leaves[3], return_logsumexp=True)
+    outputs = [attention[each] for each in results]
+    grads = [torch._efficientzerotensor(x.shape, device=DEVICE) for x in outputs]
+    for leaf, gradient in zip(leaves, torch.autograd.grad(outputs, leaves, grads), strict=True):
+        assert torch.equal(gradient, torch.zeros_like(leaf))
 
 
 @pytest.mark.parametrize("block", [1, 100])
