@@ -8,10 +8,10 @@ from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Scratch, Step, View, launch
 from triton_ops.core.scalars import float32_bits
 from triton_ops.core.tensors import TensorSpec, contiguous, in_order, in_vectors, make_rows, one_for_each_row
-from triton_ops.device.clear import clear_kernel
 from triton_ops.ops.attention.base import OverChosenKeys
 from triton_ops.ops.attention.configs import Attending
 from triton_ops.ops.attention.kernels.gradient_ends import deltas_kernel, round_totals_kernel
+from triton_ops.ops.common.clear import clear_step
 from triton_ops.ops.common.queries import batch_rows
 
 
@@ -94,12 +94,11 @@ class Totals(NamedTuple):
     def around(self, steps: list[Step], problem: Attending, common: dict[str, Any]) -> list[Step]:
         """Clears the totals before the steps that add to them, and rounds them to the results afterwards."""
         (height, width), buffer, widest = self.matrix.shape, self.matrix.buffer, max(problem.d, problem.dv)
-        clearing = {"counters_ptr": buffer, "total": buffer.numel, "BLOCK": 4 * COPY_BLOCK}
         sizes = {"total_rows": height, "TOTAL_WIDTH": width, "VALUE_COLUMN": self.value_column, "KEYS": 32, "WIDTH": 64}
         sizes["IS_IN_HELD_ORDER"] = self.is_in_held_order
         grid = (ceil_div(height, 32), ceil_div(widest, 64))
         return [
-            launch(clear_kernel, ceil_div(buffer.numel, 4 * COPY_BLOCK), COPY_WARPS, clearing),
+            clear_step(buffer, buffer.numel, 4 * COPY_BLOCK),
             *steps,
             launch(round_totals_kernel, grid, COPY_WARPS, common | sizes, totals_ptr=buffer),
         ]

@@ -13,8 +13,7 @@ import torch
 
 from triton_ops.core import gpu
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
-from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Scratch, Step, View, launch
-from triton_ops.device.clear import clear_kernel
+from triton_ops.core.plan import COPY_WARPS, Scratch, Step, View, launch
 from triton_ops.ops.attention.arguments import Totals, deltas_step, entry_tile, operand_arguments, value_arguments
 from triton_ops.ops.attention.base import OverChosenKeys
 from triton_ops.ops.attention.configs import MOST_COEFFICIENT_BYTES, Attending, Masked
@@ -22,6 +21,7 @@ from triton_ops.ops.attention.kernels.choices import KEY_TILE, mark_keys_kernel
 from triton_ops.ops.attention.kernels.key_gradients import tile_totals_kernel
 from triton_ops.ops.attention.kernels.masked import masked_backward_kernel, masked_forward_kernel
 from triton_ops.ops.attention.kernels.tiles import TILE_BITMASKS, list_tiles_kernel, pack_keys_kernel
+from triton_ops.ops.common.clear import clear_step
 from triton_ops.ops.common.matrices import take_matrix
 from triton_ops.ops.common.queries import in_whole_waves
 
@@ -72,11 +72,10 @@ def _rounds(
     marking = entry_tile(problem.k, min(ceil_div(problem.block, 32), 4), 128 if reads_each_key else 1024)
     marking |= {"BITMASKS": _MOST_BITMASKS // (4 if problem.key_tiles <= 64 else 1), "IN_SMEM": gpu.HAS_INLINE_SMEM}
     listing = {"QUERIES": min(ceil_pow2(ceil_div(config.rows, problem.group)), 8), "TILES": 64}
-    clearing = {"counters_ptr": common["used_ptr"], "total": common["used_ptr"].numel, "BLOCK": COPY_BLOCK}
     for first in op.chunk_starts(total, size):
         masks, given = min(size, total - first), common | {"first_mask": first}
         steps += [
-            launch(clear_kernel, ceil_div(clearing["total"], COPY_BLOCK), COPY_WARPS, clearing),
+            clear_step(common["used_ptr"], common["used_ptr"].numel),
             launch(mark_keys_kernel, masks * problem.q_len, 1 if problem.k <= 64 else 4, given | marking),
             launch(list_tiles_kernel, masks * common["row_tiles"], COPY_WARPS, given | listing),
             launch(

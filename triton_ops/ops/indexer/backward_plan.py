@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from triton_ops.core.integers import ceil_div, clamp
-from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Plan, Scratch, Step, launch
+from triton_ops.core.plan import COPY_BLOCK, Plan, Scratch, Step, launch
 from triton_ops.core.tensors import Rows, contiguous, in_order, packed_rows
-from triton_ops.device.clear import clear_kernel
+from triton_ops.ops.common.clear import clear_step
 from triton_ops.ops.common.matrices import result_matrix, rows_in, take_matrix
 from triton_ops.ops.common.queries import batch_rows, in_whole_waves
 from triton_ops.ops.indexer.base import Indexer
@@ -37,8 +37,7 @@ def plan_indexer_backward(op: Indexer, problem: Indexing) -> Plan:
     if has_key_grad:
         groups, total = ceil_div(problem.heads, GATES.value), math.prod(op.key.shape)
         common["gates_ptr"] = scratch.take(torch.uint32, height * groups * k, vectors=False)
-        clearing = {"counters_ptr": op.buffer("key_grad"), "total": total, "BLOCK": 4 * COPY_BLOCK}
-        steps.append(launch(clear_kernel, ceil_div(total, 4 * COPY_BLOCK), COPY_WARPS, clearing))
+        steps.append(clear_step(op.buffer("key_grad"), total, 4 * COPY_BLOCK))
     for first in op.chunk_starts(problem.rows, height):
         rows = range(first, min(first + height, problem.rows))
         given = common | {"first_row": first, "first_chosen": first}

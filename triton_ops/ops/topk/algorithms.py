@@ -10,11 +10,11 @@ from triton_ops.core import gpu
 from triton_ops.core.compilation import TRITON_DTYPES
 from triton_ops.core.gpu import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
-from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Buffer, Scratch, Step, launch
+from triton_ops.core.plan import COPY_WARPS, Buffer, Scratch, Step, launch
 from triton_ops.core.tensors import packed_rows
-from triton_ops.device.clear import clear_kernel
 from triton_ops.device.histogram import BUCKETS
 from triton_ops.device.radix import GRAIN, OWN_KEYS, TALLY_SIZE
+from triton_ops.ops.common.clear import clear_step
 from triton_ops.ops.topk.arguments import MOST_SHARED_BYTES, TopkBuffers, common_arguments, smem_arguments
 from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Tile
 from triton_ops.ops.topk.kernels.block import block_kernel
@@ -227,10 +227,9 @@ def tallying_steps(
     common = common_arguments(problem, buffers, **lists._asdict(), own_ptr=own, tallies_ptr=tallies, segments=segments)
     common |= {"row_tallies_ptr": row_tallies, "SEGMENTS": max(ceil_pow2(config.segments), 128), "BLOCK": block}
     common |= {"ranks_ptr": ranks, "nans_ptr": row_tallies.after(counters) if notes_nans else None}
-    cleared, (first, *others) = row_tallies.numel, reversed(range(width))
-    clearing = {"counters_ptr": row_tallies, "total": cleared, "BLOCK": COPY_BLOCK}
+    first, *others = reversed(range(width))
     return [
-        launch(clear_kernel, ceil_div(cleared, COPY_BLOCK), COPY_WARPS, clearing),
+        clear_step(row_tallies, row_tallies.numel),
         launch(radix_count_kernel, programs, config.warps, common, byte=first),
         *(launch(radix_count_kernel, programs, config.warps, common, byte=byte, nans_ptr=None) for byte in others),
     ], common

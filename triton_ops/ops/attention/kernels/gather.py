@@ -148,7 +148,7 @@ def gather_backward_kernel(
     TF32_PRODUCTS: tl.constexpr,
 ) -> None:
     """The forward pass's operands, grad (rows, heads, dv), logsumexp, deltas (rows, heads) -> query_grad (rows, heads,
-    D), coefficients (KV_HEADS, chunk_rows, slots, 2, PADDED_GROUP). See `key_gradients.py` for the last two inputs.
+    D), coefficients (KV_HEADS, chunk_rows, slots, 2, PADDED_GROUP). See `key_gradients.py` for the coefficients.
     """
     DTYPE: tl.constexpr = query_ptr.dtype.element_ty
     local, sequence, first_head, member = own_heads(queries, q_len, first_row, KV_HEADS, GROUP, HEADS)
