@@ -230,6 +230,7 @@ def attention_plans(target):
         ("16x64 --k 200", choose_gather),
         (f"6x80 --dv 40 --k 30 --block 12 {every_option}", choose_gather),
         (f"6x128 --k 30 --block 12 {every_option}", choose_masked),
+        ("9x64 --k 200 --kv-heads 3", choose_masked),
         (f"32x64 --k 4 --block 100 {every_option}", choose_blocks),
     ):
         lines = (

@@ -38,6 +38,7 @@ WAYS = {
     "by-slot": (heuristic.choose_gather, "32x64 --k 300 --kv-heads 2"),
     "by-block": (heuristic.choose_gather, "8x128 --k 40 --block 8 --kv-heads 2 --per-head"),
     "masked": (heuristic.choose_masked, "12x128 --k 300 --kv-heads 4"),
+    "masked-narrow": (heuristic.choose_masked, "9x64 --k 300 --kv-heads 3"),
     "masked-wide": (heuristic.choose_masked, "8x256 --k 80 --block 4"),
     "blocks": (heuristic.choose_blocks, "16x128 --k 5 --block 128 --kv-heads 2 --per-head"),
 }
@@ -135,6 +136,22 @@ def test_one_query_against_a_cache_of_more_than_2_to_the_31_elements():
     )
     assert all(map(torch.equal, (*far[:2], far[2][indices[0]]), compact))
     assert far[2].count_nonzero() == compact[2].count_nonzero()
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize(
+    ("choose", "d"), [(heuristic.choose_masked, 64), (heuristic.choose_masked, 128), (heuristic.choose_blocks, 128)]
+)
+def test_batches_of_more_than_2_to_the_31_elements(choose, d):
+    """All sequences are the same, so the last must give what the first does."""
+    flags = f"{2048 // d}x{d} --k 2 --block 64 --kv-heads {2048 // d}"
+    call = Call("1x256", flags)
+    with call.taking(choose):
+        alone = call.ours()
+        *call.factors, call.grad = (x.repeat(4100, 1, 1, 1) for x in (*call.factors, call.grad))
+        call.indices = call.indices.expand(4100, -1, -1)
+        assert call.grad.numel() > 2**31
+        assert all(torch.equal(x[-1:], wanted) for x, wanted in zip(call.ours(), alone, strict=True))
 
 
 @pytest.mark.parametrize("choose", [heuristic.choose_gather, heuristic.choose_masked, heuristic.choose_blocks])

@@ -9,13 +9,13 @@ from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Scratch, Step, View, la
 from triton_ops.core.scalars import float32_bits
 from triton_ops.core.tensors import TensorSpec, contiguous, in_order, in_vectors, make_rows, one_for_each_row
 from triton_ops.ops.attention.base import OverChosenKeys
-from triton_ops.ops.attention.configs import Attending
+from triton_ops.ops.attention.configs import AttentionProblem
 from triton_ops.ops.attention.kernels.gradient_ends import deltas_kernel, round_totals_kernel
 from triton_ops.ops.common.clear import clear_step
 from triton_ops.ops.common.queries import batch_rows
 
 
-def operand_arguments(op: OverChosenKeys, problem: Attending) -> dict[str, Any]:
+def operand_arguments(op: OverChosenKeys, problem: AttentionProblem) -> dict[str, Any]:
     """Describes those operands and results that the op has."""
     arguments = op.visibility_arguments() | _table_arguments(op, "key", "key") | _table_arguments(op, "value", "value")
     for name, plural in (("query", "queries"), ("grad", "grads"), ("output", "outputs")):
@@ -71,7 +71,7 @@ def entry_tile(entries: int, span: int, elements: int = 2048) -> dict[str, int]:
     return {"ENTRIES": clamp(ceil_pow2(entries), 16, max(elements // padded, 16)), "SPAN": padded}
 
 
-def deltas_step(problem: Attending, sequences: int, common: dict[str, Any]) -> Step:
+def deltas_step(problem: AttentionProblem, sequences: int, common: dict[str, Any]) -> Step:
     heads = clamp(4096 // max(problem.value_width, problem.key_width * bool(common["packed_queries_ptr"])), 4, 64)
     return launch(deltas_kernel, sequences * ceil_div(common["positions"], heads), COPY_WARPS, common, HEADS=heads)
 
@@ -84,14 +84,14 @@ class Totals(NamedTuple):
     is_in_held_order: bool = False  # see `device/layout.py`
 
     @classmethod
-    def take(cls, problem: Attending, value_column: int, width: int, scratch: Scratch) -> "Totals":
+    def take(cls, problem: AttentionProblem, value_column: int, width: int, scratch: Scratch) -> "Totals":
         height = problem.batches * problem.kv_heads * problem.n
         return cls(View(scratch.take(torch.float32, height * width), (height, width), (width, 1)), value_column)
 
-    def of_batches(self, batches: range, problem: Attending) -> View:
+    def of_batches(self, batches: range, problem: AttentionProblem) -> View:
         return self.matrix.narrow(*(each * problem.kv_heads * problem.n for each in (batches.start, len(batches))))
 
-    def around(self, steps: list[Step], problem: Attending, common: dict[str, Any]) -> list[Step]:
+    def around(self, steps: list[Step], problem: AttentionProblem, common: dict[str, Any]) -> list[Step]:
         """Clears the totals before the steps that add to them, and rounds them to the results afterwards."""
         (height, width), buffer, widest = self.matrix.shape, self.matrix.buffer, max(problem.d, problem.dv)
         sizes = {"total_rows": height, "TOTAL_WIDTH": width, "VALUE_COLUMN": self.value_column, "KEYS": 32, "WIDTH": 64}

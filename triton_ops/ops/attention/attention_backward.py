@@ -13,7 +13,7 @@ from triton_ops.core.registration import register
 from triton_ops.core.tensors import TensorSpec, contiguous
 from triton_ops.ops.attention import reference
 from triton_ops.ops.attention.base import OverChosenKeys
-from triton_ops.ops.attention.configs import Attending, Config
+from triton_ops.ops.attention.configs import AttentionProblem, Config
 from triton_ops.ops.attention.plan import plan_attention
 from triton_ops.ops.attention.space import ATTENTION
 from triton_ops.tuning.tunable import Tunable
@@ -79,8 +79,8 @@ class SparseAttentionBackward(OverChosenKeys, Tunable):
             [x.reshape(y.shape).to(y.dtype).contiguous() if isinstance(y, TensorSpec) else None for x, y in pairs]
         )
 
-    def problem(self, gpu: Gpu) -> Attending:
+    def problem(self, gpu: Gpu) -> AttentionProblem:
         return self.attending(gpu, is_backward=True)
 
-    def plan(self, problem: Attending, config: Config | None) -> Plan:
+    def plan(self, problem: AttentionProblem, config: Config | None) -> Plan:
         return plan_attention(self, problem, config)

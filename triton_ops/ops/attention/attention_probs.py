@@ -13,7 +13,7 @@ from triton_ops.core.registration import register
 from triton_ops.core.tensors import TensorSpec, contiguous
 from triton_ops.ops.attention import reference
 from triton_ops.ops.attention.base import OverChosenKeys
-from triton_ops.ops.attention.configs import Attending
+from triton_ops.ops.attention.configs import AttentionProblem
 from triton_ops.ops.attention.gather_plan import plan_probs
 from triton_ops.ops.common.queries import as_leading_dimension
 
@@ -43,10 +43,10 @@ class SparseAttentionProbs(OverChosenKeys):
         named = self.by_name(operands)
         return (reference.probs(self.inputs(operands), named.logsumexp).view(named.indices.shape),)
 
-    def problem(self, gpu: Gpu) -> Attending:
+    def problem(self, gpu: Gpu) -> AttentionProblem:
         return self.attending(gpu)
 
-    def plan(self, problem: Attending, config: None) -> Plan:
+    def plan(self, problem: AttentionProblem, config: None) -> Plan:
         return plan_probs(self, problem)
 
     @classmethod

@@ -11,7 +11,7 @@ from triton_ops.core.gpu import Gpu
 from triton_ops.core.integers import ceil_pow2
 from triton_ops.core.op import Operands, Run
 from triton_ops.core.tensors import VECTOR_BYTES, TensorSpec, in_vectors
-from triton_ops.ops.attention.configs import Attending
+from triton_ops.ops.attention.configs import AttentionProblem
 from triton_ops.ops.attention.reference import Inputs
 from triton_ops.ops.common.matmul import allows_tf32, following_tf32
 from triton_ops.ops.common.queries import OverKeys
@@ -41,11 +41,11 @@ class OverChosenKeys(OverKeys):
         """Is `spec` for an operand that only some of these ops have."""
         return self.spec(name) if name in self.operand_names else None
 
-    def attending(self, gpu: Gpu, is_backward: bool = False) -> Attending:
+    def attending(self, gpu: Gpu, is_backward: bool = False) -> AttentionProblem:
         """A block that holds all keys shrinks, because its size is compiled in."""
         (q_len, heads, d), kv_heads, dtype = self.query.shape[-3:], self.key.shape[-2], self.query.dtype
         factors = filter(None, map(self.given, ("query", "key", "grad")))
-        return Attending(
+        return AttentionProblem(
             dtype=dtype,
             batches=math.prod(self.leading),
             q_len=q_len,

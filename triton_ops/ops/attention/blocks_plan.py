@@ -8,7 +8,7 @@ from triton_ops.core.integers import ceil_div, clamp
 from triton_ops.core.plan import COPY_WARPS, Scratch, Step, launch
 from triton_ops.ops.attention.arguments import Totals, value_arguments
 from triton_ops.ops.attention.base import OverChosenKeys
-from triton_ops.ops.attention.configs import Attending, Blocks
+from triton_ops.ops.attention.configs import AttentionProblem, Blocks
 from triton_ops.ops.attention.kernels.blocks import block_backward_kernel, block_forward_kernel, merge_blocks_kernel
 from triton_ops.ops.attention.key_plan import adding_pieces, piece_bytes, piece_for
 from triton_ops.ops.attention.lists import BYTES_TO_SORT, Chunk, chunks, list_bytes
@@ -16,7 +16,7 @@ from triton_ops.ops.attention.lists import BYTES_TO_SORT, Chunk, chunks, list_by
 _FORWARD_SCRATCH, _BACKWARD_SCRATCH = 650 * 10**6, 1450 * 10**6  # bytes for a chunk
 
 
-def forward_steps(op: OverChosenKeys, problem: Attending, config: Any, scratch: Scratch) -> list[Step]:
+def forward_steps(op: OverChosenKeys, problem: AttentionProblem, config: Any, scratch: Scratch) -> list[Step]:
     heads, width, steps = problem.block_entries * problem.group, problem.value_width, list[Step]()
     of_a_list = heads * (width * problem.dtype.itemsize + 4) + problem.block_entries * BYTES_TO_SORT
     most_rows = _FORWARD_SCRATCH // (list_bytes(problem) + problem.kv_heads * of_a_list)
@@ -31,7 +31,7 @@ def forward_steps(op: OverChosenKeys, problem: Attending, config: Any, scratch: 
     return steps
 
 
-def backward_steps(op: OverChosenKeys, problem: Attending, config: Any, scratch: Scratch) -> list[Step]:
+def backward_steps(op: OverChosenKeys, problem: AttentionProblem, config: Any, scratch: Scratch) -> list[Step]:
     width, steps = problem.key_width, list[Step]()
     totals = Totals.take(problem, width, problem.both_widths, scratch) if op.spec("key_grad") else None
     heads = problem.block_entries * problem.group

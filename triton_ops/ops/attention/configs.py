@@ -56,7 +56,7 @@ Config = Gather | Latent | Masked | Blocks
 
 
 @dataclass(frozen=True)
-class Attending:
+class AttentionProblem:
     """One pass of attention, in which each of the `q_len` queries in each of `batches` chose k blocks of `n` keys."""
 
     dtype: torch.dtype
@@ -147,6 +147,11 @@ class Attending:
         return is_latent and runs_gluon and self.is_aligned and self.dtype.itemsize == 2
 
     @property
+    def recomputes_coefficients(self) -> bool:
+        """Whether `Masked` computes them again for the keys' gradient. Storing those of narrow heads takes longer."""
+        return self.both_widths <= 128 and self.dtype.itemsize == 2 and self.gpu.has_tma
+
+    @property
     def sharing(self) -> int:
         """The kv heads that share a choice."""
         return self.kv_heads // self.choices
@@ -178,7 +183,7 @@ class Attending:
         return elements * self.dtype.itemsize + small
 
 
-def why_illegal(config: Config, problem: Attending) -> str | None:
+def why_illegal(config: Config, problem: AttentionProblem) -> str | None:
     if isinstance(config, Latent):
         wanted = "Hopper, a known Triton, and aligned 16-bit keys of 512 or 576 whose first 512 columns are the values"
         return None if problem.suits_latent else f"it needs {wanted}"
@@ -189,7 +194,7 @@ def why_illegal(config: Config, problem: Attending) -> str | None:
     return why_overloaded(_largest_tile(config, problem), config.warps, problem.dtype)
 
 
-def _why_out_of_range(config: Gather | Masked | Blocks, problem: Attending) -> str | None:
+def _why_out_of_range(config: Gather | Masked | Blocks, problem: AttentionProblem) -> str | None:
     # With one stage, two factors take turns at one address, and Triton 3.6's assembler can then lose one of them.
     if not 1 + problem.gpu.has_tma <= config.stages <= 8:
         return "stages must be at most 8, and from Hopper on at least 2"
@@ -206,7 +211,7 @@ def _why_out_of_range(config: Gather | Masked | Blocks, problem: Attending) -> s
     return None if 32 <= config.keys <= most else f"it needs from 32 to {most} keys"
 
 
-def _largest_tile(config: Gather | Masked | Blocks, problem: Attending) -> int:
+def _largest_tile(config: Gather | Masked | Blocks, problem: AttentionProblem) -> int:
     """The elements of the largest sums that a program keeps in its registers."""
     if isinstance(config, Gather):
         return config.heads * max(*(problem.key_widths if problem.is_backward else problem.value_widths), config.slots)

@@ -9,7 +9,7 @@ from triton_ops.core.integers import ceil_div
 from triton_ops.core.plan import COPY_WARPS, Plan, Scratch, Step, launch
 from triton_ops.ops.attention.arguments import entry_tile
 from triton_ops.ops.attention.base import OverChosenKeys
-from triton_ops.ops.attention.configs import LATENT_HEADS, Attending, Gather, Latent
+from triton_ops.ops.attention.configs import LATENT_HEADS, AttentionProblem, Gather, Latent
 from triton_ops.ops.attention.heuristic import choose_gather
 from triton_ops.ops.attention.kernels.gather import gather_backward_kernel, gather_forward_kernel
 from triton_ops.ops.attention.kernels.probs import entry_probs_kernel, slot_probs_kernel
@@ -41,14 +41,14 @@ def _attending(config: Gather | Latent, chunk: Chunk) -> Step:
     return launch(latent_forward_kernel, grid, 4, chunk.common, max_registers=128)
 
 
-def forward_steps(op: OverChosenKeys, problem: Attending, config: Any, scratch: Scratch) -> list[Step]:
+def forward_steps(op: OverChosenKeys, problem: AttentionProblem, config: Any, scratch: Scratch) -> list[Step]:
     steps: list[Step] = []
     for chunk in chunks(op, problem, _FORWARD_SCRATCH // list_bytes(problem), steps, scratch):
         chunk.steps.append(_attending(config, chunk))
     return steps
 
 
-def backward_steps(op: OverChosenKeys, problem: Attending, config: Any, scratch: Scratch) -> list[Step]:
+def backward_steps(op: OverChosenKeys, problem: AttentionProblem, config: Any, scratch: Scratch) -> list[Step]:
     steps: list[Step] = []
     if not op.spec("key_grad"):
         for chunk in chunks(op, problem, _FORWARD_SCRATCH // list_bytes(problem), steps, scratch):
@@ -63,7 +63,7 @@ def backward_steps(op: OverChosenKeys, problem: Attending, config: Any, scratch:
     return of_keys.totals.around(steps, problem, chunk.common)
 
 
-def plan_probs(op: OverChosenKeys, problem: Attending) -> Plan:
+def plan_probs(op: OverChosenKeys, problem: AttentionProblem) -> Plan:
     config, scratch, steps = choose_gather(replace(problem, dv=1)), Scratch(), list[Step]()
     parts, heads = problem.kv_heads * ceil_div(problem.group, config.heads), problem.kv_heads * problem.group
     most_rows = 2 * _FORWARD_SCRATCH // (list_bytes(problem) + 4 * problem.list_length * (parts + problem.choices))

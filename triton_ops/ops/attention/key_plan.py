@@ -10,7 +10,7 @@ import torch
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2, round_up
 from triton_ops.core.plan import COPY_WARPS, Scratch, Step, View, launch
 from triton_ops.ops.attention.arguments import Totals
-from triton_ops.ops.attention.configs import FEWEST_HEADS, LATENT_HEADS, Attending, Gather, Latent
+from triton_ops.ops.attention.configs import FEWEST_HEADS, LATENT_HEADS, AttentionProblem, Gather, Latent
 from triton_ops.ops.attention.heuristic import adds_up_by_block
 from triton_ops.ops.attention.kernels.key_gradients import block_totals_kernel, later_pieces_kernel, slot_terms_kernel
 from triton_ops.ops.attention.lists import BYTES_TO_SORT, Chunk, list_bytes
@@ -24,7 +24,7 @@ _PIECE_HEADS = 4096  # that one program adds up for a block
 class _BySlot:
     """Each slot's term is written as a row. The two queries of a pair write one row for a key that both have."""
 
-    def __init__(self, problem: Attending, padded_group: int, scratch: Scratch) -> None:
+    def __init__(self, problem: AttentionProblem, padded_group: int, scratch: Scratch) -> None:
         d, dv = round_up(problem.d, 8), round_up(problem.dv, 8)
         self.problem, self.padded_group, self.width = problem, padded_group, d + dv * problem.has_value
         self.totals = Totals.take(problem, d * problem.has_value, self.width, scratch)
@@ -59,7 +59,7 @@ class _BySlot:
 class _InGluon:
     """The Gluon kernel writes the terms itself, where one program has all heads."""
 
-    def __init__(self, problem: Attending, scratch: Scratch) -> None:
+    def __init__(self, problem: AttentionProblem, scratch: Scratch) -> None:
         self.problem = problem
         self.totals = Totals.take(problem, 0, problem.d, scratch)._replace(is_in_held_order=True)
 
@@ -77,7 +77,7 @@ class _InGluon:
         _add_terms(chunk, self.terms, self.totals)
 
 
-def _coefficient_bytes(problem: Attending, padded_group: int) -> int:
+def _coefficient_bytes(problem: AttentionProblem, padded_group: int) -> int:
     """Those of a list."""
     return problem.list_length * 2 * padded_group * problem.dtype.itemsize
 
@@ -87,7 +87,7 @@ def _take_coefficients(chunk: Chunk, padded_group: int) -> None:
     chunk.common["coefficients_ptr"] = chunk.scratch.take(chunk.problem.dtype, count)
 
 
-def _term_bytes(problem: Attending, width: int) -> int:
+def _term_bytes(problem: AttentionProblem, width: int) -> int:
     """The scratch memory for a list's terms, for their sort, and for the sums of long runs."""
     return problem.list_length * (width * problem.dtype.itemsize + BYTES_TO_SORT + width // 16)
 
@@ -104,7 +104,7 @@ def _add_terms(chunk: Chunk, terms: View, totals: Totals) -> None:
 class _ByBlock:
     """Each block gathers the queries that chose it."""
 
-    def __init__(self, problem: Attending, padded_group: int, scratch: Scratch) -> None:
+    def __init__(self, problem: AttentionProblem, padded_group: int, scratch: Scratch) -> None:
         self.problem, self.padded_group, self.width = problem, padded_group, problem.both_widths
         self.totals = Totals.take(problem, problem.key_width, self.width, scratch)
 
@@ -132,7 +132,9 @@ class _ByBlock:
         chunk.steps += [launch(block_totals_kernel, grid, warps, given, stages=stages), later_pieces]
 
 
-def key_gradient_for(problem: Attending, config: Gather | Latent, scratch: Scratch) -> _BySlot | _ByBlock | _InGluon:
+def key_gradient_for(
+    problem: AttentionProblem, config: Gather | Latent, scratch: Scratch
+) -> _BySlot | _ByBlock | _InGluon:
     if isinstance(config, Latent) and problem.group <= LATENT_HEADS:
         return _InGluon(problem, scratch)
     return (_ByBlock if adds_up_by_block(problem) else _BySlot)(problem, round_up(problem.group, FEWEST_HEADS), scratch)
@@ -143,7 +145,7 @@ def piece_for(group: int) -> int:
     return max(floor_pow2(_PIECE_HEADS // group), 16)
 
 
-def piece_bytes(problem: Attending, group: int) -> int:
+def piece_bytes(problem: AttentionProblem, group: int) -> int:
     """The scratch memory for each list to sort its entries, and for the sums of later pieces."""
     of_a_piece = 4 * problem.block * problem.both_widths
     return problem.block_entries * (BYTES_TO_SORT + ceil_div(of_a_piece, piece_for(group)))

@@ -12,7 +12,7 @@ from triton_ops.core.plan import COPY_WARPS, Buffer, Scratch, Step, launch
 from triton_ops.core.tensors import packed_rows
 from triton_ops.ops.attention.arguments import deltas_step, entry_tile, operand_arguments
 from triton_ops.ops.attention.base import OverChosenKeys
-from triton_ops.ops.attention.configs import Attending
+from triton_ops.ops.attention.configs import AttentionProblem
 from triton_ops.ops.attention.kernels.choices import KEY_TILE, list_keys_kernel
 from triton_ops.ops.attention.kernels.targets import pair_lists_kernel, targets_kernel
 from triton_ops.ops.common.queries import in_whole_waves
@@ -22,11 +22,11 @@ BYTES_TO_SORT = 20  # for each entry: its target, and two copies of that and of 
 _MOST_BITMASKS = 2048  # in shared memory
 
 
-def _bitmasks(problem: Attending) -> int:
+def _bitmasks(problem: AttentionProblem) -> int:
     return clamp(ceil_pow2(ceil_div(problem.blocks, 32)), 128, _MOST_BITMASKS)
 
 
-def list_bytes(problem: Attending) -> int:
+def list_bytes(problem: AttentionProblem) -> int:
     """The scratch memory for one query's lists."""
     return problem.choices * (4 * problem.list_length + 4 + 8 * _bitmasks(problem) * (not gpu.HAS_INLINE_SMEM))
 
@@ -35,7 +35,7 @@ def list_bytes(problem: Attending) -> int:
 class Chunk:
     """Some queries, with the arguments of their kernels and their steps so far. The methods add to both."""
 
-    problem: Attending
+    problem: AttentionProblem
     rows: range
     common: dict[str, Any]
     steps: list[Step]
@@ -88,7 +88,7 @@ class Chunk:
 
 def chunks(
     op: OverChosenKeys,
-    problem: Attending,
+    problem: AttentionProblem,
     most_rows: int,
     steps: list[Step],
     scratch: Scratch,

@@ -16,10 +16,10 @@ from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.core.plan import COPY_WARPS, Scratch, Step, View, launch
 from triton_ops.ops.attention.arguments import Totals, deltas_step, entry_tile, operand_arguments, value_arguments
 from triton_ops.ops.attention.base import OverChosenKeys
-from triton_ops.ops.attention.configs import MOST_COEFFICIENT_BYTES, Attending, Masked
+from triton_ops.ops.attention.configs import MOST_COEFFICIENT_BYTES, AttentionProblem, Masked
 from triton_ops.ops.attention.kernels.choices import KEY_TILE, mark_keys_kernel
-from triton_ops.ops.attention.kernels.key_gradients import tile_totals_kernel
 from triton_ops.ops.attention.kernels.masked import masked_backward_kernel, masked_forward_kernel
+from triton_ops.ops.attention.kernels.masked_keys import recomputed_totals_kernel, tile_totals_kernel
 from triton_ops.ops.attention.kernels.tiles import TILE_BITMASKS, list_tiles_kernel, pack_keys_kernel
 from triton_ops.ops.common.clear import clear_step
 from triton_ops.ops.common.matrices import take_matrix
@@ -31,11 +31,11 @@ _MOST_BITMASKS = 1024  # in shared memory
 _FEWEST_TILES = 16  # of a sequence in a chunk; with fewer, adding to the totals would take as long as the GEMM
 
 
-def _masks_in_a_round(problem: Attending) -> int:
+def _masks_in_a_round(problem: AttentionProblem) -> int:
     return clamp(_ROUND_SCRATCH // problem.mask_bytes, 1, problem.batches * problem.choices)
 
 
-def _round_arguments(op: OverChosenKeys, problem: Attending, config: Masked, scratch: Scratch) -> dict[str, Any]:
+def _round_arguments(op: OverChosenKeys, problem: AttentionProblem, config: Masked, scratch: Scratch) -> dict[str, Any]:
     masks, key_tiles = _masks_in_a_round(problem), problem.key_tiles
     row_tiles, bitmasks = ceil_div(problem.q_len * problem.group, config.rows), key_tiles * TILE_BITMASKS.value
     height = masks * problem.sharing * key_tiles * KEY_TILE.value
@@ -60,7 +60,7 @@ def _round_arguments(op: OverChosenKeys, problem: Attending, config: Masked, scr
 
 
 def _rounds(
-    op: OverChosenKeys, problem: Attending, config: Masked, steps: list[Step], scratch: Scratch
+    op: OverChosenKeys, problem: AttentionProblem, config: Masked, steps: list[Step], scratch: Scratch
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yields each round's number of sequences and its arguments, once the steps that build its masks are in `steps`."""
     common, size, total = (
@@ -85,7 +85,7 @@ def _rounds(
         yield masks * problem.sharing, given
 
 
-def forward_steps(op: OverChosenKeys, problem: Attending, config: Any, scratch: Scratch) -> list[Step]:
+def forward_steps(op: OverChosenKeys, problem: AttentionProblem, config: Any, scratch: Scratch) -> list[Step]:
     steps: list[Step] = []
     for sequences, common in _rounds(op, problem, config, steps, scratch):
         programs = sequences * common["row_tiles"]
@@ -93,7 +93,7 @@ def forward_steps(op: OverChosenKeys, problem: Attending, config: Any, scratch: 
     return steps
 
 
-def backward_steps(op: OverChosenKeys, problem: Attending, config: Any, scratch: Scratch) -> list[Step]:
+def backward_steps(op: OverChosenKeys, problem: AttentionProblem, config: Any, scratch: Scratch) -> list[Step]:
     totals = Totals.take(problem, problem.key_width, problem.both_widths, scratch) if op.spec("key_grad") else None
     steps: list[Step] = []
     for sequences, common in _rounds(op, problem, config, steps, scratch):
@@ -106,10 +106,12 @@ def backward_steps(op: OverChosenKeys, problem: Attending, config: Any, scratch:
 
 
 def _chunks(
-    op: OverChosenKeys, problem: Attending, config: Masked, sequences: int, row_tiles: int
+    op: OverChosenKeys, problem: AttentionProblem, config: Masked, sequences: int, row_tiles: int
 ) -> Iterator[tuple[range, range]]:
     """Yields each chunk's sequences, and the row tiles that it takes of each."""
-    coefficients = 2 * problem.key_tiles * KEY_TILE.value * bool(op.spec("key_grad"))
+    coefficients = (
+        2 * problem.key_tiles * KEY_TILE.value * bool(op.spec("key_grad") and not problem.recomputes_coefficients)
+    )
     tile_bytes = config.rows * (coefficients + problem.both_widths) * problem.dtype.itemsize
     programs = clamp(MOST_COEFFICIENT_BYTES // tile_bytes, 1, problem.gpu.multiprocessors)
     programs = in_whole_waves(max(programs, _CHUNK_SCRATCH // tile_bytes), sequences * row_tiles, problem.gpu)
@@ -122,7 +124,7 @@ def _chunks(
 
 
 def _chunk_steps(
-    problem: Attending, config: Masked, sequences: range, tiles: range, common: dict[str, Any], scratch: Scratch
+    problem: AttentionProblem, config: Masked, sequences: range, tiles: range, common: dict[str, Any], scratch: Scratch
 ) -> list[Step]:
     programs = len(sequences) * len(tiles)
     packed = take_matrix(scratch, problem.dtype, programs * config.rows, problem.both_widths)
@@ -130,7 +132,7 @@ def _chunk_steps(
         "packed_queries_ptr": packed.buffer,
         "query_desc": replace(packed, tile=(config.rows, problem.key_width)),
         "grad_desc": replace(packed, tile=(config.rows, problem.value_width)),
-        "coefficients_ptr": None,
+        **dict.fromkeys(("coefficients_ptr", "offsets_ptr", "shifts_ptr")),
         "first_row": 0,
         "first_sequence": sequences.start,
         "first_tile": tiles.start,
@@ -140,12 +142,15 @@ def _chunk_steps(
         "PADDED_GROUP": problem.group,
         "IS_BY_MASK": True,
     }
-    of_keys = [_key_gradient(problem, len(sequences), packed, common, scratch)] if common["totals_ptr"] else []
+    key_gradient = _by_recomputing if problem.recomputes_coefficients else _from_coefficients
+    of_keys = [key_gradient(problem, len(sequences), packed, common, scratch)] if common["totals_ptr"] else []
     of_queries = launch(masked_backward_kernel, programs, config.warps, common, stages=config.stages)
     return [deltas_step(problem, len(sequences), common), of_queries, *of_keys]
 
 
-def _key_gradient(problem: Attending, sequences: int, packed: View, common: dict[str, Any], scratch: Scratch) -> Step:
+def _from_coefficients(
+    problem: AttentionProblem, sequences: int, packed: View, common: dict[str, Any], scratch: Scratch
+) -> Step:
     """It also says in `common` where the coefficients go."""
     coefficients = take_matrix(scratch, problem.dtype, packed.shape[0] * problem.key_tiles * 2, KEY_TILE.value)
     common["coefficients_ptr"] = coefficients.buffer
@@ -160,3 +165,16 @@ def _key_gradient(problem: Attending, sequences: int, packed: View, common: dict
         "row_lists_ptr": scratch.take(torch.int32, programs * common["chunk_tiles"]),
     }
     return launch(tile_totals_kernel, programs, 8 if columns == 256 else 4, common | given, stages=stages)
+
+
+def _by_recomputing(
+    problem: AttentionProblem, sequences: int, packed: View, common: dict[str, Any], scratch: Scratch
+) -> Step:
+    """It also says in `common` where the offsets and shifts go."""
+    common |= {name: scratch.take(torch.float32, packed.shape[0]) for name in ("offsets_ptr", "shifts_ptr")}
+    step, keys = min(64, common["ROWS"]), 64
+    programs = sequences * problem.key_tiles * KEY_TILE.value // keys
+    heights = {"query_desc": step, "grad_desc": step, "key_desc": keys, "value_desc": keys}
+    given = {name: replace(common[name], tile=(height, common[name].tile[1])) for name, height in heights.items()}
+    given["row_lists_ptr"] = scratch.take(torch.int32, programs * common["chunk_tiles"])
+    return launch(recomputed_totals_kernel, programs, 4, common | given, stages=5)

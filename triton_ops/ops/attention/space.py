@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from triton_ops.core.integers import ceil_pow2
 from triton_ops.ops.attention.configs import (
-    Attending,
+    AttentionProblem,
     Blocks,
     Config,
     Gather,
@@ -18,14 +18,14 @@ from triton_ops.ops.attention.heuristic import choose_config, estimates
 from triton_ops.tuning.space import Key, Space
 
 
-def _key_of(problem: Attending) -> Key:
+def _key_of(problem: AttentionProblem) -> Key:
     heads = (ceil_pow2(problem.group), problem.key_widths, problem.value_widths, problem.has_value, problem.is_aligned)
     family = (problem.is_backward, problem.dtype.itemsize, problem.in_tf32, *heads, problem.block)
     detail = (problem.dtype, problem.batches, problem.kv_heads, problem.group, problem.d, problem.dv, problem.choices)
     return Key(family, (problem.rows * problem.kv_heads, problem.n, problem.k), detail)
 
 
-def _candidates(problem: Attending) -> Iterator[Config]:
+def _candidates(problem: AttentionProblem) -> Iterator[Config]:
     """An algorithm that should take over twice as long as the best gets only one try."""
     times = estimates(problem)
     yield from times
@@ -43,7 +43,7 @@ def _candidates(problem: Attending) -> Iterator[Config]:
             )
 
 
-def _may_borrow(config: Config, problem: Attending) -> bool:
+def _may_borrow(config: Config, problem: AttentionProblem) -> bool:
     """The algorithms grow differently with the length, so a neighbour's choice between them says little."""
     return type(config) is type(choose_config(problem))
 

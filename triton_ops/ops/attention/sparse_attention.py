@@ -21,7 +21,7 @@ from triton_ops.ops.attention import reference
 from triton_ops.ops.attention.attention_backward import SparseAttentionBackward
 from triton_ops.ops.attention.attention_probs import SparseAttentionProbs
 from triton_ops.ops.attention.base import OverChosenKeys
-from triton_ops.ops.attention.configs import MOST_WIDTH, Attending, Config
+from triton_ops.ops.attention.configs import MOST_WIDTH, AttentionProblem, Config
 from triton_ops.ops.attention.plan import plan_attention
 from triton_ops.ops.attention.space import ATTENTION
 from triton_ops.ops.common.matmul import MATMUL_DTYPES
@@ -187,10 +187,10 @@ class SparseAttention(OverChosenKeys, Tunable):
     def reference(self, *operands: Any) -> Sequence[Tensor]:
         return reference.attend(self.inputs(operands), self.by_name(operands).sinks)
 
-    def problem(self, gpu: Gpu) -> Attending:
+    def problem(self, gpu: Gpu) -> AttentionProblem:
         return self.attending(gpu)
 
-    def plan(self, problem: Attending, config: Config | None) -> Plan:
+    def plan(self, problem: AttentionProblem, config: Config | None) -> Plan:
         return plan_attention(self, problem, config)
 
     def saved(self) -> Sequence[str | None]:

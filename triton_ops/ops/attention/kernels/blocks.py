@@ -22,7 +22,7 @@ from triton_ops.device.rows import load_rows, row_offset, widened
 from triton_ops.ops.attention.kernels.choices import is_shown
 from triton_ops.ops.attention.kernels.columns import store_rows
 from triton_ops.ops.attention.kernels.key_gradients import add_piece
-from triton_ops.ops.attention.kernels.softmax import finished, load_offsets, logit_scale, probs_from, raised
+from triton_ops.ops.attention.kernels.softmax import advance_peak, finish_softmax, load_offsets, logit_scale, probs_from
 from triton_ops.ops.attention.kernels.targets import keys_of_block, own_piece
 
 
@@ -138,7 +138,7 @@ def block_forward_kernel(
             logits = where_compared(
                 offset[None, :] - (bounds & 0xFFFF), "lt", bounds >> 16, scores * logit_scale(scale), -float("inf")
             )
-            peak, highest = raised(-float("inf"), tl.max(logits, 1))[:2]
+            peak, highest = advance_peak(-float("inf"), tl.max(logits, 1))[:2]
             weights = flushing_exp2(logits - highest[:, None])
             mass = tl.sum(weights, 1)
             sums = dot_accumulate(
@@ -292,13 +292,13 @@ def merge_blocks_kernel(
             sums += terms
         else:
             log = tl.load(partial_logs_ptr + partial, is_written, other=-float("inf"))
-            peak, offset, shrink = raised(peak, log)
+            peak, offset, shrink = advance_peak(peak, log)
             weight = flushing_exp2(log - offset)
             mass, sums = mass * shrink + weight, sums * shrink + terms * weight
         rank += 1
     row = ((first_row.to(tl.int64) + local) * KV_HEADS + kv_head) * GROUP + member
     if partial_logs_ptr is not None:
-        factor, logsumexp = finished(peak, mass, count, sinks_ptr, sinks, kv_head * GROUP + member)
+        factor, logsumexp = finish_softmax(peak, mass, count, sinks_ptr, sinks, kv_head * GROUP + member)
         sums = in_held_order(sums * factor)
         tl.store(logsumexp_ptr + row, logsumexp, is_head)
     store_rows(result_ptr, row, is_head, sums, D)

@@ -13,7 +13,7 @@ from triton_ops.device.portable import flushing_exp2, pipelined_range
 from triton_ops.device.rows import row_offset, widened
 from triton_ops.ops.attention.kernels.choices import KEY_TILE
 from triton_ops.ops.attention.kernels.columns import add_weighted, load_tile, products, scaled, store_sums, zero_sums
-from triton_ops.ops.attention.kernels.softmax import finished, load_offsets, logit_scale, probs_from, raised
+from triton_ops.ops.attention.kernels.softmax import advance_peak, finish_softmax, load_offsets, logit_scale, probs_from
 
 
 @triton.jit
@@ -103,11 +103,13 @@ def gather_forward_kernel(
         key = load_tile(key_ptr, keys, index, index >= 0, KEY_WIDTHS, TRANSPOSED=False)
         value = key if value_ptr is None else load_tile(value_ptr, values, index, index >= 0, VALUE_WIDTHS, False)
         logits = tl.where(index[:, None] >= 0, products(key, query, TF32_PRODUCTS) * logit_scale(scale), -float("inf"))
-        peak, offset, shrink = raised(peak, tl.max(logits, 0))
+        peak, offset, shrink = advance_peak(peak, tl.max(logits, 0))
         weights = flushing_exp2(logits - offset[None, :])
         masses = masses * shrink[None, :] + weights
         sums = add_weighted(scaled(sums, shrink), value, convert(weights, query_ptr.dtype.element_ty), TF32_PRODUCTS)
-    factor, logsumexp = finished(peak, tl.sum(masses, 0), count, sinks_ptr, sinks, tl.program_id(1) * GROUP + member)
+    factor, logsumexp = finish_softmax(
+        peak, tl.sum(masses, 0), count, sinks_ptr, sinks, tl.program_id(1) * GROUP + member
+    )
     store_sums(output_ptr, row, is_head, scaled(sums, factor), VALUE_WIDTHS, DV)
     tl.store(logsumexp_ptr + row, logsumexp, is_head)
 

@@ -7,7 +7,8 @@ gradients times the second. So what remains is a GEMM, which adds a chunk's shar
 
     slot_terms_kernel     gives each slot's term as a row, and the rows are then added up as a table's gradient is
     block_totals_kernel   gathers the queries that chose a block
-    tile_totals_kernel    walks the row tiles that have a mark in a key tile
+
+`masked_keys.py` has the kernels for flash attention under a bitmask.
 """
 
 import triton
@@ -15,7 +16,6 @@ import triton.language as tl
 
 from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
-from triton_ops.device.layout import held_order
 from triton_ops.device.portable import dot_accumulate, pipelined_range
 from triton_ops.device.rows import load_rows, widened
 from triton_ops.device.runs import later_piece
@@ -198,56 +198,3 @@ def later_pieces_kernel(
             )
             window, left = window + 1, left - PIECE
         add_piece(totals_ptr, sums_ptr, sums, target, -number, offset, columns, n, BLOCK, TOTAL_WIDTH)
-
-
-@triton.jit
-def tile_totals_kernel(
-    factors_desc: tl.tensor_descriptor,
-    coefficients_desc: tl.tensor_descriptor,
-    flags_ptr: tl.tensor,
-    row_lists_ptr: tl.tensor,
-    totals_ptr: tl.tensor,
-    n: tl.tensor,
-    first_sequence: tl.tensor,
-    first_tile: tl.tensor,
-    chunk_tiles: tl.tensor,
-    row_tiles: tl.tensor,
-    key_tiles: tl.tensor,
-    SHARING: tl.constexpr,
-    KEY_WIDTH: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    TF32_PRODUCTS: tl.constexpr,
-) -> None:
-    """Packed queries, coefficients (sequences, chunk_tiles, key_tiles, 2, ROWS, KEY_TILE), flags -> totals.
-
-    A program takes a tile of columns of one key tile. It first lists its row tiles in row_lists (programs,
-    chunk_tiles), so that the loop over them has no branch and can be pipelined.
-    """
-    STEP: tl.constexpr = factors_desc.block_shape[0]
-    WIDTH: tl.constexpr = factors_desc.block_shape[1]
-    COLUMN_TILES: tl.constexpr = (KEY_WIDTH + VALUE_WIDTH) // WIDTH
-    sequences, column = tl.num_programs(0) // (key_tiles * COLUMN_TILES), tl.program_id(0) % COLUMN_TILES * WIDTH
-    own, key_tile = tl.program_id(0) // COLUMN_TILES % sequences, tl.program_id(0) // COLUMN_TILES // sequences
-    sequence, row_lists_ptr = first_sequence + own, row_lists_ptr + tl.program_id(0).to(tl.int64) * chunk_tiles
-    first = (sequence // SHARING).to(tl.int64) * row_tiles + first_tile
-    done, listed = 0, 0
-    while done < chunk_tiles:
-        tile = done + tl.arange(0, 256)
-        flags = tl.load(flags_ptr + (first + tile) * key_tiles + key_tile, tile < chunk_tiles, other=0).to(tl.int32)
-        tl.store(row_lists_ptr + listed + tl.cumsum(flags) - 1, own * chunk_tiles + tile, flags != 0)
-        done, listed = done + 256, listed + tl.sum(flags)
-    tl.debug_barrier()
-    if listed > 0:
-        key = key_tile * KEY_TILE + held_order(tl.arange(0, KEY_TILE))[:, None]  # as the coefficients were stored
-        half = (column >= KEY_WIDTH).to(tl.int32)
-        pointers = totals_ptr + (sequence.to(tl.int64) * n + key) * (KEY_WIDTH + VALUE_WIDTH) + column
-        sums = tl.load(pointers + tl.arange(0, WIDTH)[None, :], key < n, other=0.0)
-        for step in pipelined_range(0, listed * (ROWS // STEP), 1, flatten=False):
-            row_tile, offset = tl.load(row_lists_ptr + step // (ROWS // STEP)), step % (ROWS // STEP) * STEP
-            coefficients = coefficients_desc.load([((row_tile * key_tiles + key_tile) * 2 + half) * ROWS + offset, 0])
-            sums = dot_accumulate(
-                sums, coefficients.T, factors_desc.load([row_tile * ROWS + offset, column]), TF32_PRODUCTS
-            )
-        tl.debug_barrier()  # several threads may hold one element
-        tl.store(pointers + tl.arange(0, WIDTH)[None, :], sums, key < n)

@@ -37,7 +37,7 @@ from triton_ops.ops.attention.kernels.latent import (
     start_loading,
     store_rows,
 )
-from triton_ops.ops.attention.kernels.softmax import finished, logit_scale, raised
+from triton_ops.ops.attention.kernels.softmax import advance_peak, finish_softmax, logit_scale
 
 _HALF = gl.constexpr(LATENT // 2)
 _ROWS = gl.constexpr(gl.SliceLayout(1, row_layout(4)))
@@ -105,7 +105,7 @@ def _score(
             scores = warpgroup_mma(query[2], rotary.index(own).permute((1, 0)), scores, is_async=True)
         scores = warpgroup_mma_wait(0, deps=[scores])
         logits = gl.where(index[None, :] >= 0, scores * logit_scale(scale), -float("inf"))
-        peak, offset, shrink = raised(peak, gl.max(logits, 1))
+        peak, offset, shrink = advance_peak(peak, gl.max(logits, 1))
         weights = flushing_exp2(logits - offset[:, None])
         barrier()  # every warp has read the rotary part
         rotary.index(own).store(weights.to(rotary.dtype))
@@ -115,7 +115,7 @@ def _score(
         mbarrier.arrive(scored.index(own))
         mass = mass * shrink + gl.sum(weights, 1)
     member = gl.arange(0, TILE, gl.SliceLayout(1, _SCORES))
-    factor, logsumexp = finished(peak, mass, count, sinks_ptr, sinks, first_sink + member)
+    factor, logsumexp = finish_softmax(peak, mass, count, sinks_ptr, sinks, first_sink + member)
     factors.index(2).store(factor)
     barrier()
     mbarrier.arrive(scored.index(2))

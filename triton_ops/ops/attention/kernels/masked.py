@@ -14,7 +14,7 @@ from triton_ops.device.portable import dot_accumulate, flushing_exp2, fma, pipel
 from triton_ops.device.rows import load_rows
 from triton_ops.ops.attention.kernels.choices import KEY_TILE
 from triton_ops.ops.attention.kernels.columns import store_rows
-from triton_ops.ops.attention.kernels.softmax import finished, load_offsets, logit_scale, probs_from, raised
+from triton_ops.ops.attention.kernels.softmax import advance_peak, finish_softmax, load_offsets, logit_scale, probs_from
 from triton_ops.ops.attention.kernels.tiles import TILE_BITMASKS
 
 
@@ -56,7 +56,7 @@ def _first_key(tile_lists_ptr: tl.tensor, step: tl.tensor, KEYS: tl.constexpr) -
 
 
 @triton.jit
-def _load_marks(marks_ptr: tl.tensor, first_key: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+def load_marks(marks_ptr: tl.tensor, first_key: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
     """Takes a pointer to each row's bitmasks, and returns uint32s of shape (rows, KEYS), which are 0 for no mark.
 
     In a matmul's result, bits 1 and 2 of a column belong to the thread and its other bits to the register. So each
@@ -110,18 +110,18 @@ def masked_forward_kernel(
     sums = tl.zeros((ROWS, VALUE_WIDTH), tl.float32)
     for step in pipelined_range(0, _steps(tile_counts_ptr + listed, KEYS), 1, flatten=False):
         first_key = _first_key(tile_lists_ptr, step, KEYS)
-        marks, packed_row = _load_marks(marks_ptr, first_key, KEYS), sequence * key_tiles * KEY_TILE + first_key
+        marks, packed_row = load_marks(marks_ptr, first_key, KEYS), sequence * key_tiles * KEY_TILE + first_key
         scores = dot_accumulate(
             tl.zeros((ROWS, KEYS), tl.float32), query, key_desc.load([packed_row, 0]).T, TF32_PRODUCTS
         )
         logits = where_compared(marks, "ne", 0, scores * logit_scale(scale), -float("inf"))
-        peak, offset, shrink = raised(peak, tl.max(logits, 1))
+        peak, offset, shrink = advance_peak(peak, tl.max(logits, 1))
         weights = flushing_exp2(logits - offset[:, None])
         mass = mass * shrink + tl.sum(weights, 1)
         value = value_desc.load([packed_row, KEY_WIDTH])
         sums = dot_accumulate(sums * shrink[:, None], convert(weights, value.dtype), value, TF32_PRODUCTS)
     head = (row % (KV_HEADS * GROUP)).to(tl.int32)
-    factor, logsumexp = finished(peak, mass, tl.load(counts_ptr + choice), sinks_ptr, sinks, head)
+    factor, logsumexp = finish_softmax(peak, mass, tl.load(counts_ptr + choice), sinks_ptr, sinks, head)
     store_rows(output_ptr, row[:, None], is_row[:, None], sums * factor[:, None], DV)
     tl.store(logsumexp_ptr + row, logsumexp, is_row)
 
@@ -133,6 +133,8 @@ def masked_backward_kernel(
     key_desc: tl.tensor_descriptor,
     value_desc: tl.tensor_descriptor,
     coefficients_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    shifts_ptr: tl.tensor,
     logsumexp_ptr: tl.tensor,
     deltas_ptr: tl.tensor,
     marks_ptr: tl.tensor,
@@ -159,6 +161,8 @@ def masked_backward_kernel(
 ) -> None:
     """Packed queries, packed keys, logsumexp, deltas (rows, heads), marks, tile lists -> query_grad (rows, heads, D),
     coefficients (sequences, chunk_tiles, key_tiles, 2, ROWS, KEY_TILE), of which it writes the listed tiles.
+
+    In place of the coefficients it may store offsets, shifts (sequences, chunk_tiles, ROWS), from which they follow.
     """
     DTYPE: tl.constexpr = query_grad_ptr.dtype.element_ty
     sequence, row_tile = _own_tile(chunk_tiles)
@@ -172,9 +176,12 @@ def masked_backward_kernel(
     marks_ptr += choice.to(tl.int64) * key_tiles * TILE_BITMASKS
     sums, shifts = tl.zeros((ROWS, KEY_WIDTH), tl.float32), -deltas * float32_from_bits(scale)
     shifts = tl.where(offsets == -float("inf"), 0.0, shifts)  # a logsumexp of -inf may get NaN as its gradient
+    if offsets_ptr is not None:
+        tl.store(offsets_ptr + own * ROWS + tl.arange(0, ROWS), offsets)
+        tl.store(shifts_ptr + own * ROWS + tl.arange(0, ROWS), shifts)
     for step in pipelined_range(0, _steps(tile_counts_ptr + listed, KEYS), 1, flatten=False):
         first_key = _first_key(tile_lists_ptr, step, KEYS)
-        marks, packed_row = _load_marks(marks_ptr, first_key, KEYS), sequence * key_tiles * KEY_TILE + first_key
+        marks, packed_row = load_marks(marks_ptr, first_key, KEYS), sequence * key_tiles * KEY_TILE + first_key
         key, value = key_desc.load([packed_row, 0]), value_desc.load([packed_row, KEY_WIDTH])
         scores = dot_accumulate(tl.zeros((ROWS, KEYS), tl.float32), query, key.T, TF32_PRODUCTS)
         probs = where_compared(marks, "ne", 0, probs_from(scores, scale, offsets[:, None]), 0.0)

@@ -23,7 +23,7 @@ def logit_scale(scale_bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def raised(peak: tl.tensor, highest: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def advance_peak(peak: tl.tensor, highest: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns the new peak, what to subtract from the logits, and the factor for what has been added up so far."""
     higher = tl.maximum(peak, highest)
     offset = tl.where(higher == -float("inf"), 0.0, higher)
@@ -31,7 +31,7 @@ def raised(peak: tl.tensor, highest: tl.tensor) -> tuple[tl.tensor, tl.tensor, t
 
 
 @triton.jit
-def finished(
+def finish_softmax(
     peak: tl.tensor, mass: tl.tensor, count: tl.tensor, sinks_ptr: tl.tensor, sinks: Rows, head: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the factor that normalises each `head`'s sum of values, and its logsumexp.
@@ -41,7 +41,7 @@ def finished(
     shrink = 1.0
     if sinks_ptr is not None:
         sink = convert(tl.load(at(sinks_ptr, sinks, head), head < sinks.length, other=0.0), tl.float32) * LOG2_E
-        peak, offset, shrink = raised(peak, sink)
+        peak, offset, shrink = advance_peak(peak, sink)
         mass = mass * shrink + tl.exp2(sink - offset)
     mass = tl.where(count < 0, float("nan"), mass)
     return tl.where(mass == 0, 0.0, shrink / mass), (peak + tl.log2(mass)) * (1 / LOG2_E)
