@@ -114,11 +114,20 @@ def path(request, monkeypatch):
 
 
 @pytest.fixture
+def plans_run(monkeypatch):
+    """Each plan that an op binds."""
+    return _recorded_of_plans(monkeypatch, lambda plan: plan)
+
+
+@pytest.fixture
 def configs_run(monkeypatch):
-    """The config of each plan that an op binds."""
+    return _recorded_of_plans(monkeypatch, lambda plan: plan.config)
+
+
+def _recorded_of_plans(monkeypatch, pick):
     from triton_ops.core import entry, execution
 
-    configs, bind = [], execution.bind
-    monkeypatch.setattr(execution, "bind", lambda plan, *rest: (bind(plan, *rest), configs.append(plan.config))[0])
+    picked, bind = [], execution.bind
+    monkeypatch.setattr(execution, "bind", lambda plan, *rest: (bind(plan, *rest), picked.append(pick(plan)))[0])
     entry.drop_plans()
-    return configs
+    return picked

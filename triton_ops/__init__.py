@@ -43,6 +43,7 @@ from triton_ops.ops.elementwise.binary import (
 )
 from triton_ops.ops.elementwise.fuse import fuse
 from triton_ops.ops.head.base import LogProbs
+from triton_ops.ops.head.cross_entropy import linear_cross_entropy
 from triton_ops.ops.head.linear_log_softmax import linear_gather_log_softmax, linear_topk_log_softmax
 from triton_ops.ops.head.log_softmax import gather_log_softmax, topk_log_softmax
 from triton_ops.ops.indexer.indexer_topk import ChosenKeys, indexer_topk
@@ -98,6 +99,7 @@ __all__ = [
     "indexer_topk",
     "kthvalue",
     "le",
+    "linear_cross_entropy",
     "linear_gather_log_softmax",
     "linear_topk",
     "linear_topk_log_softmax",

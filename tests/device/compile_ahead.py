@@ -160,6 +160,11 @@ def product_calls():
     }.items():
         (call,) = parse_line(f"{op} --shape 1024x128 --n 50257 --k 8 --dtype bf16 --bias")
         yield replace(call, temperatures=row, softcap=float, **options)
+    (call,) = parse_line("linear_cross_entropy --shape 1024x128 --n 50257 --dtype bf16")
+    yield call
+    (call,) = parse_line("linear_cross_entropy --shape 1024x128 --n 50257 --dtype fp16 --bias --unrounded")
+    numbers = dict.fromkeys(("softcap", "label_smoothing", "z_loss"), float)
+    yield replace(call, temperatures=row, class_weights=call.bias, **numbers)
 
 
 def experts_calls():

@@ -44,6 +44,8 @@ linear_topk --shape 64x1024 --n 1048576 --k 10 --dtype bf16
 linear_topk_log_softmax --shape 4096x1024 --n 50257 --k 4 --dtype fp16
 linear_gather_log_softmax --shape 64x1024 --n 151936 --k 1 --dtype bf16
 linear_log_softmax_backward --shape 64x1024 --n 151936 --k 1 --dtype bf16
+linear_cross_entropy --shape 64x1024 --n 151936 --dtype fp16 --unrounded
+linear_cross_entropy --shape 4096x1024 --n 151936 --dtype bf16
 moe_experts --shape 8192x2048 --k 8 --experts 64 --inner 1024
 moe_experts_backward --shape 8192x2048 --k 8 --experts 64 --inner 1024
 moe_experts_backward --shape 8192x2048 --k 8 --experts 64 --inner 1024 --dtype fp16

@@ -24,6 +24,7 @@ from triton_ops import (
     gather_log_softmax,
     in_top_k,
     kthvalue,
+    linear_cross_entropy,
     linear_gather_log_softmax,
     linear_topk,
     linear_topk_log_softmax,
@@ -321,6 +322,28 @@ def heads(x, table, bias, at):
     )
 
 
+def losses(x, table, bias, at):
+    """The first is a mean over a different number of tokens on each rank."""
+    labels, weight = at[..., 0].clamp(min=-1), torch.arange(len(table), device=DEVICE) % 3 + 1.0
+    options = {"linear_bias": bias, "temperature": x[..., 0].abs() + 1, "softcap": 9, "z_loss": 0.1, "weight": weight}
+    return (
+        linear_cross_entropy(x, table, labels, ignore_index=-1),
+        linear_cross_entropy(x, table, labels, ignore_index=-1, reduction="none", label_smoothing=0.25, **options),
+    )
+
+
+def check_that_ignored_tokens_reach_no_gradient_on_any_rank(line, square):
+    x, labels = tied(4, 4), torch.tensor([1, -100, 8, 0], device=DEVICE)
+    x[1] = torch.nan
+    for of_rows, of_table in ((Shard(0), Replicate()), (Replicate(), Shard(0))):
+        for function in (
+            lambda x, table: linear_cross_entropy(x, table, labels, reduction="sum", z_loss=0.1),
+            lambda x, table: linear_cross_entropy(x, table, torch.full_like(labels, -100)),
+            lambda x, table: linear_gather_log_softmax(x, table, labels, ignore_index=-100),
+        ):
+            compare(function, line, (x, [of_rows]), (tied(9, 4), [of_table]), exact=False)
+
+
 def check_products_with_any_placement_of_rows_and_table(line, square):
     """With 4 ranks, a table of 10 leaves the last part short, and one of 3 leaves it empty."""
     for mesh, of_rows, of_table, n in [
@@ -339,6 +362,7 @@ def check_products_with_any_placement_of_rows_and_table(line, square):
         operands = (x, of_rows), (table, of_table), (tied(n), [Shard(0)] * mesh.ndim), (at, None)
         compare(products, mesh, *operands, exact=False)
         compare(heads, mesh, *operands, exact=False)
+        compare(losses, mesh, *operands, exact=False)
 
 
 def check_that_a_sharded_table_sends_neither_itself_nor_scores(line, square):
@@ -350,6 +374,7 @@ def check_that_a_sharded_table_sends_neither_itself_nor_scores(line, square):
         lambda x, table: sparse_matmul(x[:, :k], at, table),
         lambda x, table: linear_topk_log_softmax(x, table, k),
         lambda x, table: linear_gather_log_softmax(x, table, at, return_stats=True),
+        lambda x, table: linear_cross_entropy(x, table, at[:, 0], label_smoothing=0.1),
     ):
         compare(function, line, (x, [Replicate()]), table, exact=False, most_sent=rows * (3 * k + d))
 
@@ -480,7 +505,7 @@ def check_compiled(line, square):
     operands = [(tied(4, 12), [Shard(1)]) for _ in range(2)]
     compare(lambda *x: (compiled if isinstance(x[0], DTensor) else loss)(*x), line, *operands, exact=False)
     operands = (tied(3, 4), [Replicate()]), (tied(12, 4), [Shard(0)]), (tied(12), [Shard(0)]), (tied(3, 2).long(), None)
-    for function in (products, heads):
+    for function in (products, heads, losses):
         compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
         compare(lambda *x: (compiled if isinstance(x[0], DTensor) else function)(*x), line, *operands, exact=False)
 
@@ -517,7 +542,8 @@ class TiedHead(torch.nn.Module):
     def forward(self, tokens, is_fused=True):
         hidden, weight, labels = self.hidden(self.embedding(tokens[:-1])), self.embedding.weight, tokens[1:]
         if is_fused:
-            return -linear_gather_log_softmax(hidden, weight, labels).mean()
+            log_probs = linear_gather_log_softmax(hidden, weight, labels)
+            return (linear_cross_entropy(hidden, weight, labels) - log_probs.mean()) / 2
         return torch.nn.functional.cross_entropy(hidden @ weight.T, labels)
 
 

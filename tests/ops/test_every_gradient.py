@@ -16,8 +16,8 @@ ONLY_CHOOSE = {
     "select": {"a", "b"},
     "in_top_k": {"predictions"},
 }
-NUMBERS = {"softcap", "scale", "fill", "alpha"}
-SHAPES = {"temperature": (3,), "p": (3,), "q": (2,), "bias": (8,), "weights": (3, 2)}
+NUMBERS = {"softcap", "scale", "fill", "alpha", "label_smoothing", "z_loss"}
+SHAPES = {"temperature": (3,), "p": (3,), "q": (2,), "bias": (8,), "linear_bias": (8,), "weights": (3, 2)}
 
 
 def learning(shape):

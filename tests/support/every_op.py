@@ -65,6 +65,18 @@ def head(x, k):
     return torch.cat([log_probs * indices, stats], -1)
 
 
+def mean_loss(x, k):
+    """Some labels are ignored, though never that of a first row, without which the mean would be NaN."""
+    table, is_first = table_with_gradient(x) / 4, torch.arange(x.shape[-2], device=x.device) == 0
+    return x[..., :1] * triton_ops.linear_cross_entropy(x, table, classes(x).masked_fill(is_first, 5), ignore_index=2)
+
+
+def token_losses(x, k):
+    table, options = table_for(x) / 4, {"label_smoothing": 0.1, "softcap": 9, "z_loss": 0.01, "ignore_index": 2}
+    options |= {"linear_bias": table[:, 0], "weight": table[:, 1].abs() + 1, "temperature": classes(x) + 1}
+    return triton_ops.linear_cross_entropy(x, table, classes(x), reduction="none", **options)[..., None]
+
+
 def dispatched(x, k):
     """Some slots are padding."""
     tokens, offsets, slots = triton_ops.moe_dispatch(x, classes(x, k), 2)
@@ -138,6 +150,8 @@ OPS = {op.name: by_description(op) for op in tunable_ops() if op.name in triton_
     "sparse_matmul": lambda x, k: triton_ops.sparse_matmul(x, classes(x, x.shape[-1]), table_for(x)),
     "autoencoder": autoencoder,
     "head": head,
+    "linear_cross_entropy": mean_loss,
+    "linear_cross_entropy-none": token_losses,
     "indexer_topk": indexer,
     "indexer_topk-blocks": lambda x, k: indexer(
         x, k, starts=classes(x), key_mask=classes(x, 1).new_ones(8) > 0, block=2

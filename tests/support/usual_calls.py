@@ -24,6 +24,7 @@ def usual_calls():
             name: {"input": x, "weight": table, "indices": at}
             for name in ("gather_linear", "linear_gather_log_softmax")
         },
+        "linear_cross_entropy": {"input": x, "linear_weight": table, "target": at[:, 0]},
         "sparse_matmul": {"values": x[:, :2], "indices": at, "table": table},
         **{name: {"a": x, "b": x + 5} for name in ("add", "div")},
         "where": {"condition": x > 0, "input": x, "other": x},

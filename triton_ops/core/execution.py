@@ -178,5 +178,6 @@ def _in_python(value: Any, operands: Sequence[Any]) -> Any:
     if value.operand is None:
         return operands[-1].narrow(0, value.offset, value.numel * value.dtype.itemsize).view(value.dtype)
     tensor = operands[value.operand].detach()
+    tensor = tensor if tensor.dtype == value.dtype else tensor.view(value.dtype)
     start = tensor.storage_offset() + value.offset // value.dtype.itemsize
     return tensor.as_strided((1,), (1,), start) if value.offset else tensor

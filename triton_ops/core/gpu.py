@@ -28,6 +28,11 @@ class Gpu(NamedTuple):
     def has_tma(self) -> bool:
         return self.shared_memory >= SMEM_WITH_TMA
 
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Whether a matmul's sums lie outside the registers, as on the B200."""
+        return self.architecture.startswith(("sm_10", "sm_11"))
+
 
 UNNAMED_GPU = Gpu("an unnamed GPU")
 

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from triton_ops.core import execution
 from triton_ops.core.checks import as_choice, check_beside, check_device, check_tensor
@@ -175,7 +176,7 @@ class Op:
 
     # Few ops need to change what follows.
 
-    def wanting(self, gradients: Sequence[bool]) -> "Op":
+    def wanting(self, gradients: Sequence[bool]) -> Self:
         """Returns the call with only these operands requiring a gradient. Under a transform, all floats seem to."""
         wanted = zip(self.operand_names, gradients, strict=False)
         specs = {name: x._replace(requires_grad=is_wanted) for name, is_wanted in wanted if (x := self.spec(name))}
@@ -252,6 +253,10 @@ class Op:
     def position(self, name: str) -> int:
         """A plan counts the call's operands, and then its results."""
         return (*self.operand_names, *self.result_names).index(name)
+
+    def argument(self, name: str) -> str:
+        """Returns an operand's name in the public function."""
+        return self.operand_parameters[self.position(name)].argument
 
     def spec(self, name: str) -> Any:
         found = self.outputs()[self.result_names.index(name)] if name in self.result_names else getattr(self, name)

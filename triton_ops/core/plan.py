@@ -52,6 +52,11 @@ class View:
         shape = (min(length, self.shape[0] - start), *self.shape[1:])
         return replace(self, buffer=self.buffer.after(start * self.strides[0]), shape=shape)
 
+    def columns(self, start: int, length: int) -> "View":
+        """Returns up to `length` columns of a matrix."""
+        shape = (self.shape[0], min(length, self.shape[1] - start))
+        return replace(self, buffer=self.buffer.after(start * self.strides[1]), shape=shape)
+
 
 @dataclass(frozen=True)
 class Number:

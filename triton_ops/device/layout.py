@@ -59,6 +59,16 @@ def halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def column_pieces(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """Splits a tile into pieces of `WIDTH` columns."""
+    if x.shape[1] <= WIDTH:
+        return (x,)
+    else:
+        left, right = halves(x)
+        return column_pieces(left, WIDTH) + column_pieces(right, WIDTH)
+
+
+@triton.jit
 def store_as_held(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     """Stores 32-bit elements from the threads that hold them. `tl.store` may first send them through shared memory."""
     if is_hopper_or_later():

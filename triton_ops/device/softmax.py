@@ -36,6 +36,7 @@ PART_WIDTH = tl.constexpr(4096)
 LN_2 = tl.constexpr(math.log(2))
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _TANH_SERIES = tl.constexpr((21844 / 6081075, -1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3))  # u^13 to u^3
+MOST_PEAK_EXPONENT = tl.constexpr(30.0)
 FOLDED_WIDTH = tl.constexpr(1024)  # the 16-bit floats that four warps load at once
 
 
@@ -88,6 +89,13 @@ def exponent_of(x: tl.tensor, peak: tl.tensor, inverse_temperature: tl.tensor) -
     """Returns minus the gap, as a power of 2. Subtracting first keeps the logits near the peak exact."""
     below = (x - tl.where(peak == float("-inf"), 0, peak)).to(tl.float32)
     return below * over_temperature(tl.full((), _LOG2_E, tl.float32), inverse_temperature)
+
+
+@triton.jit
+def peak_exponent(peak: tl.tensor, anchor: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
+    """Returns the power of 2, at most 30, that stands for exp(`peak`) on a scale where exp(`anchor`) is 2**-30."""
+    above = exponent_of(peak, tl.maximum(anchor, -3e38), inverse_temperature)
+    return tl.minimum(above - MOST_PEAK_EXPONENT, MOST_PEAK_EXPONENT)
 
 
 @triton.jit

@@ -35,6 +35,7 @@ _KINDS: dict[str, _Reshape] = {
 DATA_KINDS = tuple(_KINDS)
 USUAL_DATA, HARD_DATA = DATA_KINDS[0], DATA_KINDS[1:]
 CHOICE_KINDS = ("shared", "local")  # see `chosen_keys`
+IGNORED_LABELS = "ignored"  # see `with_ignored_labels`
 _CHOICES_AT_ONCE = 2**26
 
 
@@ -64,6 +65,13 @@ def filled(spec: TensorSpec, kind: str, dim: int, device: torch.device, seed: in
 def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     """Each element of an expanded tensor once."""
     return tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+
+
+def with_ignored_labels(labels: torch.Tensor, ignore_index: int) -> torch.Tensor:
+    """Ignores the first 60% of every 500 labels, as the prompts of a fine-tuning batch are."""
+    period = min(labels.numel(), 500)
+    position = torch.arange(labels.numel(), device=labels.device).view(labels.shape) % period
+    return labels.masked_fill(position < 0.6 * period, ignore_index)
 
 
 def causal_lengths(shape: Sequence[int], n: int, device: torch.device) -> torch.Tensor:

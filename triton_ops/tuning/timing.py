@@ -3,6 +3,7 @@
 import copy
 import statistics
 import time
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -48,6 +49,15 @@ def gpu_microseconds(calls: Sequence[Callable[..., object]], copies: Sequence[Se
     return [each.us for each in gpu_timings(calls, copies)]
 
 
+class Eager(NamedTuple):
+    """Wraps a call that waits for the GPU. No graph can hold it, so it is run anew each time, with its waits."""
+
+    call: Callable[..., object]
+
+    def __call__(self, *inputs: Any) -> object:
+        return self.call(*inputs)
+
+
 def gpu_timings(calls: Sequence[Callable[..., object]], copies: Sequence[Sequence[torch.Tensor]]) -> list[Timing]:
     """Times each call over replays of a CUDA graph that runs it on every copy."""
     graphs, has_released = [], False
@@ -56,10 +66,18 @@ def gpu_timings(calls: Sequence[Callable[..., object]], copies: Sequence[Sequenc
         if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[0] // 8:
             torch.cuda.empty_cache()  # a graph cannot use memory that is cached outside it
             has_released = True
-        graphs.append(capture(call, copies))
+        graphs.append(_eager_replay(call, copies) if isinstance(call, Eager) else capture(call, copies))
     torch.cuda.synchronize()
     time.sleep(_SETTLING_SECONDS * has_released)
     return [Timing.of(samples) for samples in replay_microseconds(graphs, len(copies), _REPLAYS)]
+
+
+def _eager_replay(call: Eager, copies: Sequence[Sequence[Any]]) -> Any:
+    def replay() -> None:
+        for inputs in copies:
+            call(*inputs)
+
+    return types.SimpleNamespace(replay=replay)
 
 
 def capture(call: Callable[..., object], copies: Sequence[Sequence[Any]]) -> torch.cuda.CUDAGraph:

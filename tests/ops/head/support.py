@@ -3,7 +3,19 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
+from tests.ops.sparse.support import integers
 from tests.support import DEVICE
+
+_MATMULS = ("reduce_scores_kernel", "softmax_tiles_kernel", "gradient_matmul_kernel", "_multiply", "multiply_into")
+
+
+def factors(*leading, n=300, d=24, dtype=torch.bfloat16):
+    return integers(*leading, d, dtype=dtype), integers(n, d, dtype=dtype) / 8, integers(n, dtype=dtype) / 4
+
+
+def matmuls_in(plans):
+    """Counts the steps that multiply by all the classes, or by a slice of them."""
+    return sum(str(step).partition(":")[0] in _MATMULS for plan in plans for step in plan.steps)
 
 
 def unfused(logits, indices, temperature=1.0, softcap=None, ignore_index=None, return_stats=False):

@@ -6,14 +6,13 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, linear
 
-from tests.ops.head.support import labels_for, relative_error, unfused, with_gradients
+from tests.ops.head.support import factors, labels_for, matmuls_in, relative_error, unfused, with_gradients
 from tests.ops.sparse.support import integers
 from tests.ops.support import assert_close, config_of, pinned
 from tests.support import DEVICE, assert_same_bits
 from triton_ops import linear_gather_log_softmax, linear_topk, linear_topk_log_softmax
-from triton_ops.core import entry, execution
+from triton_ops.core import entry
 from triton_ops.core.gpu import gpu_of
-from triton_ops.core.plan import TorchCall
 from triton_ops.tuning.calls import parse_line
 
 OPS = ("linear_gather_log_softmax", "linear_topk_log_softmax", "linear_log_softmax_backward")
@@ -48,10 +47,6 @@ def way(request, monkeypatch):
 
 each_way = pytest.mark.usefixtures("way")
 each_algorithm = pytest.mark.parametrize("way", ["tiles", "slices"], indirect=True)
-
-
-def factors(*leading, n=300, d=24, dtype=torch.bfloat16):
-    return integers(*leading, d, dtype=dtype), integers(n, d, dtype=dtype) / 8, integers(n, dtype=dtype) / 4
 
 
 def compare(ours, operands, indices, dtype=None, used=slice(None), **options):
@@ -201,6 +196,47 @@ def test_all_labels_ignored(way):
     assert not any(x.any() for x in check(factors(3), labels, ignore_index=-100))
 
 
+@each_way
+@pytest.mark.parametrize("spoilt", ["input", "temperature"])
+def test_nothing_in_an_ignored_row_reaches_a_gradient(spoilt):
+    (input, weight, bias), labels = factors(4, n=40, d=32), torch.tensor([1, -100, 39, 0], device=DEVICE)
+
+    def run(input, temperature):
+        def ours(x, weight, bias, own):
+            return linear_gather_log_softmax(x, weight, labels, bias=bias, temperature=own, ignore_index=-100)
+
+        results, gradients = with_gradients(ours, input, weight, bias, temperature)
+        return [*results, *gradients]
+
+    expected, temperature = run(input, torch.ones(4, device=DEVICE)), torch.ones(4, device=DEVICE)
+    input[1], temperature[1] = (torch.nan, 1) if spoilt == "input" else (0, 0)
+    torch.testing.assert_close(run(input, temperature), expected, rtol=0, atol=0)
+    assert not expected[1][1].any()
+
+
+@each_way
+def test_ignored_rows_change_no_bit_of_the_others(way):
+    input, weight, _ = factors(70, d=8)
+    labels, is_ignored = labels_for(input, classes=300), torch.rand(70, device=DEVICE) < 0.6
+    log_probs, *_ = check((input, weight), labels.masked_fill(is_ignored, -100), ignore_index=-100)
+    assert_same_bits(log_probs, linear_gather_log_softmax(input, weight, labels).masked_fill(is_ignored, 0))
+
+
+@each_way
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["plain", "autocast"])
+def test_logits_that_are_not_rounded(dtype):
+    input, weight = (torch.tensor(x, dtype=dtype, device=DEVICE) for x in ([[1, 1]], [[32, 0.125], [32, 0]]))
+    weight, label = torch.cat([weight, weight.new_zeros(130, 2)]), torch.tensor([0], device=DEVICE)
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=dtype == torch.float32):
+        (gathered,), (gradient,) = with_gradients(
+            lambda x: linear_gather_log_softmax(x, weight, label, round_logits=False), input
+        )
+        best, _ = linear_topk_log_softmax(input, weight, 1, round_logits=False)
+        rounded = linear_gather_log_softmax(input, weight, label)
+    assert [round(x.item(), 4) for x in (gathered, best, rounded)] == [-0.6326, -0.6326, -0.6931]
+    assert gradient[0, 1].item() == pytest.approx(0.25 * 0.125 * (1 - gathered.exp().item()), rel=2**-7)
+
+
 @each_algorithm
 def test_no_gradient_is_dropped_for_being_small(way):
     input, weight, _ = factors(1)
@@ -224,23 +260,17 @@ def test_a_weight_that_is_tied_to_the_embedding():
 
 @each_algorithm
 @pytest.mark.parametrize("wanted", range(3), ids=["input", "weight", "bias"])
-def test_what_is_frozen_costs_no_work(way, wanted, monkeypatch):
-    operands, plans, bind = factors(3), [], execution.bind
+def test_what_is_frozen_costs_no_work(way, wanted, plans_run):
+    operands = factors(3)
     labels = labels_for(operands[0], classes=300)
     expected = check(operands, labels)[1 + wanted]
-    monkeypatch.setattr(
-        "triton_ops.core.execution.bind", lambda plan, *rest: (bind(plan, *rest), plans.append(plan))[0]
-    )
 
     def ours(leaf):
         input, weight, bias = (leaf if at == wanted else x for at, x in enumerate(operands))
         return linear_gather_log_softmax(input, weight, labels, bias=bias)
 
     assert_same_bits(with_gradients(ours, operands[wanted])[1][0], expected)
-    products = [each for each in plans[-1].steps if isinstance(each, TorchCall) and len(each.arguments) == 7]
-    assert {tuple(x is not None for x in each.arguments[3:6]) for each in products} == {
-        tuple(at == wanted for at in range(3))
-    }
+    assert matmuls_in(plans_run[-1:]) == {"tiles": 2, "slices": 3}[way] * (1 if wanted == 2 else 2)
 
 
 def test_the_error_does_not_grow_with_the_number_of_slices():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support import DEVICE
+from triton_ops import linear_cross_entropy as loss
 from triton_ops import linear_gather_log_softmax as student
 from triton_ops import linear_topk_log_softmax as teacher
 from triton_ops import pin_config
@@ -41,6 +42,20 @@ BAD_CALLS = [
     (lambda: teacher(x, weight, 6), RuntimeError, "expected 0 <= k <= n, and weight has n = 5"),
     (lambda: teacher(x, weight, 1, softcap=-30), ValueError, "linear_topk_log_softmax: softcap must be positive"),
     (lambda: teacher(huge, huge, 1), RuntimeError, "input is too large"),
+    (lambda: teacher(x, weight, 1, round_logits=None), TypeError, "round_logits must be a bool"),
+    (lambda: loss(x, weight.T, labels), RuntimeError, "linear_cross_entropy: input has width 4, but linear_weight has"),
+    (lambda: loss(x, weight[:0], labels), RuntimeError, "linear_weight has no classes"),
+    (lambda: loss(x, weight, labels, linear_bias=bias[:4]), RuntimeError, "linear_bias has shape [4]"),
+    (lambda: loss(x, weight, labels.float()), RuntimeError, "target has dtype torch.float32"),
+    (lambda: loss(x, weight, labels[:1]), ValueError, "target has shape [1], but input [2, 4] needs [2]"),
+    (lambda: loss(x, weight, labels, reduction="max"), ValueError, "reduction must be"),
+    (lambda: loss(x, weight, labels, label_smoothing=1.5), RuntimeError, "label_smoothing must be from 0 to 1"),
+    (lambda: loss(x, weight, labels, label_smoothing=-0.1), RuntimeError, "must be from 0 to 1, not -0.1"),
+    (lambda: loss(x, weight, labels, z_loss=float("nan")), ValueError, "z_loss must be from 0 to"),
+    (lambda: loss(x, weight, labels, weight=bias[:4]), RuntimeError, "weight has shape [4], but it needs a value"),
+    (lambda: loss(x, weight, labels, weight=bias.long()), RuntimeError, "weight has dtype torch.int64"),
+    (lambda: loss(x, weight, labels, weight=bias.clone().requires_grad_()), RuntimeError, "weight requires a gradient"),
+    (lambda: loss(huge, huge, labels[0].expand(2**30)), RuntimeError, "input is too large"),
 ]
 
 

@@ -15,10 +15,12 @@ LINES = [
     "linear_gather_log_softmax --shape 3x8 --k 2 --dtype bfloat16 --n 300 --float32-table --bias",
     "linear_topk_log_softmax --shape 3x8 --k 2 --dtype float16 --n 300",
     "linear_log_softmax_backward --shape 3x8 --k 2 --dtype bfloat16 --n 300 --bias",
+    "linear_cross_entropy --shape 130x8 --n 300 --dtype bfloat16 --float32-table --unrounded",
+    "linear_cross_entropy --shape 130x72 --n 30 --dtype float16 --bias",
 ]
 
 
-@pytest.mark.parametrize("line", LINES, ids=lambda line: line.split()[0])
+@pytest.mark.parametrize("line", LINES, ids=lambda line: f"{line.split()[0]}-{line.split()[2]}")
 def test_a_sweep_finds_no_fault_and_the_benchmark_agrees_with_its_baseline(line):
     call, ours, baseline = swept_and_run(line, "randn")
     torch.testing.assert_close(ours, baseline, rtol=0.02, atol=0.02)
@@ -38,7 +40,7 @@ def test_a_step_under_autocast_is_recorded_with_its_backward_pass(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("call", suite("head"), ids=str)
+@pytest.mark.parametrize("call", [each for each in suite("head") if "log_softmax" in each.name], ids=str)
 def test_scratch_memory_does_not_grow_with_the_vocabulary(call):
     """The input's float32 gradient is the only part that may be larger."""
     for line in (str(call), str(call).replace(f"--n {call.weight.shape[0]}", "--n 1000000")):

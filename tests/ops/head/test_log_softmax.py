@@ -168,7 +168,7 @@ def test_the_gradient_of_part_of_a_row_from_the_whole_rows_normalisers():
         torch.ops.triton_ops.gather_log_softmax(logits, indices, 2.0),
     )
     part = torch.ops.triton_ops.log_softmax_backward(
-        grad, logits[:, 20:40], (indices - 20).where(indices < 40, -1), normalisers, 2.0, False, True
+        grad, logits[:, 20:40], (indices - 20).where(indices < 40, -1).clamp(min=-1), normalisers, 2.0, False, True
     )
     assert_close(part, reference_gradient(grad, logits, indices, 2.0)[:, 20:40])
 

@@ -76,6 +76,9 @@ LINES = {
     "gather_log_softmax --shape 6x40 --k 1 --dtype bfloat16": lambda x: F.cross_entropy(
         (torch.tanh((x.bfloat16() + 1) / 30) * 30).float(), labels(6)
     ),
+    "linear_cross_entropy --shape 6x40 --n 90 --dtype float32 --frozen-input --frozen-weight": lambda x: (
+        F.cross_entropy(F.linear(x, new(90, 40)) / 2, labels(6), label_smoothing=0.1)
+    ),
     "linear_topk --shape 6x40 --k 2 --dtype float32 --n 90; quantile --shape 6x40 --q 0.5 --dtype float32": (
         in_inference_mode
     ),
@@ -136,6 +139,17 @@ def test_a_policys_scaling_and_entropy_count_in_both_passes_and_its_product_does
     (gain,), others = recorded(scored, *inputs, labels(6, 1))
     assert (gain.saved_us, others) == (gain.gpu_us, 5)  # three products, the last sum and the gradient of [:, 0]
     assert str(gain.leaner) == "linear_gather_log_softmax --shape 6x8 --k 1 --dtype bfloat16 --n 40"
+
+
+@pytest.mark.parametrize(("is_frozen", "flag", "products"), [(False, "", 3), (True, " --frozen-weight", 2)])
+def test_a_loss_keeps_the_products_of_both_passes(is_frozen, flag, products):
+    def loss(hidden, weight):
+        return F.cross_entropy(F.linear(hidden, weight).float(), labels(6))
+
+    hidden, weight = (new(*shape).bfloat16().detach() for shape in [(6, 8), (40, 8)])
+    (gain,), _ = recorded(loss, hidden.requires_grad_(), weight.requires_grad_(not is_frozen))
+    assert str(gain.call) == f"linear_cross_entropy --shape 6x8 --n 40 --dtype bfloat16{flag}"
+    assert gain.gpu_us - gain.saved_us == products
 
 
 def test_an_autoencoder_keeps_one_product():

@@ -153,8 +153,8 @@ def test_what_it_says_of_a_timed_step():
         ("sae", {"linear_topk", "sparse_matmul"}),
         ("distill", {"topk_log_softmax", "gather_log_softmax"}),
         ("policy", {"gather_log_softmax"}),
-        ("moe", {"moe_route", "moe_experts", "gather_log_softmax"}),
-        ("moe eager", {"moe_route", "moe_experts", "gather_log_softmax"}),
+        ("moe", {"moe_route", "moe_experts", "linear_cross_entropy"}),
+        ("moe eager", {"moe_route", "moe_experts", "linear_cross_entropy"}),
     ],
 )
 def test_it_finds_what_the_training_loops_replace(task, functions, monkeypatch):

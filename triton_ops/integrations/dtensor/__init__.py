@@ -15,11 +15,20 @@ from triton_ops.core.entry import call
 from triton_ops.core.op import Operands, Options, Role
 from triton_ops.core.registration import REGISTRY
 from triton_ops.core.tensors import TensorSpec, without
-from triton_ops.integrations.dtensor import attention, elementwise, log_softmax, selection, tables, thresholds
+from triton_ops.integrations.dtensor import (
+    attention,
+    cross_entropy,
+    elementwise,
+    log_softmax,
+    selection,
+    tables,
+    thresholds,
+)
 from triton_ops.integrations.dtensor.rows import ShardedRows, assemble, check_values, local_part, mesh_of
 from triton_ops.ops.attention.base import OverChosenKeys
 from triton_ops.ops.common.matmul import Matmul
 from triton_ops.ops.elementwise.chain import Chain
+from triton_ops.ops.head.cross_entropy import LinearCrossEntropy
 from triton_ops.ops.indexer.indexer_topk import IndexerTopk
 
 # For the ops that can work on parts of rows, and exchange little. Any other first gathers its rows whole.
@@ -74,6 +83,8 @@ def _by_roles(described: Any, operands: Operands, options: Options) -> Sequence[
         return attention.indexer_topk(described, operands, options, mesh)
     if isinstance(described, OverChosenKeys):
         return attention.sparse_attention(described, operands, options, mesh)
+    if isinstance(described, LinearCrossEntropy):
+        return cross_entropy.run(described, operands, mesh)
     if described.mixes_rows:
         first = first.redistribute(mesh, [Replicate()] * mesh.ndim)
     elif isinstance(described, Matmul) and (parts := tables.parts_of_table(described, operands, mesh)).cuts:

@@ -18,58 +18,65 @@ from triton_ops.ops.head.linear_log_softmax import LinearGatherLogSoftmax, Linea
 from triton_ops.ops.head.log_softmax import GatherLogSoftmax, TopkLogSoftmax
 from triton_ops.ops.head.reference import Scale, as_rows, padded, without_ignored
 
+NO_CLASS = -2
+
 
 def topk_log_softmax(whole: TopkLogSoftmax, rows: ShardedRows, *scaling: Any) -> tuple[Tensor, ...]:
     operands, options = (rows.local, *scaling), (min(whole.k, rows.length),)
-    _, columns, normalisers = _on_own_part(TopkLogSoftmax, operands, options)
+    _, columns, normalisers = on_own_part(TopkLogSoftmax, operands, options)
     scores, indices = rows.merge(rows.local.detach().gather(-1, columns), columns, whole.k)
     normalisers = (scale := Scale.of(*scaling)).merged(rows.from_all_parts(normalisers))
     results = (scale.log_probs(scores, normalisers), rows.own_indices(indices), normalisers)
-    return _with_gradients(TopkLogSoftmax, operands, options, results)[0], indices
+    return with_gradients(TopkLogSoftmax, operands, options, results)[0], indices
 
 
 def linear_topk_log_softmax(whole: LinearTopkLogSoftmax, local: Operands, parts: Parts) -> tuple[Tensor, ...]:
-    options = (min(whole.k, parts.length), whole.autocast)
-    _, columns, normalisers, scores = _on_own_part(LinearTopkLogSoftmax, local, options)
+    options = (min(whole.k, parts.length), whole.autocast, whole.round_logits)
+    _, columns, normalisers, scores = on_own_part(LinearTopkLogSoftmax, local, options)
     scores, indices = parts.merge(scores, columns, whole.k)
     normalisers = (scale := Scale.of(*local[3:])).merged(parts.from_all_parts(normalisers))
     results = (scale.log_probs(scores, normalisers), parts.own_indices(indices), normalisers, scores)
-    return _with_gradients(LinearTopkLogSoftmax, local, options, results)[0], indices.contiguous()
+    return with_gradients(LinearTopkLogSoftmax, local, options, results)[0], indices.contiguous()
 
 
 def gather_log_softmax(whole: GatherLogSoftmax, rows: ShardedRows, indices: Tensor, *others: Any) -> Sequence[Any]:
     indices, (*scaling, ignore_index) = indices.long(), others
-    columns, chosen = rows.own_indices(without_ignored(indices, ignore_index)), as_rows(indices, rows.local.ndim)
+    columns, chosen = own_classes(rows, indices, ignore_index), as_rows(indices, rows.local.ndim)
     operands = (rows.local, columns, *scaling, None)
-    normalisers = _on_own_part(type(whole), operands, ())[1] if rows.length else _of_no_classes(whole, rows.local)
-    results = _of_whole_rows(rows, chosen, rows.own_values(chosen), normalisers, Scale.of(*scaling), indices.shape)
-    log_probs, _, *stats = _with_gradients(type(whole), operands, (), results[: len(whole.outputs())])
+    normalisers = on_own_part(type(whole), operands, ())[1] if rows.length else of_no_classes(whole, rows.local)
+    results = of_whole_rows(rows, chosen, rows.own_values(chosen), normalisers, Scale.of(*scaling), indices.shape)
+    log_probs, _, *stats = with_gradients(type(whole), operands, (), results[: len(whole.outputs())])
     return padded(log_probs, indices, whole.logits.shape[-1], ignore_index), None, *stats
 
 
 def linear_gather_log_softmax(whole: LinearGatherLogSoftmax, local: Operands, parts: Parts) -> Sequence[Any]:
-    (input, weight, bias, indices, *scaling, ignore_index), options = local, (whole.return_stats, whole.autocast)
-    indices, columns = indices.long(), parts.own_indices(without_ignored(indices, ignore_index))
-    operands = (input, weight, bias, columns, *scaling, None)
+    (input, weight, bias, indices, *scaling, ignore_index), options = local, whole.options
+    indices, columns = indices.long(), own_classes(parts, indices, ignore_index)
+    operands = (input, weight, bias, columns, *scaling, None if ignore_index is None else NO_CLASS)
     if parts.length:
-        _, normalisers, _, _, scores = _on_own_part(LinearGatherLogSoftmax, operands, options)
+        _, normalisers, _, _, scores = on_own_part(LinearGatherLogSoftmax, operands, options)
     else:
-        normalisers, scores = _of_no_classes(whole, input), torch.zeros_like(columns, dtype=whole.dtype)
+        normalisers, scores = of_no_classes(whole, input), torch.zeros_like(columns, dtype=whole.logit_dtype)
     chosen, held = as_rows(indices, input.ndim), as_rows(scores, input.ndim)
-    results = _of_whole_rows(parts, chosen, held, normalisers, Scale.of(*scaling), indices.shape)
-    log_probs, _, *stats, _ = _with_gradients(LinearGatherLogSoftmax, operands, options, (*results, scores))
+    results = of_whole_rows(parts, chosen, held, normalisers, Scale.of(*scaling), indices.shape)
+    log_probs, _, *stats, _ = with_gradients(LinearGatherLogSoftmax, operands, options, (*results, scores))
     return padded(log_probs, indices, whole.weight.shape[0], ignore_index), None, *stats, None
 
 
-def _on_own_part(op: Any, operands: Operands, options: Options) -> Any:
+def own_classes(parts: Parts, indices: Tensor, ignore_index: int | None) -> Tensor:
+    """Counts the indices from this part's start. Another rank's class becomes -1, and what names none `NO_CLASS`."""
+    return parts.own_indices(indices).masked_fill(without_ignored(indices, ignore_index) < 0, NO_CLASS)
+
+
+def on_own_part(op: Any, operands: Operands, options: Options) -> Any:
     return call(op, [x.detach() if torch.is_tensor(x) else x for x in operands], options)
 
 
-def _of_no_classes(whole: Any, first: Tensor) -> Tensor:
+def of_no_classes(whole: Any, first: Tensor) -> Tensor:
     return first.new_zeros(*first.shape[:-1], partial_fields(whole.moments), dtype=partial_dtype(first.dtype))
 
 
-def _of_whole_rows(
+def of_whole_rows(
     parts: Parts, chosen: Tensor, held: Tensor, normalisers: Tensor, scale: Scale, shape: Sequence[int]
 ) -> tuple[Any, ...]:
     """The log-probabilities, the normalisers and the stats. `held` has the chosen logits that are this part's."""
@@ -80,7 +87,7 @@ def _of_whole_rows(
     return scale.log_probs(scores.amax(0), normalisers).reshape(shape), normalisers, *stats
 
 
-def _with_gradients(op: Any, operands: Operands, options: Options, results: Sequence[Any]) -> Any:
+def with_gradients(op: Any, operands: Operands, options: Options, results: Sequence[Any]) -> Any:
     """The whole rows' `results`, in the graph as if the op had made them from this part's `operands`."""
     return _OfPart.apply((describe(op, operands, options), results), *operands)
 

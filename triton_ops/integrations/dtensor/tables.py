@@ -38,26 +38,36 @@ def parts_of_table(whole: Matmul, operands: Operands, mesh: DeviceMesh) -> Parts
     return Parts(mesh, cutting_dims(as_dtensor(table, mesh).placements, 0), table.shape[0])
 
 
-def run(whole: Matmul, operands: Operands, options: Options, parts: Parts) -> Sequence[Any]:
-    outputs: Sequence[Any] = whole.outputs()
-    mesh, first, cutting = parts.mesh, operands[0], [cut.mesh_dim for cut in parts.cuts]
-    given = first.placements
-    of_rows = [Replicate() if sharded_axis(each) in (None, first.ndim - 1) else each for each in given]
+class Layout:
+    """The placements of a matmul's rows, where the dimensions of the mesh in `cutting` share out its table."""
 
-    def placed(where_cut: Any, elsewhere: Sequence[Any] = of_rows) -> list[Any]:
-        return [where_cut if at in cutting else each for at, each in enumerate(elsewhere)]
+    def __init__(self, first: Any, parts: Parts) -> None:
+        self.mesh, self.leading, self.cutting = parts.mesh, first.shape[:-1], [cut.mesh_dim for cut in parts.cuts]
+        self.of_rows = [Replicate() if sharded_axis(x) in (None, first.ndim - 1) else x for x in first.placements]
+        self.summed = [each if each.is_replicate() else Partial() for each in self.of_rows]
 
-    def part_of(x: Any, role: Role | None) -> Any:
+    def placed(self, where_cut: Any, elsewhere: Sequence[Any] | None = None) -> list[Any]:
+        return [where_cut if at in self.cutting else each for at, each in enumerate(elsewhere or self.of_rows)]
+
+    def local_operands(self, whole: Matmul, operands: Operands) -> list[Any]:
+        return [self._part_of(x, each.role) for x, each in zip(operands, whole.operand_parameters, strict=True)]
+
+    def _part_of(self, x: Any, role: Role | None) -> Any:
         if x is None or role is Role.RUNTIME:
             return x
-        if role is Role.PER_ROW:
-            x = x.expand(first.shape[:-1])
         if role is Role.TABLE:
-            summed = [each if each.is_replicate() else Partial() for each in of_rows]
-            return local_part(x, mesh, placed(Shard(0), [Replicate()] * mesh.ndim), placed(Shard(0), summed))
-        return local_part(x, mesh, placed(Replicate()), placed(Partial()))
+            placements = self.placed(Shard(0), [Replicate()] * self.mesh.ndim)
+            return local_part(x, self.mesh, placements, self.placed(Shard(0), self.summed))
+        x = x.expand(self.leading) if role is Role.PER_ROW else x
+        return local_part(x, self.mesh, self.placed(Replicate()), self.placed(Partial()))
 
-    local = [part_of(x, each.role) for x, each in zip(operands, whole.operand_parameters, strict=True)]
+    def result(self, local: Tensor, where_cut: Any, shape: Sequence[int]) -> Tensor:
+        return assemble(local, self.mesh, self.placed(where_cut), shape).redistribute(self.mesh, self.of_rows)
+
+
+def run(whole: Matmul, operands: Operands, options: Options, parts: Parts) -> Sequence[Any]:
+    outputs: Sequence[Any] = whole.outputs()
+    local = (layout := Layout(operands[0], parts)).local_operands(whole, operands)
     check_values(whole, local)
     if isinstance(whole, IndexedMatmul):
         at = whole.position(whole.index_name)
@@ -69,7 +79,7 @@ def run(whole: Matmul, operands: Operands, options: Options, parts: Parts) -> Se
         results = _winners(whole, local, parts) if isinstance(whole, LinearTopk) else call(type(whole), local, options)
         kinds = [Partial(), Replicate()] if isinstance(whole, LinearTopk) else [Partial()]
     return tuple(
-        x if x is None else assemble(x, mesh, placed(kind), spec.shape).redistribute(mesh, of_rows)
+        x if x is None else layout.result(x, kind, spec.shape)
         for x, kind, spec in zip(results, kinds, outputs, strict=False)
     )
 

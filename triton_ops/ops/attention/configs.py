@@ -165,7 +165,7 @@ class AttentionProblem:
     def shared_memory(self, config: Gather | Masked | Blocks) -> int:
         """Estimates a program's bytes. Loads that depend on loaded indices get a buffer for every other stage."""
         copies, is_backward = min(max((config.stages + 1) // 2, 2), config.stages), self.is_backward
-        if self.gpu.architecture.startswith(("sm_10", "sm_11")):  # its matmuls hold their factors for longer
+        if self.gpu.has_tensor_memory:  # its matmuls hold their factors for longer
             copies += 1 + is_backward
         d, dv, small = self.key_width, self.value_width, 4096
         if isinstance(config, Blocks):

@@ -48,25 +48,27 @@ class Matmul(Tunable):
         check_has_rows(self.name, first := self.operand_names[0], self.specs[0], MATMUL_DTYPES)
         for name in names:
             if factor := getattr(self, name):
-                check_dtype(self.name, name, factor.dtype, MATMUL_DTYPES)
+                check_dtype(self.name, self.argument(name), factor.dtype, MATMUL_DTYPES)
                 if not self.autocast and factor.dtype != self.dtype:
                     raise RuntimeError(
-                        f"{self.name}: {name} has dtype {factor.dtype}, but {first} has {self.dtype}. "
+                        f"{self.name}: {self.argument(name)} has dtype {factor.dtype}, but {first} has {self.dtype}. "
                         "Outside autocast they must be the same"
                     )
 
     def check_factors(self) -> None:
         first, n_and_d, bias = self.operand_names[0], self.table_spec.shape, getattr(self, "bias", None)
         self.check_dtypes([self.table_name, *["bias"] * bool(bias)])
+        table = self.argument(self.table_name)
         if len(n_and_d) != 2:
-            raise RuntimeError(f"{self.name}: {self.table_name} must have shape (n, d), but it has {list(n_and_d)}")
+            raise RuntimeError(f"{self.name}: {table} must have shape (n, d), but it has {list(n_and_d)}")
         if first == "input" and not can_be_equal(width := self.specs[0].shape[-1], n_and_d[1]):
             raise RuntimeError(
-                f"{self.name}: input has width {width}, but weight has shape {list(n_and_d)} and so width {n_and_d[1]}"
+                f"{self.name}: input has width {width}, but {table} has shape {list(n_and_d)} and so width {n_and_d[1]}"
             )
         if bias and (len(bias.shape) != 1 or not can_be_equal(bias.shape[0], n_and_d[0])):
             raise RuntimeError(
-                f"{self.name}: bias has shape {list(bias.shape)}, but weight {list(n_and_d)} needs [{n_and_d[0]}]"
+                f"{self.name}: {self.argument('bias')} has shape {list(bias.shape)}, "
+                f"but {table} {list(n_and_d)} needs [{n_and_d[0]}]"
             )
 
     def winners_shape(self, k: int) -> tuple[int, ...]:
@@ -92,7 +94,7 @@ class IndexedMatmul(Matmul):
         return self.table_spec.shape[0] + self.padding_past_end
 
     def check_values(self, *operands: Any) -> None:
-        table = next(each.argument for each in self.operand_parameters if each.name == self.table_name)
+        table = self.argument(self.table_name)
         indices, limit = operands[self.position(self.index_name)], f"{table} has shape {list(self.table_spec.shape)}"
         check_index_range(self.name, self.index_name, indices, self.first_invalid_index, limit)
 

@@ -86,6 +86,17 @@ def rows_in(matrix: View, wide: bool = True) -> Rows:
     return make_rows(length, step, [total], [stride], VECTOR_BYTES // matrix.buffer.dtype.itemsize if wide else 1)
 
 
+def padded_rows(matrix: View) -> Rows:
+    """Returns the rows of a matrix from `take_matrix` with their padding, so that any width gets 16-byte accesses."""
+    length = round_up(matrix.shape[1], VECTOR_BYTES // matrix.buffer.dtype.itemsize)
+    return rows_in(replace(matrix, shape=(matrix.shape[0], length)))
+
+
+def in_pieces(matrix: View, rows: int, columns: int) -> View:
+    """Returns a TMA descriptor through which `store_tile` writes tiles of this size, 256 bytes of a row at a time."""
+    return replace(matrix, tile=(rows, min(columns, 256 // matrix.buffer.dtype.itemsize)))
+
+
 class Packer(NamedTuple):
     """Brings the factors into a form that the matmul can take, and adds the copies that this needs to `steps`."""
 
@@ -175,7 +186,13 @@ class Factors(NamedTuple):
         for first, last in pairwise((0, whole, column_tiles) if is_split else (0, column_tiles)):
             part = self.slice(first * config.columns, (last - first) * config.columns)
             programs, common = part.tiled(config.rows, config.columns, last - first, most_programs)
-            common = given | common | {"parts": column_tiles}
+            common = (
+                dict.fromkeys(("count_ptr", "anchors_ptr", "stored_desc")) | given | common | {"parts": column_tiles}
+            )
+            if stored := common["stored_desc"]:
+                common["stored_desc"] = in_pieces(
+                    stored.columns(first * config.columns, part.n), config.rows, config.columns
+                )
             if maxima := given["maxima_ptr"]:
                 common["maxima_ptr"] = maxima.after(first * config.columns // given["CHUNK"])
             if partials := given["partials_ptr"]:
@@ -185,7 +202,21 @@ class Factors(NamedTuple):
 
 
 def _multiply(input: Tensor, weight: Tensor, bias: Tensor | None, scores: Tensor) -> None:
-    if bias is None:
-        torch.mm(input, weight.T, out=scores)
-    else:
+    if bias is not None and scores.dtype == input.dtype:
         torch.addmm(bias, input, weight.T, out=scores)
+    else:
+        multiply_into(input, weight.T, scores if bias is None else scores.copy_(bias), adds=bias is not None)
+
+
+def multiply_into(a: Tensor, b: Tensor, result: Tensor, adds: bool) -> None:
+    """torch gives a float32 matmul of 16-bit factors only on a GPU, and not where it may add up in float16."""
+    if result.dtype == a.dtype:
+        torch.addmm(result, a, b, out=result) if adds else torch.mm(a, b, out=result)
+        return
+    sums_in_half = a.is_cuda and a.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    if result.dtype == torch.float32 and result.is_cuda and not sums_in_half:
+        torch.addmm(result, a, b, out_dtype=torch.float32, beta=int(adds), out=result)
+    else:
+        dtype = a.dtype if sums_in_half else torch.float32
+        matmul = torch.mm(a.to(dtype), b.to(dtype), out=a.new_empty(result.shape, dtype=dtype))
+        (result.add_ if adds else result.copy_)(matmul)

@@ -114,6 +114,7 @@ class Softmax(Op):
             result = self.buffer(name) if name in self.result_names else None
             given[f"{name}_ptr"] = result and result.after(first_row * width)
         given["ignore_index"] = self.number("ignore_index", int) if "ignore_index" in self.operand_names else None
+        given = {"positions_ptr": None, "count_ptr": None} | given
         dst = dst._replace(length=max(dst.length, 1))  # with no indices, a row still has its entropy
         programs, sizes = positions_grid(dst, also=partials.parts)
         return launch(log_probs_kernel, programs, COPY_WARPS, partials.arguments | sizes, dst=dst, **given)
@@ -126,21 +127,28 @@ _LOGITS_AT_ONCE = 2**24  # in a reference
 
 
 class Head(Softmax, Matmul):
-    """What the two linear log-softmax ops and their backward pass share."""
+    """What the ops that start from hidden states share, forward and backward."""
 
     input: TensorSpec
     weight: TensorSpec
     bias: TensorSpec | None
+    round_logits: bool
     k: int
 
     table_name = "weight"
+
+    @property
+    def logit_dtype(self) -> torch.dtype:
+        return self.dtype if self.round_logits else torch.float32
 
     def takes_config(self) -> bool:
         return self.weight.shape[1] > 0 and self.k > 0
 
     def problem(self, gpu: Gpu) -> Scoring:
         extra = partial_bytes(self.weight.shape[0], self.moments)
-        return scoring_of(self.dtype, self.input, self.weight, self.k, gpu, partial_bytes=extra)
+        return scoring_of(
+            self.dtype, self.input, self.weight, self.k, gpu, partial_bytes=extra, rounds=self.round_logits
+        )
 
     def row_chunks(self, scale: Scale, *of_rows: Tensor | None) -> list[tuple[Any, ...]]:
         """Cuts a reference's rows into chunks. Each has its scale, and its rows of each tensor as a matrix."""
@@ -161,7 +169,19 @@ class Head(Softmax, Matmul):
     def logits_of(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Computes the logits from factors that went through `as_float32`."""
         with torch.autocast(input.device.type, enabled=False):
-            return linear(input, weight, bias).to(self.dtype)
+            return linear(input, weight, bias).to(self.logit_dtype)
+
+    def multiplied_out(self, of_logits: Tensor, input: Tensor, weight: Tensor, sums: Sequence[Tensor | None]) -> None:
+        """Rounds a row chunk's gradient of the logits, as a reference does, and adds to the `sums` that are wanted.
+
+        Those are the float32 gradients of the chunk's input, of the weight and of the bias.
+        """
+        of_logits = of_logits.to(self.dtype).float()
+        with torch.autocast(input.device.type, enabled=False):
+            terms = (lambda: of_logits @ weight, lambda: of_logits.T @ input, lambda: of_logits.sum(0))
+            for total, term in zip(sums, terms, strict=True):
+                if total is not None:
+                    total += term()
 
     def joined(
         self, of_row_chunk: Callable[..., Sequence[Any]], row_chunks: Sequence[tuple[Any, ...]], keeps_graph: bool

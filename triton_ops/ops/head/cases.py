@@ -1,25 +1,32 @@
-"""The flags, inputs and baselines of the log-softmax ops."""
+"""The flags, inputs and baselines of the log-softmax ops and the cross-entropy."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import cross_entropy, linear
+from torch.utils.checkpoint import checkpoint
 from typing_extensions import Self
 
 from triton_ops.core.integers import ceil_pow2
 from triton_ops.core.tensors import TensorSpec, contiguous
-from triton_ops.ops.common.cases import TABLE_FLAGS, MatmulCase, table_from
+from triton_ops.ops.common.cases import FLOAT32_TABLE, TABLE_FLAGS, MatmulCase, N, table_from
 from triton_ops.ops.head.base import Head, with_last_axis
+from triton_ops.ops.head.cross_entropy import LinearCrossEntropy, linear_cross_entropy
 from triton_ops.ops.head.linear_log_softmax import LinearGatherLogSoftmax, LinearTopkLogSoftmax
 from triton_ops.ops.head.linear_log_softmax_backward import LinearLogSoftmaxBackward
 from triton_ops.ops.head.log_softmax import GatherLogSoftmax, TopkLogSoftmax, gather_log_softmax, topk_log_softmax
 from triton_ops.ops.head.reference import Scale, chosen_logits
 from triton_ops.tuning import data, verify
 from triton_ops.tuning.case import OpCase
-from triton_ops.tuning.notation import BIAS, K
+from triton_ops.tuning.notation import BIAS, Flag, K, switch
+
+UNROUNDED = switch("unrounded", "with round_logits=False.", negated="round_logits")
+FROZEN_INPUT = switch("frozen-input", "with no gradient of the input.", negated="of_input")
+FROZEN_WEIGHT = switch("frozen-weight", "with no gradient of the weight or the bias.", negated="of_weight")
+IGNORE_INDEX = -100
 
 
 class TopkLogSoftmaxCase(OpCase, TopkLogSoftmax):
@@ -57,13 +64,15 @@ class GatherLogSoftmaxCase(OpCase, GatherLogSoftmax):
 
 
 class HeadCase(MatmulCase, Head):
-    family, flags = "head", (*TABLE_FLAGS, BIAS)
+    family = "head"
+    flags: ClassVar[tuple[Flag, ...]] = (*TABLE_FLAGS, BIAS, UNROUNDED)
 
-    @staticmethod
-    def factors_from(first: TensorSpec, n: int, float32_table: bool, bias: bool) -> tuple[tuple[Any, ...], Any]:
-        """The three factors that the flags describe, and the option `autocast`."""
+    @classmethod
+    def with_factors(cls, first: TensorSpec, n: int, float32_table: bool, bias: bool, **others: Any) -> Any:
+        """Returns the call with the three factors that the flags describe."""
         weight, autocast = table_from(first, n, float32_table)
-        return (first, weight, contiguous((n,), weight.dtype) if bias else None), autocast
+        factors = {"input": first, "weight": weight, "bias": contiguous((n,), weight.dtype) if bias else None}
+        return cls(**factors, **others, autocast=autocast)  # type: ignore[call-arg]
 
     @property
     def elements(self) -> int:
@@ -78,8 +87,12 @@ class HeadCase(MatmulCase, Head):
             x if x is None else data.for_exact_sums(x, width).mul_(by) for x, by in zip(factors, scales, strict=True)
         ]
 
+    def baseline_logits(self, input: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        factors: list[Any] = [x if x is None else x.to(self.dtype).to(self.logit_dtype) for x in (input, weight, bias)]
+        return linear(*factors).float()
+
     def baseline_log_probs(self, input: Tensor, weight: Tensor, bias: Any) -> Tensor:
-        return linear(input, weight.to(self.dtype), bias.to(self.dtype) if self.bias else None).float().log_softmax(-1)
+        return self.baseline_logits(input, weight, bias).log_softmax(-1)
 
     def is_right(self, result: Tensor, expected: Tensor) -> bool:
         return verify.is_close(result, expected)
@@ -94,8 +107,7 @@ class LinearGatherLogSoftmaxCase(HeadCase, LinearGatherLogSoftmax):
     @classmethod
     def from_fields(cls, first: TensorSpec, **fields: Any) -> Self:
         indices = contiguous((*first.shape[:-1], fields.pop("k")), torch.int64)
-        factors, autocast = cls.factors_from(first, **fields)
-        return cls(*factors, indices, autocast=autocast)  # type: ignore[call-arg,misc]
+        return cls.with_factors(first, **fields, indices=indices)
 
     def make_inputs(self, kind: str, device: torch.device) -> list[Any]:
         indices = data.random_indices(self.indices.shape, self.weight.shape[0], device)
@@ -110,9 +122,7 @@ class LinearTopkLogSoftmaxCase(HeadCase, LinearTopkLogSoftmax):
 
     @classmethod
     def from_fields(cls, first: TensorSpec, **fields: Any) -> Self:
-        k = fields.pop("k")
-        factors, autocast = cls.factors_from(first, **fields)
-        return cls(*factors, k, autocast=autocast)  # type: ignore[call-arg,misc]
+        return cls.with_factors(first, **fields)
 
     def make_inputs(self, kind: str, device: torch.device) -> list[Any]:
         return [*self.make_factors(device), 1.0, None, None]
@@ -127,10 +137,10 @@ class LinearLogSoftmaxBackwardCase(HeadCase, LinearLogSoftmaxBackward):
     @classmethod
     def from_fields(cls, first: TensorSpec, **fields: Any) -> Self:
         shape = (*first.shape[:-1], fields.pop("k"))
-        factors, autocast = cls.factors_from(first, **fields)
-        indices, scores, grad = (contiguous(shape, dtype) for dtype in (torch.int64, first.dtype, torch.float32))
-        others = indices, scores, contiguous((*shape[:-1], 2), torch.float32), grad
-        return cls(*factors, *others, of_bias=fields["bias"], autocast=autocast)  # type: ignore[call-arg,misc]
+        logit_dtype = first.dtype if fields["round_logits"] else torch.float32
+        indices, scores, grad = (contiguous(shape, dtype) for dtype in (torch.int64, logit_dtype, torch.float32))
+        fields |= {"indices": indices, "scores": scores, "normalisers": contiguous((*shape[:-1], 2), torch.float32)}
+        return cls.with_factors(first, **fields, grad=grad, of_bias=fields["bias"])
 
     def make_inputs(self, kind: str, device: torch.device) -> list[Any]:
         factors = self.make_factors(device)
@@ -141,7 +151,7 @@ class LinearLogSoftmaxBackwardCase(HeadCase, LinearLogSoftmaxBackward):
             normalisers.append(scale.normalisers(logits, moments=0))
         saved = torch.cat(scores).view(self.scores.shape), torch.cat(normalisers).view(self.normalisers.shape)
         grad = data.filled(self.grad, data.USUAL_DATA, -1, device, seed=9)
-        return [*factors, indices, *saved, grad, None, None, 1.0, None, None, None]
+        return [*factors, indices, *saved, grad, None, None, 1.0, None, None, None, None, None]
 
     def baseline(self, *inputs: Any) -> Sequence[Any]:
         (input, weight, bias, indices), grad = inputs[:4], inputs[6]
@@ -155,3 +165,53 @@ class LinearLogSoftmaxBackwardCase(HeadCase, LinearLogSoftmaxBackward):
 
     def is_right(self, result: Tensor, expected: Tensor) -> bool:
         return self.is_right_gradient(result, expected)
+
+
+class LinearCrossEntropyCase(HeadCase, LinearCrossEntropy):
+    """It is a mean loss."""
+
+    flags, hard_data = (N, FLOAT32_TABLE, BIAS, UNROUNDED, FROZEN_INPUT, FROZEN_WEIGHT), (data.IGNORED_LABELS,)
+
+    @classmethod
+    def from_fields(cls, first: TensorSpec, **fields: Any) -> Self:
+        target, of_bias = contiguous(first.shape[:-1], torch.int64), fields["bias"] and fields["of_weight"]
+        return cls.with_factors(first, **fields, target=target, of_bias=of_bias)
+
+    @property
+    def differentiated(self) -> Sequence[int]:
+        return [at for at, is_wanted in enumerate((self.of_input, self.of_weight, self.of_bias)) if is_wanted]
+
+    def make_inputs(self, kind: str, device: torch.device) -> list[Any]:
+        target = data.random_indices((*self.leading, 1), self.weight.shape[0], device)[..., 0]
+        target = data.with_ignored_labels(target, IGNORE_INDEX) if kind == data.IGNORED_LABELS else target
+        return [*self.make_factors(device), target, None, 1.0, None, None, IGNORE_INDEX, None, None]
+
+    def ours(self, *inputs: Any, **_: Any) -> Sequence[Tensor]:
+        input, weight, bias, target = inputs[:4]
+        with torch.autocast(input.device.type, self.autocast, enabled=bool(self.autocast)):
+            return (linear_cross_entropy(input, weight, target, linear_bias=bias, round_logits=self.round_logits),)
+
+    def baseline(self, *inputs: Any) -> Sequence[Tensor]:
+        return (cross_entropy(self.baseline_logits(*inputs[:3]).flatten(0, -2), inputs[3].flatten()),)
+
+    def expected(self, *inputs: Any) -> Sequence[Any]:
+        if any(x is not None and x.requires_grad for x in inputs[:3]):
+            return (self._differentiable_loss(*self.as_float32(inputs[:4])),)
+        results = dict(zip(self.result_names, self.reference(*inputs), strict=True))
+        if self.keeps_logit_grads:  # they are not float32, and the input's sums are made of them
+            results["weight_sums"] = None
+        return list(results.values())
+
+    def _differentiable_loss(self, input: Tensor, weight: Tensor, bias: Any, target: Tensor) -> Tensor:
+        """The logits' gradient is not rounded, because that of a mean would underflow in float16."""
+
+        def of_row_chunk(x: Tensor, own: Tensor) -> Tensor:
+            logits = linear(x, weight, bias)
+            return cross_entropy(logits + (logits.to(self.logit_dtype) - logits).detach(), own[:, 0], reduction="sum")
+
+        chunks = self.row_chunks(Scale(1.0, None), input, target)
+        sums = [checkpoint(of_row_chunk, x, own, use_reentrant=False) for _, x, own in chunks]
+        return torch.stack(sums).sum() / (target != IGNORE_INDEX).sum()
+
+    def is_right(self, result: Tensor, expected: Tensor) -> bool:
+        return self.is_right_gradient(result, expected) if result.ndim else super().is_right(result, expected)

@@ -1,12 +1,14 @@
-"""The configs and heuristics of the linear log-softmax ops. Their problem is that of `linear_topk`.
+"""The configs and heuristics of the ops that start from hidden states. Their problem is that of `linear_topk`.
 
 Where tiles can be used they always are, and no sweep tries slices: only tiles give a row the same bits in any batch.
 """
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2
+import torch
+
+from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2, round_up
 from triton_ops.core.tensors import VECTOR_BYTES
 from triton_ops.device.matmul import BLOCK_K
 from triton_ops.ops.common.softmax import partial_fields
@@ -25,6 +27,8 @@ from triton_ops.ops.sparse.configs import (
 
 TILE_COLUMNS = 256  # the classes behind one partial, which is the same in every config so that the bits are
 _WIDE_SLICE = 4096
+_EFFICIENT_ROWS = 2048  # in a chunk of the cross-entropy
+_MOST_CHUNK_BYTES = 1100 * 10**6
 _WORTH_A_SLICE = 2**31  # multiplications in one matmul
 
 
@@ -129,3 +133,66 @@ def why_illegal_gradients(config: Gradients, problem: Scoring) -> str | None:
     if problem.rows >= 2**30:
         return "it takes fewer than 2**30 rows"
     return problem.why_no_tiles() or problem.why_too_large(config.shared_memory(problem), tiles)
+
+
+# `linear_cross_entropy`
+
+
+@dataclass(frozen=True)
+class RowChunks:
+    """The loss and its gradients are computed for `blocks` times 128 rows at a time. The first GEMM has `stages`."""
+
+    blocks: int
+    stages: int
+
+    def chunk_rows(self, problem: Scoring) -> int:
+        """The chunks are made equal, which saves memory."""
+        return min(round_up(ceil_div(problem.rows, self.matmul_count(problem)), BLOCK), problem.rows)
+
+    def matmul_count(self, problem: Scoring) -> int:
+        return ceil_div(problem.rows, self.blocks * BLOCK)
+
+    def tiles(self, problem: Scoring) -> Tiles:
+        return replace(tiles_for(problem), stages=self.stages)
+
+    def shared_memory(self, problem: Scoring) -> int:
+        """That of any of the GEMMs. A piece of a tile passes through it on its way out."""
+        return problem.most_stages * (BLOCK + TILE_COLUMNS) * BLOCK_K.value * 2 + 256 * BLOCK + 3072
+
+
+@dataclass(frozen=True)
+class CrossEntropyProblem(Scoring):
+    adds_up_weight: bool = False  # whether each chunk adds to the float32 gradient of the weight
+
+
+def keeps_logit_grads(rows: int, width: int, n: int, dtype: torch.dtype) -> bool:
+    """Whether the logits' gradient takes no more memory than the weight's would in float32."""
+    return logit_grads_floats(rows, n, dtype) <= n * width
+
+
+def logit_grads_floats(rows: Any, n: Any, dtype: torch.dtype) -> Any:
+    """The memory of the logits' gradient, in float32s. Its rows are padded to 16 bytes."""
+    return rows * ((n * dtype.itemsize + VECTOR_BYTES - 1) // VECTOR_BYTES) * (VECTOR_BYTES // 4)
+
+
+def multiplies_by_tiles(problem: Scoring) -> bool:
+    """No config changes this, because the backward pass must know which rows the forward one has written."""
+    return _has_fast_tiles(problem) and RowChunks(1, 2).shared_memory(problem) <= problem.shared_memory
+
+
+def choose_cross_entropy_config(problem: CrossEntropyProblem) -> RowChunks:
+    """Each chunk reads and writes the weight's float32 gradient, so it gets up to the memory of the rounded one.
+
+    torch's matmuls may round otherwise in another chunk, and the loss must not depend on which gradients are wanted.
+    """
+    row_bytes = problem.n * problem.score_dtype.itemsize
+    rows = max(MOST_SCRATCH // row_bytes, min(_EFFICIENT_ROWS, _MOST_CHUNK_BYTES // row_bytes))
+    if problem.adds_up_weight and multiplies_by_tiles(problem) and problem.rounds:
+        rows = max(rows, problem.width)
+    return RowChunks(clamp(rows, BLOCK, MOST_IN_ROW_CHUNK) // BLOCK, problem.most_stages)
+
+
+def why_illegal_cross_entropy(config: RowChunks, problem: Scoring) -> str | None:
+    if not 2 <= config.stages <= problem.most_stages:
+        return f"it needs from 2 to {problem.most_stages} stages"
+    return problem.why_too_large(0, config.blocks * ceil_div(problem.n, TILE_COLUMNS) * multiplies_by_tiles(problem))

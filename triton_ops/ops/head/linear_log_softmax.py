@@ -6,6 +6,7 @@ needs of the forward one.
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from triton_ops.core.compat import require
 from triton_ops.core.entry import call
+from triton_ops.core.gpu import Gpu
 from triton_ops.core.op import Named, Output, only_if, optional_runtime, per_row, rows, runtime, table
 from triton_ops.core.plan import Plan
 from triton_ops.core.registration import register
@@ -42,10 +44,11 @@ def linear_gather_log_softmax(
     softcap: float | None = None,
     ignore_index: int | None = None,
     return_stats: bool = False,
+    round_logits: bool = True,
 ) -> Any:
     """`gather_log_softmax(F.linear(input, weight, bias), indices, ...)`, without holding the logits in either pass.
 
-    It follows autocast and the TF32 setting, and rounds the logits as `F.linear` does.
+    It follows autocast and the TF32 setting.
 
     Args:
         input: The hidden states, of shape (..., d), in float16, bfloat16 or float32.
@@ -56,13 +59,17 @@ def linear_gather_log_softmax(
         temperature: Divides the logits. A positive number, or a tensor that broadcasts to the leading dimensions. A
             tensor has a gradient.
         softcap: A positive number. The logits first become `softcap * tanh(logits / softcap)`.
-        ignore_index: An index that gives 0, and no gradient.
+        ignore_index: An index that gives 0, and no gradient. A token with no other index is not computed, unless the
+            stats are wanted.
         return_stats: Whether to return a `LogProbs`, which also has each row's entropy and logsumexp.
+        round_logits: Whether the logits are rounded to 16 bits, as in `F.linear`. With False they stay float32.
     """
     name = "linear_gather_log_softmax"
     others = (*scaling_operands(name, temperature, softcap), as_ignore_index(name, ignore_index))
     log_probs, _, entropy, logsumexp, _ = call(
-        LinearGatherLogSoftmax, (input, weight, bias, indices, *others), (return_stats, autocast_dtype(input))
+        LinearGatherLogSoftmax,
+        (input, weight, bias, indices, *others),
+        (return_stats, autocast_dtype(input), round_logits),
     )
     return LogProbs(log_probs, entropy, logsumexp) if return_stats else log_probs
 
@@ -75,10 +82,11 @@ def linear_topk_log_softmax(
     bias: Tensor | None = None,
     temperature: float | Tensor = 1.0,
     softcap: float | None = None,
+    round_logits: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """`topk_log_softmax(F.linear(input, weight, bias), k, ...)`, without holding the logits in either pass.
 
-    It follows autocast and the TF32 setting, and rounds the logits as `F.linear` does.
+    It follows autocast and the TF32 setting.
 
     Args:
         input: The hidden states, of shape (..., d), in float16, bfloat16 or float32.
@@ -88,33 +96,55 @@ def linear_topk_log_softmax(
         temperature: Divides the logits. A positive number, or a tensor that broadcasts to the leading dimensions. A
             tensor has a gradient.
         softcap: A positive number. The logits first become `softcap * tanh(logits / softcap)`.
+        round_logits: Whether the logits are rounded to 16 bits, as in `F.linear`. With False they stay float32.
     """
     scaling = scaling_operands("linear_topk_log_softmax", temperature, softcap)
-    return call(LinearTopkLogSoftmax, (input, weight, bias, *scaling), (k, autocast_dtype(input)))[:2]
+    return call(LinearTopkLogSoftmax, (input, weight, bias, *scaling), (k, autocast_dtype(input), round_logits))[:2]
+
+
+def recomputed_gradients(
+    op: Head,
+    saved: Named,
+    indices: Tensor,
+    grads: Sequence[Any],
+    is_part: bool,
+    of_logit_sum: Tensor | None = None,
+    skips_rows: bool = False,
+) -> dict[str, Tensor]:
+    """Returns the gradients that `op` wants, from logits that are computed again.
+
+    `grads` are those of the log-probabilities, the entropy and logsumexp. If it `skips_rows`, the last two are taken to
+    be 0 in a row whose indices are all ignored.
+    """
+    factors, ignore_index, gradients = (saved.input, saved.weight, saved.bias), getattr(saved, "ignore_index", None), {}
+    scaling = (saved.temperature, saved.temperatures, saved.softcap)
+    if any(wanted := [bool(x and x.requires_grad) for x in (op.input, op.weight, op.bias)]):
+        smoothing = (of_logit_sum, None if of_logit_sum is None else saved.class_weights)
+        operands = (*factors, indices, saved.scores, saved.normalisers, *grads, *scaling, ignore_index, *smoothing)
+        options = (isinstance(op, LinearTopkLogSoftmax), is_part, *wanted, op.autocast, op.round_logits, skips_rows)
+        pairs = zip(Factors._fields, call(LinearLogSoftmaxBackward, operands, options), strict=True)
+        gradients = dict(itertools.compress(pairs, wanted))
+    if op.learns_temperature:
+        settings = (True, op.autocast, op.round_logits)
+        gradients["temperatures"] = temperature_gradient(
+            lambda chosen: call(LinearLogSoftmaxMoments, (*factors, chosen, *scaling, None), settings),
+            op.weight.shape[0],
+            saved,
+            indices,
+            grads,
+            is_part,
+            of_logit_sum,
+            skips_rows,
+        )
+    return gradients
 
 
 class _Forward(Head):
     differentiable = ("input", "weight", "bias", "temperatures")
 
     def backward(self, saved: Named, grads: Named, is_part: bool = False) -> Sequence[Tensor | None]:
-        factors = (saved.input, saved.weight, saved.bias)
-        scaling = (saved.temperature, saved.temperatures, saved.softcap)
-        of_results, gradients = (with_zeros(grads.log_probs, saved.indices), *self.stats_among(grads)), {}
-        if any(wanted := [bool(x and x.requires_grad) for x in (self.input, self.weight, self.bias)]):
-            forward = (*factors, saved.indices, saved.scores, saved.normalisers)
-            operands = (*forward, *of_results, *scaling, getattr(saved, "ignore_index", None))
-            options = (isinstance(self, LinearTopkLogSoftmax), is_part, *wanted, self.autocast)
-            pairs = zip(Factors._fields, call(LinearLogSoftmaxBackward, operands, options), strict=True)
-            gradients = dict(itertools.compress(pairs, wanted))
-        if self.learns_temperature:
-            gradients["temperatures"] = temperature_gradient(
-                lambda chosen: call(LinearLogSoftmaxMoments, (*factors, chosen, *scaling, None), (True, self.autocast)),
-                self.weight.shape[0],
-                saved,
-                of_results,
-                is_part,
-            )
-        return self.by_operand(**gradients)
+        of_results = (with_zeros(grads.log_probs, saved.indices), *self.stats_among(grads))
+        return self.by_operand(**recomputed_gradients(self, saved, saved.indices, of_results, is_part))
 
     def in_torch(self, *operands: Any, **_: Any) -> Any:
         """The reference, in a form that torch can differentiate."""
@@ -143,11 +173,13 @@ class LinearGatherLogSoftmax(_Forward):
     ignore_index: Any = optional_runtime()
     return_stats: bool = False
     autocast: torch.dtype | None = None
+    round_logits: bool = True
 
     name = "linear_gather_log_softmax"
     schema = (
         "(Tensor input, Tensor weight, Tensor? bias, Tensor indices, Scalar temperature, Tensor? temperatures=None,"
-        " Scalar? softcap=None, Scalar? ignore_index=None, bool return_stats=False, ScalarType? autocast=None)"
+        " Scalar? softcap=None, Scalar? ignore_index=None, bool return_stats=False, ScalarType? autocast=None,"
+        " bool round_logits=True)"
         " -> (Tensor log_probs, Tensor normalisers, Tensor entropy, Tensor logsumexp, Tensor scores)"
     )
     space, result_names = GATHER_SPACE, ("log_probs", "normalisers", "entropy", "logsumexp", "scores")
@@ -160,12 +192,21 @@ class LinearGatherLogSoftmax(_Forward):
     def moments(self) -> int:
         return int(self.return_stats)
 
+    @property
+    def skips_rows(self) -> bool:
+        return bool(self.ignore_index) and not self.return_stats
+
+    def problem(self, gpu: Gpu) -> Scoring:
+        problem = super().problem(gpu)
+        of_a_copy = problem.width * problem.dtype.itemsize * self.skips_rows
+        return replace(problem, partial_bytes=problem.partial_bytes + of_a_copy)
+
     def outputs(self) -> list[Output]:
         self.check_factors()
         self.check_temperatures()
         self.check_indices(self.indices)
         require(self.weight.shape[0] > 0, lambda: f"{self.name}: weight has no classes: its first size is 0")
-        log_probs, scores = (contiguous(self.indices.shape, dtype) for dtype in (torch.float32, self.dtype))
+        log_probs, scores = (contiguous(self.indices.shape, dtype) for dtype in (torch.float32, self.logit_dtype))
         return [log_probs, *self.row_outputs(), scores]
 
     def is_vacuous(self) -> bool:
@@ -175,7 +216,7 @@ class LinearGatherLogSoftmax(_Forward):
         self.check_classes(self.by_name(operands), self.weight.shape[0])
 
     def plan(self, problem: Scoring, config: Any) -> Plan:
-        return plan_gather(self, problem, config or choose_gather_config(problem))
+        return plan_gather(self, problem, config or choose_gather_config(problem), self.skips_rows)
 
     def in_torch(self, input: Tensor, weight: Tensor, bias: Any, indices: Tensor, *others: Any) -> Any:
         (input, weight, bias), (*scale, ignore_index) = self.as_float32([input, weight, bias]), others
@@ -203,11 +244,12 @@ class LinearTopkLogSoftmax(_Forward):
     temperatures: TensorSpec | None = per_row(default=None, argument="temperature")
     softcap: Any = optional_runtime()
     autocast: torch.dtype | None = None
+    round_logits: bool = True
 
     name = "linear_topk_log_softmax"
     schema = (
         "(Tensor input, Tensor weight, Tensor? bias, Scalar temperature, SymInt k, Tensor? temperatures=None,"
-        " Scalar? softcap=None, ScalarType? autocast=None)"
+        " Scalar? softcap=None, ScalarType? autocast=None, bool round_logits=True)"
         " -> (Tensor log_probs, Tensor indices, Tensor normalisers, Tensor scores)"
     )
     space, result_names = TOPK_SPACE, ("log_probs", "indices", "normalisers", "scores")
@@ -216,7 +258,9 @@ class LinearTopkLogSoftmax(_Forward):
         self.check_factors()
         self.check_temperatures()
         shape = self.winners_shape(self.k)
-        log_probs, indices, scores = (contiguous(shape, dtype) for dtype in (torch.float32, torch.int64, self.dtype))
+        log_probs, indices, scores = (
+            contiguous(shape, dtype) for dtype in (torch.float32, torch.int64, self.logit_dtype)
+        )
         return [log_probs, indices, self.row_outputs()[0], scores]
 
     def is_vacuous(self) -> bool:

@@ -1,7 +1,7 @@
 """The gradients of the linear log-softmax ops. This has no public function, but can be tuned and timed as the others.
 
-The logits' gradient is made for all rows and a slice of the classes at a time. Each slice of the weight's gradient is
-then one matmul, rounded once. Only the input's gradient adds up over the slices, and it does so in float32.
+The logits' gradient is made for all rows that count and a slice of the classes at a time. Each slice of the weight's
+gradient is then one matmul, rounded once. Only the input's gradient adds up over the slices, and it does so in float32.
 """
 
 from collections.abc import Sequence
@@ -14,17 +14,18 @@ from torch import Tensor
 
 from triton_ops.core.integers import ceil_div
 from triton_ops.core.op import Output, optional_runtime, per_row, rows, runtime, table
-from triton_ops.core.plan import Plan, Scratch, Step, TorchCall, View, launch
+from triton_ops.core.plan import Plan, Scratch, Step, View, launch
 from triton_ops.core.registration import register
-from triton_ops.core.tensors import TensorSpec, contiguous, packed_rows
-from triton_ops.ops.common.elementwise_steps import copy_step
-from triton_ops.ops.common.matrices import Factors, Packer, check_matmul_count, narrowed, take_matrix, with_leading
+from triton_ops.core.tensors import TensorSpec, contiguous, in_order, in_vectors, one_for_each_row, packed_rows
+from triton_ops.ops.common.matrices import Factors, Packer, check_matmul_count, narrowed, result_matrix, take_matrix
 from triton_ops.ops.head.base import Head, with_last_axis
 from triton_ops.ops.head.configs import TILE_COLUMNS, Gradients, choose_gradients_config, tiles_for
-from triton_ops.ops.head.kernels.linear import softmax_tiles_kernel
+from triton_ops.ops.head.counted import CountedRows
+from triton_ops.ops.head.kernels.logit_grads import softmax_tiles_kernel
 from triton_ops.ops.head.log_softmax_backward import SoftmaxBackward
+from triton_ops.ops.head.matmuls import GradientMatmuls, softmax_rows_step
 from triton_ops.ops.head.plan import at_indices
-from triton_ops.ops.head.reference import Scale, logit_gradients
+from triton_ops.ops.head.reference import Scale, counted_rows, logit_gradients
 from triton_ops.ops.head.space import GRADIENTS_SPACE
 from triton_ops.ops.sparse.configs import Scoring
 
@@ -50,21 +51,39 @@ class LinearLogSoftmaxBackward(SoftmaxBackward, Head):
     of_weight: bool = True
     of_bias: bool = False
     autocast: torch.dtype | None = None
+    round_logits: bool = True
+    skips_rows: bool = False  # whether a row with only ignored indices is left out even if the stats have gradients
+    grad_logit_sum: TensorSpec | None = per_row(default=None)
+    class_weights: TensorSpec | None = table(default=None)
 
     name = "linear_log_softmax_backward"
     schema = (
         "(Tensor input, Tensor weight, Tensor? bias, Tensor indices, Tensor scores, Tensor normalisers, Tensor grad,"
         " Tensor? grad_entropy, Tensor? grad_logsumexp, Scalar temperature, Tensor? temperatures, Scalar? softcap,"
         " Scalar? ignore_index, bool distinct, bool is_part, bool of_input, bool of_weight, bool of_bias,"
-        " ScalarType? autocast) -> (Tensor, Tensor, Tensor)"
+        " ScalarType? autocast, bool round_logits=True, bool skips_rows=False, Tensor? grad_logit_sum=None,"
+        " Tensor? class_weights=None) -> (Tensor, Tensor, Tensor)"
     )
     space, result_names = GRADIENTS_SPACE, ("input_grad", "weight_grad", "bias_grad")
     # A second derivative is thus refused, and not silently zero.
-    differentiable = ("input", "weight", "bias", "grad", "grad_entropy", "grad_logsumexp", "temperatures")
+    differentiable = (
+        "input",
+        "weight",
+        "bias",
+        "grad",
+        "grad_entropy",
+        "grad_logsumexp",
+        "temperatures",
+        "grad_logit_sum",
+    )
 
     @property
     def k(self) -> int:  # type: ignore[override]
         return with_last_axis(self.indices, len(self.input.shape)).shape[-1]
+
+    @property
+    def all_rows_count(self) -> bool:
+        return self.distinct or (bool(self.grad_entropy or self.grad_logsumexp) and not self.skips_rows)
 
     def outputs(self) -> list[Output]:
         wanted = zip((self.input, self.weight, self.bias), (self.of_input, self.of_weight, self.of_bias), strict=True)
@@ -77,56 +96,75 @@ class LinearLogSoftmaxBackward(SoftmaxBackward, Head):
         has_no_gradient = self.k == 0 and not (self.grad_entropy or self.grad_logsumexp)
         return 0 in (*self.leading, self.weight.shape[0]) or has_no_gradient
 
-    def reference(self, input: Any, weight: Any, bias: Any, *others: Any) -> Sequence[Tensor | None]:
-        input, weight, bias = self.as_float32([x if x is None else x.detach() for x in (input, weight, bias)])
-        indices, _, normalisers, grad, *of_stats, temperature, temperatures, softcap, ignore_index = others
-        of_stats = [x if x is None else x.expand(self.leading) for x in of_stats]
-        row_chunks = self.row_chunks(
-            Scale.of(temperature, temperatures, softcap), input, indices, normalisers, grad, *of_stats
-        )
-        of_input, of_weight, of_bias = [], torch.zeros_like(weight) if self.of_weight else weight, 0
-        for scale, x, indices, normalisers, grad, *of_stats in row_chunks:
-            grads = (grad, *(each if each is None else each[:, 0] for each in of_stats))
-            logits = self.logits_of(x, weight, bias)
-            of_logits = logit_gradients(logits, indices, normalisers, grads, scale, ignore_index, self.is_part).float()
-            with torch.autocast(x.device.type, enabled=False):
-                of_input += [of_logits @ weight] if self.of_input else []
-                of_weight = of_weight.addmm_(of_logits.T, x) if self.of_weight else of_weight
-            of_bias = of_bias + of_logits.sum(0)  # type: ignore[assignment]
-        sums: list[Any] = [torch.cat(of_input) if self.of_input else None, of_weight, of_bias]
+    def reference(self, *operands: Any) -> Sequence[Tensor | None]:
+        x = self.by_name(operands)
+        input, weight, bias = self.as_float32([each if each is None else each.detach() for each in x[:3]])
+        of_stats = [
+            each if each is None else each.expand(self.leading)
+            for each in (x.grad_entropy, x.grad_logsumexp, x.grad_logit_sum)
+        ]
+        outputs: Sequence[Any] = self.outputs()
+        sums = [weight.new_zeros(each.shape) if isinstance(each, TensorSpec) else None for each in outputs]
+        scale, class_weights = Scale.of(x.temperature, x.temperatures, x.softcap), x.class_weights
+        for own, chunk, of_rows, indices, normalisers, grad, *stats, of_sum in self.row_chunks(
+            scale, input, sums[0], x.indices, x.normalisers, x.grad, *of_stats
+        ):
+            grads = (grad, *(each if each is None else each[:, 0] for each in stats))
+            of_each = of_sum if class_weights is None else of_sum * class_weights.float()
+            logits = self.logits_of(chunk, weight, bias)
+            of_logits = logit_gradients(logits, indices, normalisers, grads, own, x.ignore_index, self.is_part, of_each)
+            counts = counted_rows(indices, x.ignore_index, self.is_part) | self.all_rows_count
+            self.multiplied_out(of_logits.where(counts, 0), chunk.where(counts, 0), weight, (of_rows, *sums[1:]))
         return tuple(
-            x.reshape(spec.shape).to(spec.dtype, memory_format=torch.contiguous_format, copy=True)
-            if isinstance(spec, TensorSpec)
-            else None
-            for x, spec in zip(sums, self.outputs(), strict=True)
+            total if total is None else total.to(spec.dtype) for total, spec in zip(sums, outputs, strict=True)
         )
 
     def plan(self, problem: Scoring, config: Gradients | None) -> Plan:
         config, scratch = config or choose_gradients_config(problem), Scratch()
-        width, (of_input, of_weight, of_bias) = config.width(problem), map(self.buffer, self.result_names)
-        check_matmul_count(self.name, ceil_div(problem.n, width), problem.rows, problem.n)
+        check_matmul_count(self.name, ceil_div(problem.n, config.width(problem)), problem.rows, problem.n)
         steps, common = self.factors(problem.n, scratch)
+        indices = None if self.all_rows_count else common["indices_ptr"]
+        counted = CountedRows.find(indices, common["chosen"], common["ignore_index"], scratch, steps, -self.is_part)
+        # torch's matmuls are a little faster, so ours are for the calls that may have rows to skip.
+        matmuls = GradientMatmuls(problem, counted, config.tiles and bool(indices and self.ignore_index), scratch)
+        common |= self._smoothing_arguments() | counted._asdict() | {"SKIPS": matmuls.by_tiles}
         listing, listed = self._listed_gradients(problem, common, scratch)
-        steps += listing
+        input = self._packed_input(problem, scratch)
+        steps += listing + counted.packing(self.buffer("input", src := in_vectors(self.input)), src, input)
+        logit_grads = take_matrix(scratch, problem.dtype, problem.rows, config.width(problem))
+        sums = matmuls.take_sums(problem.rows, config.width(problem)) if self.of_input else None
         packer = Packer(problem.dtype, config.tiles, scratch, steps)
-        whole_input, whole_weight, whole_bias = (self.ref(name, wide=True) for name in Factors._fields)
-        input, of_logits = packer.matrix(whole_input), take_matrix(scratch, problem.dtype, problem.rows, width)
-        sums = of_input
-        if of_input and of_input.dtype != torch.float32:
-            sums = scratch.take(torch.float32, problem.rows * problem.width)
+        whole_weight, whole_bias = (self.ref(name, wide=True) for name in ("weight", "bias"))
         for first, last in pairwise(config.edges(problem)):
             with scratch.borrowed():
                 weight = packer.matrix(narrowed(whole_weight, first, last - first))
                 factors = Factors(input, weight, packer.bias(whole_bias and narrowed(whole_bias, first, last - first)))
-                part = replace(of_logits, shape=(problem.rows, factors.n))
-                steps += self._softmax_term(problem, config, factors, part, common, scratch)
-                steps += at_indices(part, first, scatters=True, **listed)
-            of_classes = (_rows_from(of_weight, first, weight.shape), _rows_from(of_bias, first, weight.shape[:1]))
-            results = (_rows_from(sums, 0, input.shape), *of_classes)
-            steps.append(TorchCall(_multiply_out, (part, input, weight, *results, first > 0)))
-        if sums != of_input and problem.width:
-            steps.append(copy_step(*((x, contiguous(input.shape, x.dtype)) for x in (sums, of_input))))
+                part = logit_grads.columns(0, factors.n)
+                with scratch.borrowed():
+                    steps += _softmax_term(problem, config, factors, part, common | {"first_class": first}, scratch)
+                steps += at_indices(part, first, scatters=True, positions_ptr=counted.positions_ptr, **listed)
+                if sums:
+                    steps += matmuls.of_input(part, weight, sums, adds=first > 0)
+                if self.of_weight:
+                    steps += matmuls.of_weight(part, input, result_matrix(self, "weight_grad").narrow(first, factors.n))
+                if self.of_bias:
+                    steps += matmuls.of_bias(part, self.buffer("bias_grad").after(first))
+        if sums:
+            steps += matmuls.to_rows(sums, problem.rows, result_matrix(self, "input_grad").buffer)
         return Plan(config, tuple(steps), scratch.nbytes)
+
+    def _smoothing_arguments(self) -> dict[str, Any]:
+        column = contiguous((*self.leading, 1), torch.float32)
+        return self.pointers("grad_logit_sum", "class_weights") | {
+            "logit_sum_grads": self.grad_logit_sum and one_for_each_row(self.grad_logit_sum, column),
+            "class_weights": self.class_weights and in_order(self.class_weights),
+        }
+
+    def _packed_input(self, problem: Scoring, scratch: Scratch) -> View:
+        """The input's gradient is written last, so until then its memory can hold the rows that count."""
+        if self.of_input and self.input.dtype == problem.dtype and problem.width and problem.width % 8 == 0:
+            return result_matrix(self, "input_grad")
+        return take_matrix(scratch, problem.dtype, problem.rows, problem.width)
 
     def _listed_gradients(
         self, problem: Scoring, common: dict[str, Any], scratch: Scratch
@@ -139,55 +177,16 @@ class LinearLogSoftmaxBackward(SoftmaxBackward, Head):
             steps = self.chosen_gradients(common | given | {"result_ptr": gradients, "columns_ptr": columns}, scratch)
         return steps, {"chosen": dst, "list_ptr": gradients, "indices_ptr": columns}
 
-    def _softmax_term(
-        self,
-        problem: Scoring,
-        config: Gradients,
-        factors: Factors,
-        part: View,
-        common: dict[str, Any],
-        scratch: Scratch,
-    ) -> list[Step]:
-        if not config.tiles:
-            matmul, logits = factors.into(take_matrix(scratch, problem.dtype, *part.shape))
-            return [
-                matmul,
-                self.softmax_term(with_leading(logits, self.leading), with_leading(part, self.leading), common),
-            ]
-        tiles = tiles_for(problem)
-        programs, given = factors.tiled(
-            tiles.rows, TILE_COLUMNS, ceil_div(factors.n, TILE_COLUMNS), problem.multiprocessors
-        )
-        given["result_desc"] = replace(part, tile=(tiles.rows, TILE_COLUMNS))
-        return [launch(softmax_tiles_kernel, programs, tiles.warps, common | given, stages=tiles.stages)]
 
-
-def _rows_from(result: Any, first: int, shape: tuple[int, ...]) -> View | None:
-    """Views a contiguous result from its row `first` on."""
-    strides = (max(shape[1], 1), 1) if len(shape) > 1 else (1,)
-    return result and View(result.after(first * (shape[1] if len(shape) > 1 else 1)), shape, strides)
-
-
-def _multiply_out(
-    of_logits: Tensor, input: Tensor, weight: Tensor, of_input: Any, of_weight: Any, of_bias: Any, adds: bool
-) -> None:
-    """Computes one slice's part of each gradient that is wanted."""
-    if of_input is not None:
-        _multiply(of_logits, weight, of_input, adds)
-    if of_weight is not None:
-        _multiply(of_logits.T, input, of_weight, adds=False)
-    if of_bias is not None:
-        of_bias.copy_(of_logits.sum(0, dtype=torch.float32))
-
-
-def _multiply(a: Tensor, b: Tensor, result: Tensor, adds: bool) -> None:
-    """torch gives a float32 matmul of 16-bit factors only on a GPU, and not where it may add up in float16."""
-    sums_in_half = a.is_cuda and a.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
-    if result.dtype == a.dtype:
-        torch.addmm(result, a, b, beta=int(adds), out=result)
-    elif result.dtype == torch.float32 and result.is_cuda and not sums_in_half:
-        torch.addmm(result, a, b, out_dtype=torch.float32, beta=int(adds), out=result)
-    else:
-        dtype = a.dtype if sums_in_half else torch.float32
-        matmul = torch.mm(a.to(dtype), b.to(dtype), out=a.new_empty(result.shape, dtype=dtype))
-        (result.add_ if adds else result.copy_)(matmul)
+def _softmax_term(
+    problem: Scoring, config: Gradients, factors: Factors, part: View, common: dict[str, Any], scratch: Scratch
+) -> list[Step]:
+    if not config.tiles:
+        matmul, logits = factors.into(part if problem.rounds else take_matrix(scratch, torch.float32, *part.shape))
+        return [matmul, softmax_rows_step(logits, part, common | {"labels_ptr": None, "log_prob_grads_ptr": None})]
+    tiles = tiles_for(problem)
+    programs, given = factors.tiled(
+        tiles.rows, TILE_COLUMNS, ceil_div(factors.n, TILE_COLUMNS), problem.multiprocessors
+    )
+    given |= {"result_desc": replace(part, tile=(tiles.rows, TILE_COLUMNS)), "ROUNDS": problem.rounds}
+    return [launch(softmax_tiles_kernel, programs, tiles.warps, common | given, stages=tiles.stages)]

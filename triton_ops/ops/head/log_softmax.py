@@ -93,6 +93,7 @@ class _OfLogits(Softmax, Tunable):
                 lambda chosen: call(GatherLogSoftmaxMoments, (logits, chosen, *scaling, None), ()),
                 self.logits.shape[-1],
                 saved,
+                indices,
                 (grad, *of_stats),
                 is_part,
             )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from triton_ops.core.integers import ceil_div
 from triton_ops.core.op import optional_runtime, per_row, rows, runtime
-from triton_ops.core.plan import COPY_WARPS, Buffer, Launch, Number, Plan, Scratch, Step, TensorRef, TorchCall, launch
+from triton_ops.core.plan import COPY_WARPS, Buffer, Launch, Number, Plan, Scratch, Step, TorchCall, launch
 from triton_ops.core.registration import register
 from triton_ops.core.tensors import TensorSpec, contiguous, one_for_each_row, packed_rows, positions_grid, rows_of
 from triton_ops.ops.common.elementwise_steps import elementwise_step
@@ -34,7 +34,7 @@ class SoftmaxBackward(Softmax):
     grad_entropy: TensorSpec | None
     grad_logsumexp: TensorSpec | None
     distinct: bool  # whether no row repeats an index
-    is_part: bool  # whether the rows are parts of longer ones, to which the negative indices belong
+    is_part: bool  # whether the rows are parts of longer ones, to which the indices of -1 belong
 
     def rows_in_order(self, tensor: TensorSpec) -> Any:
         like = contiguous((*self.leading, 1), torch.float32)
@@ -55,22 +55,11 @@ class SoftmaxBackward(Softmax):
             "slopes_ptr": self.grad_entropy and scratch.take(torch.float32, chosen.total),
             "ignore_index": self.number("ignore_index", int),
             "classes": classes,
+            **dict.fromkeys(("grad_logit_sum_ptr", "logit_sum_grads", "class_weights_ptr", "class_weights")),
         }
         _, sizes = positions_grid(chosen)
         row_tiles = ceil_div(chosen.total, sizes["ROWS"])
         return [*steps, launch(factors_kernel, row_tiles, COPY_WARPS, common | sizes, IS_PART=self.is_part)], common
-
-    def softmax_term(self, logits: TensorRef, result: TensorRef, common: dict[str, Any]) -> Launch:
-        column = (*self.leading, 1)
-
-        def for_each_row(value: Buffer | Number | None) -> Any:
-            value = value or common["factors_ptr"]  # stands in for what is absent, at no cost
-            return value if isinstance(value, Number) else (value, contiguous(column, value.dtype))
-
-        peaks = (common["normalisers_ptr"], self.normalisers._replace(shape=column))
-        others = (common[name] for name in ("factors_ptr", "slopes_ptr", "inverse_temperature", "softcap"))
-        flags = backward.HAS_SLOPE.value * bool(self.grad_entropy) | HAS_SOFTCAP.value * bool(self.softcap)
-        return elementwise_step(softmax_term, (logits, peaks, *map(for_each_row, others)), result, flags)
 
     def chosen_gradients(self, common: dict[str, Any], scratch: Scratch) -> list[Step]:
         chosen, indices, steps = common["chosen"], common["indices_ptr"], list[Step]()
@@ -127,10 +116,23 @@ class LogSoftmaxBackward(SoftmaxBackward):
 
     def plan(self, problem: int, config: None) -> Plan:
         steps, common = self.factors(self.logits.shape[-1], scratch := Scratch())
-        steps.append(self.softmax_term(self.ref("logits"), self.ref("result"), common))
+        steps.append(self._softmax_term(common))
         common |= self.pointers("logits", "result") | {"columns_ptr": None}
         common |= {"src": self.rows_in_order(self.logits), "dst": self.rows_in_order(self.result)}
         return Plan(None, (*steps, *self.chosen_gradients(common, scratch)), scratch.nbytes)
+
+    def _softmax_term(self, common: dict[str, Any]) -> Launch:
+        column = (*self.leading, 1)
+
+        def for_each_row(value: Buffer | Number | None) -> Any:
+            value = value or common["factors_ptr"]  # stands in for what is absent, at no cost
+            return value if isinstance(value, Number) else (value, contiguous(column, value.dtype))
+
+        peaks = (common["normalisers_ptr"], self.normalisers._replace(shape=column))
+        others = (common[name] for name in ("factors_ptr", "slopes_ptr", "inverse_temperature", "softcap"))
+        flags = backward.HAS_SLOPE.value * bool(self.grad_entropy) | HAS_SOFTCAP.value * bool(self.softcap)
+        arguments = (self.ref("logits"), peaks, *map(for_each_row, others))
+        return elementwise_step(softmax_term, arguments, self.ref("result"), flags)
 
 
 def _sort_indices(indices: Tensor, ascending: Tensor, order: Tensor) -> None:

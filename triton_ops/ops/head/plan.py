@@ -12,6 +12,7 @@ from triton_ops.ops.common.softmax import Partials, parts_for
 from triton_ops.ops.common.streaming import Pass
 from triton_ops.ops.head.base import Head, with_last_axis
 from triton_ops.ops.head.configs import TILE_COLUMNS, Tiles
+from triton_ops.ops.head.counted import CountedRows
 from triton_ops.ops.head.kernels.linear import at_indices_kernel, chosen_scores_kernel
 from triton_ops.ops.sparse.configs import RESCORED_ROWS, Chunks, Scoring, Slices
 from triton_ops.ops.sparse.plan import RowChunk, row_chunk_steps
@@ -19,7 +20,8 @@ from triton_ops.ops.sparse.plan import RowChunk, row_chunk_steps
 Config = Tiles | Chunks | Slices
 
 
-def plan_gather(op: Head, problem: Scoring, config: Tiles | Slices) -> Plan:
+def plan_gather(op: Head, problem: Scoring, config: Tiles | Slices, skips_rows: bool) -> Plan:
+    """If it `skips_rows`, tiles leave out those whose indices are all ignored."""
     scratch, steps, scores = Scratch(), list[Step](), op.buffer("scores")
     indices_ptr, indices = op.ref("indices", wide=True)
     indices = with_last_axis(indices, len(op.input.shape))
@@ -29,11 +31,20 @@ def plan_gather(op: Head, problem: Scoring, config: Tiles | Slices) -> Plan:
         own = labels.narrow(start, config.band)
         chosen: dict[str, Any] = {"indices_ptr": replace(own.buffer, alignment=0), "chosen": rows_in(own, wide=False)}
         own_scores = scores.after(start * problem.k)
+        order: dict[str, Any] = {}
         if isinstance(config, Tiles):
-            steps += _by_tiles(problem, config, factors, partials, chosen | {"scores_ptr": own_scores})
+            steps += score_steps(problem, config, factors, chosen | {"scores_ptr": own_scores})
+            packed, packed_partials = factors, partials
+            if skips_rows:
+                counted = CountedRows.find(
+                    chosen["indices_ptr"], chosen["chosen"], op.number("ignore_index", int), scratch, steps
+                )
+                packed, packed_partials = pack_row_chunk(counted, factors, partials, factors.rows, scratch, steps)
+                order = counted._asdict()
+            steps += tile_steps(problem, config, packed, packed_partials, order)
         else:
             steps += _by_slices(problem, config, factors, partials, chosen | {"list_ptr": own_scores}, scratch)
-        steps.append(_finish(op, partials, start, own_scores, **chosen))
+        steps.append(_finish(op, partials, start, own_scores, **chosen, **order))
     return Plan(config, tuple(steps), scratch.nbytes)
 
 
@@ -69,27 +80,40 @@ def _parts(problem: Scoring, config: Config) -> int:
     return config.column_tiles(problem) if isinstance(config, Chunks) else ceil_div(problem.n, TILE_COLUMNS)
 
 
-def _by_tiles(
-    problem: Scoring, config: Tiles, factors: Factors, partials: Partials, chosen: dict[str, Any]
+def pack_row_chunk(
+    counted: CountedRows, factors: Factors, partials: Partials, rows: int, scratch: Scratch, steps: list[Step]
+) -> tuple[Factors, Partials]:
+    """Copies the input and the temperatures of so many positions, and returns the factors and partials with those."""
+    packed = take_matrix(scratch, factors.input.buffer.dtype, rows, factors.input.shape[1])
+    steps += counted.packing(factors.input.buffer, factors.arguments["src"], packed)
+    inverses = counted.packed(partials.scaling.inverse_temperature, rows, scratch, steps)
+    scaling = partials.scaling._replace(inverse_temperature=inverses)
+    return factors._replace(input=packed), partials._replace(scaling=scaling)
+
+
+def tile_steps(
+    problem: Scoring, config: Tiles, factors: Factors, partials: Partials, given: dict[str, Any]
 ) -> list[Step]:
-    common = (
-        factors.arguments | partials.arguments | chosen | {"maxima_ptr": None, "CHUNK": None, "ORDER": problem.order}
-    )
-    steps = factors.reducing(config, partials.parts, problem.resident(config), common)
-    if problem.k:
-        programs, stages = ceil_div(factors.rows * problem.k, RESCORED_ROWS), problem.rescoring_stages(config)
-        steps.append(launch(chosen_scores_kernel, programs, 4, common, stages=stages, SLOTS=RESCORED_ROWS))
-    return steps
+    """The GEMM that gives the partials. `given` has any optional arguments of `reduce_scores_kernel`."""
+    common = partials.arguments | {"maxima_ptr": None, "CHUNK": None, "ORDER": problem.order, "ROUNDS": problem.rounds}
+    return factors.reducing(config, partials.parts, problem.resident(config), common | given)
+
+
+def score_steps(problem: Scoring, config: Tiles, factors: Factors, chosen: dict[str, Any]) -> list[Step]:
+    """The small GEMM that gives the logits at the indices."""
+    programs, stages = ceil_div(factors.rows * problem.k, RESCORED_ROWS), problem.rescoring_stages(config)
+    common = factors.arguments | chosen
+    return [launch(chosen_scores_kernel, programs, 4, common, stages=stages, SLOTS=RESCORED_ROWS)] if programs else []
 
 
 def _by_slices(
     problem: Scoring, config: Slices, factors: Factors, partials: Partials, chosen: dict[str, Any], scratch: Scratch
 ) -> list[Step]:
     width = config.width(problem)
-    logits, steps = take_matrix(scratch, problem.dtype, factors.rows, width), list[Step]()
+    logits, steps = take_matrix(scratch, problem.score_dtype, factors.rows, width), list[Step]()
     for number, first in enumerate(range(0, problem.n, width)):
         matmul, part = factors.slice(first, width).into(logits)
-        whole = Pass(problem.dtype, rows_in(part), problem.multiprocessors)
+        whole = Pass(problem.score_dtype, rows_in(part), problem.multiprocessors)
         steps += [matmul, partials.from_logits(part.buffer, whole, first=number * parts_for(width))]
         steps += at_indices(part, first, scatters=False, **chosen)
     return steps
@@ -100,10 +124,20 @@ def at_indices(part: View, first: int, scatters: bool, chosen: Rows, **pointers:
         return []
     programs, sizes = positions_grid(chosen)
     given = {"slice_ptr": part.buffer, "part": rows_in(part, wide=False), "chosen": chosen, "first": first}
+    given["positions_ptr"] = None
     return [launch(at_indices_kernel, programs, COPY_WARPS, given | pointers | sizes, SCATTERS=scatters)]
 
 
-def _finish(op: Head, partials: Partials, start: int, scores: Buffer, indices_ptr: Buffer, chosen: Rows) -> Launch:
+def _finish(
+    op: Head, partials: Partials, start: int, scores: Buffer, indices_ptr: Buffer, chosen: Rows, **order: Any
+) -> Launch:
     listed, stats = packed_rows(chosen.total, chosen.length), packed_rows(chosen.total, 1)
-    given = {"logits_ptr": scores, "src": listed, "indices_ptr": indices_ptr, "chosen": chosen, "stats": stats}
+    given: dict[str, Any] = {
+        "logits_ptr": scores,
+        "src": listed,
+        "indices_ptr": indices_ptr,
+        "chosen": chosen,
+        "stats": stats,
+    }
+    given |= {name: order.get(name) for name in ("positions_ptr", "count_ptr")}
     return op.log_probs_step(partials, listed, start, **given, classes=op.weight.shape[0], IS_GATHERED=True)

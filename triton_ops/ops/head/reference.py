@@ -53,10 +53,12 @@ class Scale(NamedTuple):
         below = self.capped(chosen) - normalisers[..., :1].detach()
         return (below / self.temperature - normalisers[..., 1:2].log()).float()
 
+    def logsumexp(self, normalisers: Tensor) -> Tensor:
+        return (normalisers[..., :1].detach() / self.temperature + normalisers[..., 1:2].log())[..., 0].float().clone()
+
     def stats(self, normalisers: Tensor) -> tuple[Tensor, Tensor]:
-        peak, total, moment, *_ = normalisers.split(1, -1)
-        entropy, logsumexp = total.log() + moment / total, peak.detach() / self.temperature + total.log()
-        return entropy[..., 0].float().clone(), logsumexp[..., 0].float().clone()
+        _, total, moment, *_ = normalisers.split(1, -1)
+        return (total.log() + moment / total)[..., 0].float().clone(), self.logsumexp(normalisers)
 
 
 def _widened(logits: Tensor) -> Tensor:
@@ -121,9 +123,13 @@ def logit_gradients(
     scale: Scale,
     ignore_index: int | None,
     is_part: bool,
+    of_each: Tensor | None = None,
 ) -> Tensor:
-    """`grads` are those of the log-probabilities, the entropy and logsumexp. The last two may be None."""
-    grad, of_entropy, of_logsumexp = grads
+    """`grads` are those of the log-probabilities, the entropy and logsumexp. The last two may be None.
+
+    `of_each` is a further gradient of each logit, after the softcap and the temperature.
+    """
+    (grad, of_entropy, of_logsumexp), counts = grads, counted_rows(as_rows(indices, logits.ndim), ignore_index, is_part)
     indices, capped = as_rows(without_ignored(indices, ignore_index), logits.ndim), scale.capped(logits)
     grad = as_rows(grad, logits.ndim).to(capped.dtype) + _nan_from(logits.shape[-1], indices)
     is_class = _names_class(indices, logits.shape[-1])
@@ -134,10 +140,19 @@ def logit_gradients(
         factors = factors + of_entropy[..., None] * (_finite(gaps) - moment[0] / total)
     if of_logsumexp is not None:
         factors = factors + of_logsumexp[..., None]
-    result = ((-gaps).exp() / total * factors).scatter_add_(-1, indices * is_class, own) / scale.temperature
+    result = ((-gaps).exp() / total * factors).scatter_add_(-1, indices * is_class, own)
+    result = (result if of_each is None else result + of_each) / scale.temperature
     if scale.softcap is not None:
         result *= 1 - (_widened(logits) / scale.softcap).tanh().square()
+    if of_entropy is None and of_logsumexp is None:
+        result = result.where(counts, 0)
     return result.to(logits.dtype).contiguous()
+
+
+def counted_rows(indices: Tensor, ignore_index: int | None, is_part: bool) -> Tensor:
+    """Returns a column that says which rows have an index that is neither padding nor ignored."""
+    counts = (indices := indices.long()) >= -is_part
+    return (counts if ignore_index is None else counts & (indices != ignore_index)).any(-1, keepdim=True)
 
 
 def without_ignored(indices: Tensor, ignore_index: int | None) -> Tensor:

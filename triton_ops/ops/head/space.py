@@ -1,4 +1,4 @@
-"""The linear log-softmax ops for the tuner: which configs are legal, and which are worth trying."""
+"""The ops that start from hidden states, for the tuner: which configs are legal, and which are worth trying."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ from typing import Any
 
 from triton_ops.core.integers import ceil_div, clamp
 from triton_ops.ops.head import configs
-from triton_ops.ops.head.configs import Gradients, Tiles
+from triton_ops.ops.head.configs import CrossEntropyProblem, Gradients, RowChunks, Tiles
 from triton_ops.ops.sparse.configs import MOST_SCRATCH, Chunks, Scoring, Slices, slices_for
 from triton_ops.ops.sparse.space import SCORINGS, is_like
-from triton_ops.tuning.space import Space, why_malformed
+from triton_ops.tuning.space import Key, Space, why_malformed
 
 
 def _why_illegal_gather(config: Tiles | Slices, problem: Scoring) -> str | None:
@@ -59,6 +59,22 @@ def _may_borrow_gradients(config: Gradients, problem: Scoring) -> bool:
     return config.tiles == own.tiles and own.blocks // 2 <= config.blocks <= own.blocks * 5 // 4
 
 
+def _cross_entropy_key(problem: CrossEntropyProblem) -> Key:
+    key = SCORINGS.key_of(problem)
+    return key._replace(family=(key.family, problem.adds_up_weight))
+
+
+def _cross_entropy_candidates(problem: CrossEntropyProblem) -> Iterator[RowChunks]:
+    """None takes more memory than the heuristic's. With torch's matmuls, another chunk could change the loss's bits."""
+    own = configs.choose_cross_entropy_config(problem)
+    if configs.multiplies_by_tiles(problem):
+        yield from itertools.starmap(RowChunks, itertools.product({own.blocks, ceil_div(own.blocks, 2)}, (3, 4)))
+
+
+def _may_borrow_cross_entropy(config: RowChunks, problem: CrossEntropyProblem) -> bool:
+    return config in _cross_entropy_candidates(problem)
+
+
 def _space(algorithms: tuple[type, ...], *functions: Any) -> Space:
     return Space(1, algorithms, SCORINGS.weights, SCORINGS.key_of, *functions)
 
@@ -66,3 +82,12 @@ def _space(algorithms: tuple[type, ...], *functions: Any) -> Space:
 GATHER_SPACE = _space((Tiles, Slices), _why_illegal_gather, _gather_candidates, _may_borrow_gather)
 TOPK_SPACE = _space((Chunks, Slices), configs.why_illegal_topk, _topk_candidates, _may_borrow_topk)
 GRADIENTS_SPACE = _space((Gradients,), configs.why_illegal_gradients, _gradients_candidates, _may_borrow_gradients)
+CROSS_ENTROPY_SPACE = Space(
+    1,
+    (RowChunks,),
+    SCORINGS.weights,
+    _cross_entropy_key,
+    configs.why_illegal_cross_entropy,
+    _cross_entropy_candidates,
+    _may_borrow_cross_entropy,
+)

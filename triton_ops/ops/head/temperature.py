@@ -3,6 +3,7 @@
     temperature * d log_prob / d temperature  = that class's gap - the mean gap
     temperature * d logsumexp / d temperature = the mean gap - peak / temperature
     temperature * d entropy / d temperature   = the variance of the gaps
+    temperature * d logit sum / d temperature = -logit sum
 
 The means are over the softmax, and take one more pass over the logits. Each term is a sum over the classes, so a rank
 that holds a part of a row works out its own share.
@@ -17,7 +18,7 @@ from torch import Tensor
 from triton_ops.core.compat import is_known
 from triton_ops.core.op import Named
 from triton_ops.ops.head.base import Softmax
-from triton_ops.ops.head.reference import Scale, as_rows, without_ignored
+from triton_ops.ops.head.reference import Scale, as_rows, counted_rows, without_ignored
 
 
 class WithMoments(Softmax):
@@ -38,17 +39,27 @@ class WithMoments(Softmax):
 
 
 def temperature_gradient(
-    with_moments: Callable[[Tensor], Sequence[Any]], classes: int, saved: Named, grads: Sequence[Any], is_part: bool
+    with_moments: Callable[[Tensor], Sequence[Any]],
+    classes: int,
+    saved: Named,
+    indices: Tensor,
+    grads: Sequence[Any],
+    is_part: bool,
+    of_logit_sum: Tensor | None = None,
+    skips_rows: bool = False,
 ) -> Tensor:
     """`with_moments` takes indices, and gives the log-probabilities there and normalisers that have two moments.
 
     `grads` are those of the log-probabilities, the entropy and logsumexp, of which the last two may be None. If a row
-    `is_part` of a longer one, the saved normalisers are the whole row's, and a negative index names a class elsewhere.
+    `is_part` of a longer one, the saved normalisers are the whole row's, and an index of -1 names a class elsewhere.
+    The last two arguments are those of `recomputed_gradients`.
     """
     temperatures, of_whole_rows = saved.temperatures, saved.normalisers
     if is_known(classes == 0):
         return torch.zeros_like(temperatures)
-    indices = without_ignored(saved.indices, getattr(saved, "ignore_index", None))
+    ignore_index = getattr(saved, "ignore_index", None)
+    counts = counted_rows(as_rows(indices, of_whole_rows.ndim), ignore_index, is_part)
+    indices = without_ignored(indices, ignore_index)
     (log_probs, own, *_), (grad, of_entropy, of_logsumexp) = with_moments(indices), grads
     indices, log_probs, grad = (as_rows(each, own.ndim) for each in (indices, log_probs, grad))
     if not is_part:
@@ -63,4 +74,9 @@ def temperature_gradient(
         terms = terms + of_entropy[..., None] * (mean_square - mean * moments[0] / total)
     if of_logsumexp is not None:
         terms = terms + of_logsumexp[..., None] * (mean - share * peak / scale.temperature)
-    return (terms / scale.temperature)[..., 0].sum_to_size(temperatures.shape).to(temperatures.dtype)
+    if of_logit_sum is not None:
+        terms = terms - (of_logit_sum * saved.logit_sums)[..., None]
+    terms = terms / scale.temperature
+    if skips_rows or (of_entropy is None and of_logsumexp is None):
+        terms = terms.where(counts, 0)
+    return terms[..., 0].sum_to_size(temperatures.shape).to(temperatures.dtype)

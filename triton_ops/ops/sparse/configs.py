@@ -122,7 +122,18 @@ class Scoring:
     packs_for_tma: bool  # whether the table has the matmul's dtype, but not a layout that a TMA descriptor can take
     multiprocessors: int
     shared_memory: int
+    has_tensor_memory: bool
     partial_bytes: int = 0  # of a softmax's partials, for each row
+    rounds: bool = True  # whether the scores are rounded to the factors' dtype
+
+    @property
+    def score_dtype(self) -> torch.dtype:
+        return self.dtype if self.rounds else torch.float32
+
+    @property
+    def most_stages(self) -> int:
+        """Those of a GEMM with tiles of 128 by 256 that also stores them. Tensor memory needs more barriers."""
+        return 3 if self.has_tensor_memory else 4
 
     @property
     def has_tma(self) -> bool:
@@ -149,7 +160,7 @@ class Scoring:
 
     def among(self, src: Rows, dst: Rows, is_final: bool) -> Selection:
         """Every choice but the last keeps its winners in index order, so that the next one breaks ties by it."""
-        return Selection(self.dtype, src, dst, self.order, self.sorted and is_final, self.multiprocessors)
+        return Selection(self.score_dtype, src, dst, self.order, self.sorted and is_final, self.multiprocessors)
 
 
 def scoring_of(
@@ -161,10 +172,12 @@ def scoring_of(
     largest: bool = True,
     sorted: bool = True,
     partial_bytes: int = 0,
+    rounds: bool = True,
 ) -> Scoring:
     (n, width), packs = weight.shape, weight.dtype == dtype and not suits_tma(weight)
     sizes, order = (math.prod(input.shape[:-1]), width, n, k), Order(largest)
-    return Scoring(dtype, *sizes, order, sorted, packs, gpu.multiprocessors, gpu.shared_memory, partial_bytes)
+    of_gpu = gpu.multiprocessors, gpu.shared_memory, gpu.has_tensor_memory
+    return Scoring(dtype, *sizes, order, sorted, packs, *of_gpu, partial_bytes, rounds or dtype == torch.float32)
 
 
 @dataclass(frozen=True)
@@ -238,7 +251,8 @@ def cheapest_chunk(problem: Scoring) -> int:
 
 
 def _row_chunk(problem: Scoring, chunk: int) -> int:
-    per_row = (problem.n // chunk + problem.k * chunk) * problem.dtype.itemsize + 48 * problem.k + problem.partial_bytes
+    per_row = (problem.n // chunk + problem.k * chunk) * problem.score_dtype.itemsize
+    per_row += 48 * problem.k + problem.partial_bytes
     return clamp(floor_pow2(MOST_SCRATCH // per_row), 128, MOST_IN_ROW_CHUNK)
 
 
@@ -249,7 +263,7 @@ def chunks_for(problem: Scoring, chunk: int) -> Chunks:
 
 def slices_for(problem: Scoring, nbytes: int = MOST_SCRATCH) -> Slices:
     """1024 rows at a time keep the matmul bound by arithmetic. Fewer are taken where their winners would not fit."""
-    itemsize = problem.dtype.itemsize
+    itemsize = problem.score_dtype.itemsize
     nbytes = clamp(problem.rows * problem.n * itemsize // 4, _FEW_SCORES, nbytes)
     width = max(floor_pow2(nbytes // itemsize // min(problem.rows, 1024)), ceil_pow2(16 * problem.k), BLOCK)
     while width < problem.n and ceil_div(problem.n, width) * problem.k * (itemsize + 8) > width * itemsize // 2:

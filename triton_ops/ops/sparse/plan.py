@@ -116,16 +116,28 @@ def plan_table_gradient(op: Matmul, problem: Gathering, config: Gather) -> Plan:
 
 
 def accumulating_steps(
-    terms: View, indices: Buffer, totals: View, longest: int, multiprocessors: int, scratch: Scratch
+    terms: View,
+    indices: Buffer,
+    totals: View,
+    longest: int,
+    multiprocessors: int,
+    scratch: Scratch,
+    scales: Buffer | None = None,
 ) -> list[Step]:
     """Adds each row of `terms` to the row of the float32 `totals` that its index names, in a fixed order.
 
-    No index occurs more often than `longest`.
+    No index occurs more often than `longest`. The rows may have float32 `scales`.
     """
     (slots, _), dtype, src = terms.shape, terms.buffer.dtype, rows_in(terms)
     steps, runs = run_steps(indices, packed_rows(1, slots), totals.shape[0], scratch)
     common = runs._asdict() | {"DTYPE": TRITON_DTYPES[dtype], "sources_ptr": runs.order_ptr, "scales_ptr": None}
     common |= {"input_ptr": terms.buffer, "src": src, "result_ptr": totals.buffer, "dst": rows_in(totals)}
+    if scales:
+        sorted_scales, sources = (scratch.take(each, slots, vectors=False) for each in (torch.float32, torch.int32))
+        common |= {"scales_ptr": sorted_scales, "sources_ptr": sources}
+        given = {"values_ptr": scales, "weights": packed_rows(slots, 1), "DTYPE": TRITON_DTYPES[torch.float32]}
+        programs = ceil_div(slots, COPY_BLOCK)
+        steps.append(launch(table_gradient.terms_kernel, programs, COPY_WARPS, common | given, BLOCK=COPY_BLOCK))
     problem = Gathering("table_gradient", dtype, src, slots, table_gradient.PIECE.value, multiprocessors, packs=False)
     tile = problem.tile(8, 2048, warps=4)
     return steps + _summing(
@@ -201,9 +213,9 @@ def _by_slices(problem: Scoring, config: Slices, row_chunk: RowChunk, scratch: S
     rows, k, width = row_chunk.factors.rows, problem.k, config.width(problem)
     dst, slices = packed_rows(rows, k), ceil_div(problem.n, width)
     count = (slices - 1) * k + min(k, problem.n - (slices - 1) * width)
-    scores, steps = take_matrix(scratch, problem.dtype, rows, width), list[Step]()
+    scores, steps = take_matrix(scratch, problem.score_dtype, rows, width), list[Step]()
     winners, columns = (
-        (scratch.take(problem.dtype, rows * count), scratch.take(torch.int64, rows * count))
+        (scratch.take(problem.score_dtype, rows * count), scratch.take(torch.int64, rows * count))
         if slices > 1
         else (row_chunk.values, row_chunk.indices)
     )
@@ -213,11 +225,11 @@ def _by_slices(problem: Scoring, config: Slices, row_chunk: RowChunk, scratch: S
         buffers = (scores.buffer, winners.after(number * k), columns.after(number * k))
         steps += [matmul, *_choosing(problem, src, positions, buffers, scratch, is_final=slices == 1)]
         if row_chunk.partials:
-            whole = Pass(problem.dtype, src, problem.multiprocessors)
+            whole = Pass(problem.score_dtype, src, problem.multiprocessors)
             steps.append(row_chunk.partials.from_logits(scores.buffer, whole, first=number * parts_for(width)))
     if slices > 1:
         buffers = (winners, row_chunk.values, row_chunk.indices)
-        steps += _choosing(problem, matrix_rows(rows, count, problem.dtype), dst, buffers, scratch, is_final=True)
+        steps += _choosing(problem, matrix_rows(rows, count, problem.score_dtype), dst, buffers, scratch, is_final=True)
         programs, sizes = positions_grid(dst)
         joining = {
             "indices_ptr": row_chunk.indices,
@@ -233,21 +245,24 @@ def _by_slices(problem: Scoring, config: Slices, row_chunk: RowChunk, scratch: S
 def _by_chunks(problem: Scoring, config: Chunks, row_chunk: RowChunk, scratch: Scratch) -> list[Step]:
     """See `kernels/linear_topk.py`."""
     rows, k, chunk, column_tiles = row_chunk.factors.rows, problem.k, config.chunk, config.column_tiles(problem)
-    of_chunks, dst = matrix_rows(rows, column_tiles * config.columns // chunk, problem.dtype), packed_rows(rows, k)
-    best, chosen = scratch.take(problem.dtype, rows * k), scratch.take(torch.int64, rows * k)
-    common = row_chunk.factors.arguments | {"ORDER": problem.order, "CHUNK": chunk}
+    of_chunks, dst = (
+        matrix_rows(rows, column_tiles * config.columns // chunk, problem.score_dtype),
+        packed_rows(rows, k),
+    )
+    best, chosen = scratch.take(problem.score_dtype, rows * k), scratch.take(torch.int64, rows * k)
+    common = row_chunk.factors.arguments | {"ORDER": problem.order, "CHUNK": chunk, "ROUNDS": problem.rounds}
     common |= row_chunk.partials.arguments if row_chunk.partials else NO_PARTIALS
 
     with scratch.borrowed():
-        maxima = scratch.take(problem.dtype, rows * of_chunks.length)
+        maxima = scratch.take(problem.score_dtype, rows * of_chunks.length)
         steps = row_chunk.factors.reducing(
             config, column_tiles, problem.resident(config), common | {"maxima_ptr": maxima}
         )
         steps += _choosing(problem, of_chunks, dst, (maxima, best, chosen), scratch, is_final=False)
 
     grouping, runs = run_steps(chosen, dst, ceil_div(problem.n, chunk), scratch)
-    candidates = scratch.take(problem.dtype, rows * k * chunk)
-    of_candidates, (joining, sizes) = matrix_rows(rows, k * chunk, problem.dtype), positions_grid(dst)
+    candidates = scratch.take(problem.score_dtype, rows * k * chunk)
+    of_candidates, (joining, sizes) = matrix_rows(rows, k * chunk, problem.score_dtype), positions_grid(dst)
     common |= {
         **runs._asdict(),
         "k": k,

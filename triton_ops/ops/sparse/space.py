@@ -57,7 +57,7 @@ GATHERS = Space(
 
 
 def _scoring_key(problem: Scoring) -> Key:
-    family = (problem.dtype.itemsize, problem.packs_for_tma)
+    family = (problem.dtype.itemsize, problem.packs_for_tma, problem.rounds)
     return Key(
         family, (problem.rows, problem.width, problem.n, problem.k), (problem.dtype, problem.order, problem.sorted)
     )

@@ -12,6 +12,7 @@ import torch
 from triton_ops.core.gpu import gpu_of
 from triton_ops.core.integers import clamp
 from triton_ops.tools.bench.case import Case
+from triton_ops.tools.bench.peers import WAITING_PEERS
 from triton_ops.tools.bench.results import OURS, Result
 from triton_ops.tools.bench.runner import Runner, StepError
 from triton_ops.tuning import overrides
@@ -19,7 +20,7 @@ from triton_ops.tuning.case import OpCase
 from triton_ops.tuning.data import without_repeats
 from triton_ops.tuning.lookup import choose
 from triton_ops.tuning.space import config_text
-from triton_ops.tuning.timing import gpu_timings, rotating_copies, wall_microseconds
+from triton_ops.tuning.timing import Eager, gpu_timings, rotating_copies, wall_microseconds
 
 
 def plan_of(call: OpCase, device: torch.device) -> dict[str, str]:
@@ -128,7 +129,7 @@ def _try_baseline(case: Case, device: torch.device, name: str) -> None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that the mode is a prototype
-            torch.cuda.set_sync_debug_mode("error")
+            torch.cuda.set_sync_debug_mode("default" if name in WAITING_PEERS else "error")
         call()
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -141,7 +142,8 @@ def _costs(case: Case, device: torch.device, baselines: Sequence[str], plans: Se
     inputs, functions = prepared.inputs, {name: prepared.functions[name] for name in (OURS, *baselines)}
     is_tuned = any(plan["origin"] != "heuristic" for plan in plans)
     default = [with_default_configs(functions[OURS], prepared.calls)] if is_tuned else []
-    timings = gpu_timings([*functions.values(), *default], rotating_copies(inputs))
+    timed: list[Any] = [Eager(each) if name in WAITING_PEERS else each for name, each in functions.items()]
+    timings = gpu_timings([*timed, *default], rotating_copies(inputs))
     by_name = dict(zip(functions, timings, strict=False))
     peaks = {name: _peak_bytes(each, inputs) for name, each in functions.items()}  # this also plans them again
     repeats = clamp(round(_WALL_ROUND_US / max(each.us for each in timings)), 1, 50)

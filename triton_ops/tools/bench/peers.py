@@ -1,6 +1,7 @@
 """Other libraries, as baselines where they are installed. They are imported at their first call."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import math
 import sys
@@ -13,6 +14,7 @@ import torch
 from triton_ops.core.integers import ceil_div, ceil_pow2
 from triton_ops.core.tensors import contiguous
 from triton_ops.ops.attention.sparse_attention import SparseAttention
+from triton_ops.ops.head.cross_entropy import LinearCrossEntropy
 from triton_ops.ops.moe.moe_experts import MoeExperts
 from triton_ops.ops.topk.reference import outside
 from triton_ops.ops.topk.topk import Topk
@@ -23,8 +25,12 @@ FLASHINFER_STABLE = "flashinfer-stable"  # breaks ties as we do, and is often it
 FLAG_GEMS = "flag_gems"
 TRANSFORMERS, TRANSFORMERS_COMPILED = "transformers", "transformers-compiled"  # its `grouped_mm` experts
 TRL = "trl"  # its `sparse_attention`
+TRL_CHUNKED, LIGER = "trl-chunked", "liger"  # their losses from hidden states
+WAITING_PEERS = (TRL_CHUNKED, LIGER)  # they wait for the count of the labels, so no CUDA graph can hold them
 
 BUILD_SECONDS = dict.fromkeys([FLASHINFER, FLASHINFER_STABLE], 3600)  # a first call can build for half an hour
+_TRL_SLICE = 32768  # classes, as in its trainers
+_LIGER_CHUNK_MEMORY = 16  # its default of 1 is several times slower
 _MOST_FLASHINFER_STABLE_K = 2048
 # FlagGems sorts the winners of every 1024 elements together in one program. Past this many it compiles for minutes.
 _MOST_FLAG_GEMS_CANDIDATES = 4096
@@ -96,6 +102,32 @@ def _trl_attention(package: Any, call: SparseAttention) -> Callable[..., Any]:
     return run
 
 
+def _is_plain_loss(call: object, backward: bool) -> bool:
+    return isinstance(call, LinearCrossEntropy) and call.round_logits and not call.autocast and len(call.leading) == 1
+
+
+def _trl_loss(package: Any, call: LinearCrossEntropy) -> Callable[..., Any]:
+    """As in its trainers, the tokens that count are picked out first."""
+    log_probs_of = importlib.import_module("trl.kernels").ChunkedLogProbFunction.apply
+
+    def run(*inputs: Any) -> Any:
+        x = call.by_name(inputs)
+        counts = x.target != x.ignore_index
+        log_probs, *_ = log_probs_of(
+            x.input[counts], x.weight, x.bias, x.target[counts], 1.0, _TRL_SLICE, None, 1.0, ()
+        )
+        return (-log_probs.mean(),)
+
+    return run
+
+
+def _liger_loss(package: Any, call: LinearCrossEntropy) -> Callable[..., Any]:
+    loss = importlib.import_module("liger_kernel.transformers.functional").liger_fused_linear_cross_entropy
+    return lambda input, weight, bias, target, *_: (
+        loss(input, weight, target, bias, chunk_mem_const=_LIGER_CHUNK_MEMORY),
+    )
+
+
 def _shared_memory_bytes() -> float:
     """Gives nine tenths of the GPU's. FlashInfer's blocks wait for each other, and so hang on a row that exceeds it."""
     if not torch.cuda.is_available():
@@ -123,6 +155,8 @@ _PEERS = {
     TRANSFORMERS: _Peer("transformers", _is_plain_block, _qwen_experts),
     TRANSFORMERS_COMPILED: _Peer("transformers", _is_plain_block, lambda *each: compiled_apart(_qwen_experts(*each))),
     TRL: _Peer("trl", _suits_trl, _trl_attention),
+    TRL_CHUNKED: _Peer("trl", _is_plain_loss, _trl_loss),
+    LIGER: _Peer("liger_kernel", _is_plain_loss, _liger_loss),
 }
 PEERS = tuple(_PEERS)
 
@@ -133,7 +167,11 @@ def is_installed(name: str) -> bool:
 
 def imported_versions() -> dict[str, str]:
     packages = (peer.package for peer in _PEERS.values())
-    return {package: str(sys.modules[package].__version__) for package in packages if package in sys.modules}
+    return {package: _version_of(package) for package in packages if package in sys.modules}
+
+
+def _version_of(package: str) -> str:
+    return str(getattr(sys.modules[package], "__version__", None) or importlib.metadata.version(package))
 
 
 def peers_of(call: object, backward: bool = False) -> dict[str, Callable[..., Any]]:

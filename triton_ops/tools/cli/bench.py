@@ -20,7 +20,7 @@ from triton_ops.tools.cli.bench_cases import built_in_cases, own_cases, saved_ca
 from triton_ops.tools.cli.bench_run import run_cases
 from triton_ops.tools.cli.calls import Lists, describing_calls
 from triton_ops.tools.cli.terminal import new_console, new_table, refusing_bad_input, say
-from triton_ops.tuning.data import CHOICE_KINDS, DATA_KINDS
+from triton_ops.tuning.data import CHOICE_KINDS, DATA_KINDS, IGNORED_LABELS
 from triton_ops.tuning.notation import FlagValues
 from triton_ops.tuning.sweeps.worker import MAX_TIMEOUT
 
@@ -106,7 +106,8 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="KIND",
-            help=f"{', '.join(DATA_KINDS)}; for attention {' or '.join(CHOICE_KINDS)}; or all. Repeatable.",
+            help=f"{', '.join(DATA_KINDS)}; for attention {' or '.join(CHOICE_KINDS)}; "
+            f"for the cross-entropy {IGNORED_LABELS}; or all. Repeatable.",
         ),
     ] = None,
     backward: Annotated[

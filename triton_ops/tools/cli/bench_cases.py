@@ -15,7 +15,7 @@ from triton_ops.tools.bench.case import BASELINES, Case, TinyCalls, cases_of, ti
 from triton_ops.tools.bench.peers import PEERS, is_installed
 from triton_ops.tools.bench.workloads import chains, elementwise, lines, topk
 from triton_ops.tools.cli.calls import check_interpretable, chosen_calls
-from triton_ops.tuning.data import CHOICE_KINDS, DATA_KINDS, HARD_DATA, USUAL_DATA
+from triton_ops.tuning.data import CHOICE_KINDS, DATA_KINDS, HARD_DATA, IGNORED_LABELS, USUAL_DATA
 from triton_ops.tuning.notation import DIM, FlagValues, K, check_flags, quoted
 
 
@@ -127,7 +127,7 @@ def _passes(cases: list[Case], backward: bool) -> list[Case]:
 
 
 def _kinds(data: Sequence[str]) -> Sequence[str]:
-    return _chosen("--data", data or [USUAL_DATA], (*DATA_KINDS, *CHOICE_KINDS))
+    return _chosen("--data", data or [USUAL_DATA], (*DATA_KINDS, *CHOICE_KINDS, IGNORED_LABELS))
 
 
 def _chosen(option: str, typed: Sequence[str], known: Sequence[str]) -> Sequence[str]:

@@ -155,7 +155,7 @@ class Recorder(DispatchMode):
             self._unlinked[threading.get_ident()] = node, results
 
     def _use(self, tensor: Tensor) -> Use:
-        return Use(self._values.setdefault(tensor.untyped_storage(), Value()), spec_of(tensor))
+        return Use(self._values.setdefault(tensor.untyped_storage(), Value()), spec_of(tensor, tensor.requires_grad))
 
     def _link_to_autograd(self) -> None:
         """A result gets its `grad_fn` only after the op has returned, so this waits for the next one.

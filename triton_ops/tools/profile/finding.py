@@ -70,6 +70,11 @@ class Linear(NamedTuple):
         """Whether the weight is kept in another dtype, as under autocast."""
         return upstream(self.weight, "to_copy")[0].spec.dtype != self.weight.spec.dtype
 
-    def line(self, op: str, k: int, **flags: object) -> str:
+    @property
+    def products(self) -> list[Node]:
+        """Those of both passes."""
+        return [self.product, *(each for each in self.product.backward if each.name in PRODUCTS)]
+
+    def line(self, op: str, k: int | None, **flags: object) -> str:
         table = {"n": self.weight.shape[1], "float32_table": self.is_cast, "bias": self.product.name == "addmm"}
         return line_of(op, self.input.spec, k=k, **table, **flags)

@@ -155,6 +155,8 @@ def log_softmax(centre: Node) -> Finding | None:
         return None
     wide = _as_wide_as(centre)
     reducing = list(dict.fromkeys(reader for each in wide for reader in each.readers if reader not in wide))
+    if centre.name == "log_softmax" and (loss := _linear_cross_entropy(centre, [*wide, *reducing])):
+        return loss
     if not all(each.name in _CHOICES or (each.name == "sum" and each.first.made_by("mul", "neg")) for each in reducing):
         return None  # every class's probability is needed, as in a full KL divergence or label smoothing
     if centre.name == "logsumexp":
@@ -167,6 +169,22 @@ def log_softmax(centre: Node) -> Finding | None:
     k = 1 if choice.name == "nll_loss_forward" else choice.result.shape[-1]
     leaner = linear.line(f"linear_{op}", k) if (linear := Linear.behind(logits, nodes)) else ""
     return Finding(line_of(op, logits.spec, k=k), f"{centre.name}, {_CHOICES[choice.name]}", nodes, leaner=leaner)
+
+
+def _linear_cross_entropy(centre: Node, nodes: list[Node]) -> Finding | None:
+    """A reduced loss of a linear layer's logits. Label smoothing also adds up each row's log-probabilities."""
+    losses = [each for each in nodes if each.name == "nll_loss_forward"]
+    if len(losses) != 1 or losses[0].result.shape:
+        return None
+    others = [each for each in nodes if each is not centre and each not in losses]
+    if not all(each.name in (*CASTS, "mul") or (each.name == "sum" and is_along_rows(each)) for each in others):
+        return None
+    logits, scalings = upstream(centre.first, *_SCALINGS)
+    if not (linear := Linear.behind(logits, nodes := [*scalings, *nodes])):
+        return None
+    of_input, of_weight = (len(linear.products) > 1 and x.spec.requires_grad for x in (linear.input, linear.weight))
+    line = linear.line("linear_cross_entropy", None, frozen_input=not of_input, frozen_weight=not of_weight)
+    return Finding(line, "linear, cross_entropy", [*nodes, linear.product, *linear.casts], kept=linear.products)
 
 
 def _as_wide_as(centre: Node) -> list[Node]:

@@ -4,6 +4,7 @@
 
 logsumexp's gradient is taken off that sum, and the entropy's adds a multiple of the class's gap. So the second term
 is exp(-gap) * (factor + slope * exponent), with one factor and one slope for a row. A softcap scales both terms.
+Label smoothing needs the gradient of the *logit sum*, in which each class has a weight. That joins the second term.
 
 The second term is written everywhere. The few classes that have a first term are then written again, whole, so each
 element is rounded once and nothing is added atomically.
@@ -15,9 +16,10 @@ import triton.language as tl
 from triton_ops.core.tensors import Rows
 from triton_ops.device import portable
 from triton_ops.device.conversion import convert
-from triton_ops.device.rows import at, start_of, tile_positions, widened
+from triton_ops.device.rows import at, load_rows, start_of, tile_positions, widened
 from triton_ops.device.runs import nan_from
 from triton_ops.device.softmax import LN_2, capped, exponent_of, finite, of_row, over_temperature, saturation
+from triton_ops.ops.head.kernels.counted import index_counts
 from triton_ops.ops.head.kernels.forward import load_classes
 
 HAS_SLOPE, HAS_SOFTCAP = tl.constexpr(1), tl.constexpr(2)
@@ -46,16 +48,17 @@ def factors_kernel(
 ) -> None:
     """grad, indices (rows, k), normalisers (rows, 2 or 3), the stats' gradients (rows,) -> factors, slopes (rows,).
 
-    If a row `IS_PART` of a longer one, a negative index names a class elsewhere, whose gradient counts.
+    If a row `IS_PART` of a longer one, an index of -1 names a class elsewhere, whose gradient counts. A row with
+    nothing but padding and ignored indices gets a factor of 0, whatever it holds.
     """
     row = widened(tl.program_id(0), chosen.total) * ROWS + tl.arange(0, ROWS)[:, None]
     sums, done = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((), tl.int64)
+    marks = tl.full((ROWS, WIDTH), grad_entropy_ptr is not None or grad_logsumexp_ptr is not None, tl.int32)
     while done < chosen.length:
         position = done + tl.arange(0, WIDTH)[None, :]
-        index, is_class = load_classes(indices_ptr, chosen, row, position, classes, ignore_index)
-        if IS_PART:
-            is_class = (row < chosen.total) & (position < chosen.length)
-        grad = tl.load(at(start_of(grad_ptr, grads, row), grads, position), is_class, other=0)
+        index, _ = load_classes(indices_ptr, chosen, row, position, classes, ignore_index)
+        counts = (row < chosen.total) & (position < chosen.length) & index_counts(index, ignore_index, -IS_PART)
+        grad, marks = tl.load(at(start_of(grad_ptr, grads, row), grads, position), counts, other=0), marks | counts
         sums += nan_from(classes, index if ignore_index is None else tl.where(index == ignore_index, -1, index), grad)
         done += WIDTH
     normaliser_ptr = start_of(normalisers_ptr, normalisers, row)
@@ -67,9 +70,19 @@ def factors_kernel(
         of_entropy = tl.div_rn(tl.load(start_of(grad_entropy_ptr, entropy_grads, row)), total)
         summed += of_entropy * tl.load(normaliser_ptr + 2 * normalisers.step).to(tl.float32)
         tl.store(slopes_ptr + row, over_temperature(of_entropy, inverse_temperature) * -LN_2, row < chosen.total)
-    tl.store(
-        factors_ptr + row, tl.div_rn(over_temperature(summed, inverse_temperature) * -1, total), row < chosen.total
-    )
+    factor = tl.div_rn(over_temperature(summed, inverse_temperature) * -1, total)
+    tl.store(factors_ptr + row, tl.where(tl.max(marks, 1, keep_dims=True) > 0, factor, 0.0), row < chosen.total)
+
+
+@triton.jit
+def load_class_weights(class_weights_ptr: tl.tensor, class_weights: Rows, index: tl.tensor) -> tl.tensor:
+    """Loads float32s, with zeros past the end. With no weights it gives 1."""
+    if class_weights_ptr is None:
+        return 1.0
+    else:
+        return convert(
+            load_rows(class_weights_ptr, class_weights, tl.zeros((), tl.int32), index, index >= 0), tl.float32
+        )
 
 
 @triton.jit
@@ -83,7 +96,7 @@ def logit_gradient(
     softcap: tl.tensor,
     MAY_FLUSH: tl.constexpr = False,
 ) -> tl.tensor:
-    """Returns the float32 gradient of the logits `x`. `own` is the sum of the gradients at their indices, or None."""
+    """Returns the float32 gradient of the logits `x`. `own` is what does not go through the softmax, or None."""
     exponent = exponent_of(capped(x, True, softcap), peak, inverse_temperature)
     if slope is not None:
         factor += slope * finite(exponent)
@@ -108,7 +121,8 @@ def softmax_term(
 ) -> tl.tensor:
     """Is the second term as a step of the elementwise kernels, which have no optional arguments."""
     given_slope, given_softcap = slope if HAS_SLOPE & FLAGS else None, softcap if HAS_SOFTCAP & FLAGS else None
-    return convert(logit_gradient(x, None, peak, factor, given_slope, inverse_temperature, given_softcap), x.dtype)
+    gradient = logit_gradient(x, None, peak, factor, given_slope, inverse_temperature, given_softcap)
+    return convert(gradient if HAS_SLOPE & FLAGS else tl.where(factor == 0, 0.0, gradient), x.dtype)
 
 
 @triton.jit
@@ -150,6 +164,8 @@ def chosen_gradients_kernel(
     normalisers_ptr: tl.tensor,
     factors_ptr: tl.tensor,
     slopes_ptr: tl.tensor,
+    grad_logit_sum_ptr: tl.tensor,
+    class_weights_ptr: tl.tensor,
     result_ptr: tl.tensor,
     columns_ptr: tl.tensor,
     inverse_temperature: tl.tensor,
@@ -159,6 +175,8 @@ def chosen_gradients_kernel(
     src: Rows,
     chosen: Rows,
     normalisers: Rows,
+    logit_sum_grads: Rows,
+    class_weights: Rows,
     dst: Rows,
     classes: tl.tensor,
     DISTINCT: tl.constexpr,
@@ -186,7 +204,11 @@ def chosen_gradients_kernel(
     peak, factor = tl.load(start_of(normalisers_ptr, normalisers, row)), tl.load(factors_ptr + row, row < chosen.total)
     slope = None if slopes_ptr is None else tl.load(slopes_ptr + row, row < chosen.total)
     inverse_temperature = of_row(inverse_temperature, row, chosen.total)
-    gradient = convert(logit_gradient(x, own, peak, factor, slope, inverse_temperature, softcap), x.dtype)
+    if grad_logit_sum_ptr is not None:
+        of_each = tl.load(start_of(grad_logit_sum_ptr, logit_sum_grads, row))
+        own += of_each * load_class_weights(class_weights_ptr, class_weights, index)
+    gradient = logit_gradient(x, own, peak, factor, slope, inverse_temperature, softcap)
+    gradient = convert(gradient, result_ptr.dtype.element_ty)
     if columns_ptr is None:
         tl.store(at(start_of(result_ptr, dst, row), dst, index), gradient, writes)
     else:

@@ -45,6 +45,8 @@ def log_probs_kernel(
     logits_ptr: tl.tensor,
     indices_ptr: tl.tensor,
     partials_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    count_ptr: tl.tensor,
     log_probs_ptr: tl.tensor,
     normalisers_ptr: tl.tensor,
     entropy_ptr: tl.tensor,
@@ -67,7 +69,7 @@ def log_probs_kernel(
 
     It also stores normalisers (rows, 2 + MOMENTS), which spare the backward pass a read of the logits, and with a
     moment entropy, logsumexp (rows,). If `src` `IS_GATHERED`, it holds only the logits at the indices. `dst` has a
-    length of at least 1.
+    length of at least 1. With `positions`, the partials are in their order, and an ignored row has none.
     """
     row, position = tile_positions(dst, ROWS, WIDTH)
     index, is_class = load_classes(indices_ptr, chosen, row, position, classes, ignore_index)
@@ -76,7 +78,11 @@ def log_probs_kernel(
     )
     inverse_temperature = softmax.of_row(inverse_temperature, row, dst.total)
     own_row = tl.minimum(row, dst.total - 1)
-    normaliser = softmax.whole_row(partials_ptr, own_row, parts, classes, inverse_temperature, MOMENTS, WIDTH)
+    of_partials = own_row if positions_ptr is None else tl.load(positions_ptr + own_row)
+    normaliser = softmax.whole_row(partials_ptr, of_partials, parts, classes, inverse_temperature, MOMENTS, WIDTH)
+    if positions_ptr is not None:
+        counts = of_partials < tl.load(count_ptr)
+        normaliser = tl.where(counts, normaliser[0], 0.0), tl.where(counts, normaliser[1], 1.0)
     peak, total = normaliser[0], normaliser[1]
     log_total = portable.log(total)
     log_probs = softmax.over_temperature(x - peak, inverse_temperature) - log_total

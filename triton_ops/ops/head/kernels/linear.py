@@ -1,15 +1,14 @@
-"""The kernels that only the linear log-softmax ops have. `device/matmul.py` gives them their partials."""
+"""The logits at a few indices, for the ops that never hold them all. `device/matmul.py` gives those their partials."""
 
 import triton
 import triton.language as tl
 
 from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
-from triton_ops.device.matmul import BLOCK_K, inverse_temperatures_of, matmul_tile, scores_from, swizzled_tile
-from triton_ops.device.portable import dot_accumulate, pipelined_range, rounded_to_half
+from triton_ops.device.matmul import BLOCK_K
+from triton_ops.device.portable import dot_accumulate
 from triton_ops.device.rows import load_factors, load_rows, start_of, tile_positions
 from triton_ops.device.runs import load_indices
-from triton_ops.ops.head.kernels.backward import logit_gradient
 
 
 @triton.jit
@@ -31,7 +30,7 @@ def chosen_scores_kernel(
     They are the diagonal of a small matmul. A plain sum could round to another 16-bit float than the one in the
     softmax's total, and give a probability above 1.
     """
-    DTYPE: tl.constexpr = scores_ptr.dtype.element_ty
+    DTYPE: tl.constexpr = input_ptr.dtype.element_ty
     lane = tl.arange(0, SLOTS)
     slot = tl.program_id(0).to(tl.int64) * SLOTS + lane
     row = slot // chosen.length
@@ -44,7 +43,7 @@ def chosen_scores_kernel(
     scores = tl.sum(tl.where(lane[:, None] == lane[None, :], total, 0), 1)
     if bias_ptr is not None:
         scores += load_factors(bias_ptr, biases, tl.zeros_like(row), index, is_class, DTYPE)
-    tl.store(scores_ptr + slot, convert(scores, DTYPE), row < chosen.total)
+    tl.store(scores_ptr + slot, convert(scores, scores_ptr.dtype.element_ty), row < chosen.total)
 
 
 @triton.jit
@@ -52,6 +51,7 @@ def at_indices_kernel(
     slice_ptr: tl.tensor,
     list_ptr: tl.tensor,
     indices_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
     part: Rows,
     chosen: Rows,
     first: tl.tensor,
@@ -61,55 +61,18 @@ def at_indices_kernel(
 ) -> None:
     """slice (rows, width) of the classes from `first` on, indices (rows, k) -> list (rows, k), or `SCATTERS` back.
 
-    The first slice also clears the positions that are not its own, so that padding gets 0.
+    The first slice also clears the positions that are not its own, so that padding gets 0. With `positions`, the
+    slice's rows are in their order.
     """
     row, position = tile_positions(chosen, ROWS, WIDTH)
     exists = (row < chosen.total) & (position < chosen.length)
     index, is_before_end = load_indices(indices_ptr, chosen, row, position, exists, first.to(tl.int64) + part.length)
     is_inside, position_ptr = is_before_end & (index >= first), list_ptr + row.to(tl.int64) * chosen.length + position
+    if positions_ptr is not None:
+        row = tl.load(positions_ptr + row, row < chosen.total, other=0)
     class_ptr = start_of(slice_ptr, part, row) + (index - first)
     if SCATTERS:
         tl.store(class_ptr, tl.load(position_ptr, is_inside), is_inside)
     else:
         is_cleared = exists & (tl.zeros_like(position) + first == 0)
         tl.store(position_ptr, tl.load(class_ptr, is_inside, other=0.0), is_inside | is_cleared)
-
-
-@triton.jit
-def softmax_tiles_kernel(
-    input_desc: tl.tensor_descriptor,
-    weight_desc: tl.tensor_descriptor,
-    result_desc: tl.tensor_descriptor,
-    bias_ptr: tl.tensor,
-    normalisers_ptr: tl.tensor,
-    factors_ptr: tl.tensor,
-    slopes_ptr: tl.tensor,
-    inverse_temperature: tl.tensor,
-    softcap: tl.tensor,
-    biases: Rows,
-    normalisers: Rows,
-    rows: tl.tensor,
-    column_tiles: tl.tensor,
-    K_STEPS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """input (rows, d), weight (width, d), factors, slopes (rows,) -> result (rows, width), all matrices by TMA.
-
-    The result is the second term of `backward.py` for a slice of the classes, from logits that a GEMM computes again.
-    """
-    DTYPE: tl.constexpr = input_desc.dtype
-    row_tiles = tl.cdiv(rows, ROWS)
-    for tile in pipelined_range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=True):
-        row_tile, column_tile = swizzled_tile(tile, row_tiles, column_tiles)
-        row = tl.minimum(row_tile * ROWS + tl.arange(0, ROWS), rows - 1)
-        peak = tl.load(start_of(normalisers_ptr, normalisers, row))[:, None]
-        factor = tl.load(factors_ptr + row)[:, None]
-        slope = None if slopes_ptr is None else tl.load(slopes_ptr + row)[:, None]
-        inverse = inverse_temperatures_of(inverse_temperature, row, rows)
-        total = matmul_tile(
-            input_desc, weight_desc, row_tile, column_tile, K_STEPS
-        )  # which hides the wait for those loads
-        x = rounded_to_half(scores_from(total, bias_ptr, biases, column_tile * COLUMNS, DTYPE, None, False), DTYPE)
-        gradient = logit_gradient(x, None, peak, factor, slope, inverse, softcap, MAY_FLUSH=True)
-        result_desc.store([row_tile * ROWS, column_tile * COLUMNS], convert(gradient, DTYPE))

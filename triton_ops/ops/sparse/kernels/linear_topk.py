@@ -44,7 +44,7 @@ def rescore_kernel(
     A program multiplies one of the `n` chunks with a piece of the run of rows that chose it. See `device/runs.py`. A
     row's k chunks are laid end to end in ascending order, so ties among its candidates still go to the lowest index.
     """
-    DTYPE: tl.constexpr = candidates_ptr.dtype.element_ty
+    DTYPE: tl.constexpr = input_ptr.dtype.element_ty
     chunk = tl.program_id(0).to(tl.int64)
     if chunk < n:
         first, count = run_of(starts_ptr, chunk, n)
@@ -59,7 +59,8 @@ def rescore_kernel(
             columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
             weight = load_rows(table_ptr, table, index, columns, index < table.total)
             total = dot_accumulate(total, load_rows(input_ptr, src, slot // k, columns, position < count), weight.T)
-        scores = convert(scores_from(total, bias_ptr, biases, chunk * CHUNK, DTYPE, ORDER, IS_RAGGED), DTYPE)
+        scores = scores_from(total, bias_ptr, biases, chunk * CHUNK, DTYPE, ORDER, IS_RAGGED)
+        scores = convert(scores, candidates_ptr.dtype.element_ty)
         tl.store(candidates_ptr + slot.to(tl.int64) * CHUNK + tl.arange(0, CHUNK)[None, :], scores, position < count)
 
 

@@ -17,7 +17,7 @@ from triton_ops.tools.bench.workloads.topk import GRID_LENGTHS, GRID_ROWS, MOST_
 from triton_ops.tuning import verify
 from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.case import Subject
-from triton_ops.tuning.data import CHOICE_KINDS, USUAL_DATA
+from triton_ops.tuning.data import CHOICE_KINDS, IGNORED_LABELS, USUAL_DATA
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,13 @@ def _matmul(name: str, op: str, rows: int, d: int, n: int, k: int, flags: str = 
     return Workload(name, lines, f"{formula}, {rows}x{d} in {n} bfloat16 k={k}", parameters, is_layer or is_policy)
 
 
+def _loss(name: str, rows: int, d: int, n: int, flags: str = "", data: str = USUAL_DATA) -> Workload:
+    formula = f"linear_cross_entropy {flags}".strip()
+    parameters = {"formula": formula, "shape": [rows, d], "n": n, "dtype": "bfloat16", "data": data}
+    lines = [f"{formula} --shape {rows}x{d} --n {n} --dtype bfloat16"]
+    return Workload(name, lines, f"{formula}, {rows}x{d} in {n} bfloat16", parameters, needs_backward=True)
+
+
 def experts_workload(
     name: str, tokens: int, d: int, inner: int, k: int, experts: int, op: str = "moe_experts"
 ) -> Workload:
@@ -187,6 +194,16 @@ WORKLOADS = {
         *(_matmul(f"autoencoder-{name}", "linear_topk", *_TABLES[name], _ENCODER) for name in ("32k", "128k")),
     ),
     "head": (
+        _loss("loss-gpt2", 4096, 768, 50257),
+        *(
+            _loss(f"loss-{d}{suffix}", tokens, d, 151936, flags, data)
+            for tokens, d in ((16384, 1024), (8192, 4096))
+            for suffix, flags, data in (
+                ("", "", USUAL_DATA),
+                ("", "", IGNORED_LABELS),
+                ("-frozen", "--frozen-weight", USUAL_DATA),
+            )
+        ),
         _matmul("policy-gpt2", _POLICY, 4096, 768, 50257, 1),
         _matmul("policy-1024", _POLICY, 16384, 1024, 151936, 1),
         _matmul("policy-4096", _POLICY, 8192, 4096, 151936, 1),
@@ -227,6 +244,7 @@ _QUICK = (
     "route-qwen3",
     "sae-mask",
     "autoencoder-32k",
+    "loss-gpt2",
     "policy-gpt2",
     "experts-128",
     "indexer-8k",
@@ -240,7 +258,10 @@ _SMALL = {
     ),
     "fused": [_fused(name, formula, 3, min(n, 200), 4, *rest) for name, formula, _, n, _, *rest in _FUSED],
     "products": [_matmul("autoencoder-32k", "linear_topk", 3, 8, 20, 2, _ENCODER)],
-    "head": [_matmul(*each, 3, 8, 150, 2) for each in (("policy-gpt2", _POLICY), ("teacher-4096", _TEACHER))],
+    "head": [
+        _loss("loss-gpt2", 3, 8, 150),
+        *(_matmul(*each, 3, 8, 150, 2) for each in (("policy-gpt2", _POLICY), ("teacher-4096", _TEACHER))),
+    ],
     "experts": [experts_workload("experts-768", 3, 8, 8, 2, 4)],
     "attention": [
         _indexer("indexer-8k", "5x2x8", 3, backward=True),
