@@ -42,6 +42,7 @@ sparse_matmul --shape 2x100 --n 4096 --k 512 --transposed
 gather_linear --shape 2x8192 --n 4096 --k 3 --bias
 linear_topk --shape 4096x100 --n 50257 --k 8 --dtype fp16 --dtype fp32 --bias --smallest
 linear_gather_log_softmax --shape 40x100 --n 50257 --k 8 --dtype fp16 --dtype fp32 --bias
+linear_cross_entropy --shape 400x100 --n 50257 --dtype fp16 --dtype fp32 --bias --unrounded
 linear_topk_log_softmax --shape 40x100 --n 50257 --k 8 --dtype fp32 --bias
 moe_route --shape 4096x2304 --k 4 --score sqrt_softplus --score none
 moe_experts --shape 40x100 --k 2 --experts 4 --inner 20 --dtype fp16 --dtype fp32 --activation gelu --activation relu
@@ -117,6 +118,7 @@ def _every_option(logits: Tensor, hidden: Tensor, weight: Tensor, indices: Tenso
         triton_ops.gather_log_softmax(logits, **others),
         triton_ops.linear_topk_log_softmax(hidden, weight, 4, **scale),
         triton_ops.linear_gather_log_softmax(hidden, weight, **others),
+        triton_ops.linear_cross_entropy(hidden, weight, indices[:, 0], label_smoothing=0.1, z_loss=1e-4, **scale),
     ]
 
 

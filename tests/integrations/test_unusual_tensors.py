@@ -40,6 +40,7 @@ BARE = {
     "entropy": lambda x: triton_ops.gather_log_softmax(x, thirds(x), return_stats=True).entropy.view(2, 1),
     "linear_gather_log_softmax": lambda x: triton_ops.linear_gather_log_softmax(x, x, thirds(x), ignore_index=2),
     "linear_topk_log_softmax": lambda x: triton_ops.linear_topk_log_softmax(x, x, 2)[0],
+    "linear_cross_entropy": lambda x: triton_ops.linear_cross_entropy(x, x, thirds(x)[:, 0]).view(1, 1),
 }
 each_bare_op = pytest.mark.parametrize("op", BARE.values(), ids=BARE)
 

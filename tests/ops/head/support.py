@@ -13,6 +13,12 @@ def factors(*leading, n=300, d=24, dtype=torch.bfloat16):
     return integers(*leading, d, dtype=dtype), integers(n, d, dtype=dtype) / 8, integers(n, dtype=dtype) / 4
 
 
+def random_factors(rows, n, d, dtype=torch.bfloat16):
+    """The logits have a spread of 2."""
+    input, weight = (torch.randn(count, d, device=DEVICE) for count in (rows, n))
+    return input.to(dtype), (weight * 2 / d**0.5).to(dtype)
+
+
 def matmuls_in(plans):
     """Counts the steps that multiply by all the classes, or by a slice of them."""
     return sum(str(step).partition(":")[0] in _MATMULS for plan in plans for step in plan.steps)

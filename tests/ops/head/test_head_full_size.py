@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from tests.ops.head.support import labels_for, relative_error, unfused, with_gradients
+from tests.ops.head.support import labels_for, random_factors, relative_error, unfused, with_gradients
 from tests.ops.sparse.support import integers
 from tests.ops.support import assert_close
 from tests.support import DEVICE, assert_same_bits
@@ -16,12 +16,6 @@ from triton_ops.tuning.calls import parse_line
 
 pytestmark = pytest.mark.gpu
 _BAND = 1024  # rows of logits that the unfused lines hold at once
-
-
-def random_factors(rows, n, d):
-    """The logits have a spread of 2."""
-    input, weight = (torch.randn(count, d, device=DEVICE) for count in (rows, n))
-    return input.bfloat16(), (weight * 2 / d**0.5).bfloat16()
 
 
 def of_torch(input, weight, bias, labels, grad):
@@ -37,9 +31,9 @@ def of_torch(input, weight, bias, labels, grad):
     return torch.cat(log_probs), torch.cat(of_input), of_weight.to(weight.dtype)
 
 
-def of_ours(input, weight, bias, labels, grad):
+def of_ours(input, weight, bias, labels, grad, ignore_index=None):
     leaves = [x.detach().requires_grad_() for x in (input, weight)]
-    log_probs = linear_gather_log_softmax(*leaves, labels, bias=bias)
+    log_probs = linear_gather_log_softmax(*leaves, labels, bias=bias, ignore_index=ignore_index)
     return log_probs.detach(), *torch.autograd.grad(log_probs, leaves, grad)
 
 
@@ -61,6 +55,17 @@ def test_the_error_is_no_worse_than_that_of_the_unfused_lines(rows, n, d):
     assert not ours[2][:4096].any()
     for again, first in zip(of_ours(input, weight, bias, labels, grad), ours, strict=True):
         assert_same_bits(again, first)
+
+
+@pytest.mark.parametrize(("rows", "n", "d"), [(3000, 50257, 768), (65536, 1000, 64)])
+def test_ignored_tokens_are_as_if_they_were_not_there(rows, n, d):
+    (input, weight), counts = random_factors(rows, n, d), torch.rand(rows, device=DEVICE) < 0.4
+    labels, grad = labels_for(input, classes=n).where(counts, -100), torch.randn(rows, device=DEVICE)
+    log_probs, of_input, of_weight = of_ours(input.where(counts[:, None], torch.nan), weight, None, labels, grad, -100)
+    expected = of_ours(input[counts], weight, None, labels[counts], grad[counts])
+    assert_same_bits(log_probs[counts], expected[0])
+    assert not of_input[~counts].any()
+    assert max(map(relative_error, (of_input[counts], of_weight), expected[1:])) < 2**-9
 
 
 @pytest.mark.parametrize(("rows", "n", "k"), [(1000, 50257, 20), (16384, 151936, 64)])

@@ -6,6 +6,7 @@ from importlib.machinery import ModuleSpec
 
 import pytest
 import torch
+from torch.nn.functional import cross_entropy, linear
 
 from tests.support import DEVICE
 from tests.tuning.support import call_of
@@ -17,16 +18,16 @@ from triton_ops.tools.bench.workloads.topk import Workload
 from triton_ops.tools.cli.bench_cases import with_baselines
 
 
+def install(monkeypatch, name, **members):
+    module = types.ModuleType(name)
+    vars(module).update(members, __spec__=ModuleSpec(name, None), __version__="1.2")
+    monkeypatch.setitem(sys.modules, name, module)
+
+
 @pytest.fixture(autouse=True)
 def _installed(monkeypatch):
-    functions = {
-        FLASHINFER: {"top_k": lambda input, k, sorted, **options: torch.topk(input, k, sorted=sorted)},
-        FLAG_GEMS: {"topk": torch.topk},
-    }
-    for name, members in functions.items():
-        module = types.ModuleType(name)
-        vars(module).update(members, __spec__=ModuleSpec(name, None), __version__="1.2")
-        monkeypatch.setitem(sys.modules, name, module)
+    install(monkeypatch, FLASHINFER, top_k=lambda input, k, sorted, **options: torch.topk(input, k, sorted=sorted))
+    install(monkeypatch, FLAG_GEMS, topk=torch.topk)
 
 
 @pytest.mark.parametrize(
@@ -57,6 +58,24 @@ def test_the_experts_of_transformers_have_both_passes():
     assert list(functions)[-2:] == [TRANSFORMERS, TRANSFORMERS_COMPILED]
     torch.testing.assert_close(functions[TRANSFORMERS](*inputs), functions[OURS](*inputs))
     assert not peers.peers_of(call_of(f"{line} --dtype bf16 --float32-table"))
+
+
+def test_the_losses_of_trl_and_liger_have_both_passes(monkeypatch):
+    def liger(input, weight, target, bias, chunk_mem_const):
+        return cross_entropy(linear(input, weight, bias), target)
+
+    def trl(input, weight, bias, target, *_):
+        return linear(input, weight, bias).log_softmax(-1).gather(-1, target[:, None]), None
+
+    install(monkeypatch, "liger_kernel")
+    install(monkeypatch, "liger_kernel.transformers.functional", liger_fused_linear_cross_entropy=liger)
+    install(monkeypatch, "trl")
+    install(monkeypatch, "trl.kernels", ChunkedLogProbFunction=types.SimpleNamespace(apply=trl))
+    case = cases_of(call_of("linear_cross_entropy --shape 5x8 --n 9 --bias"), ["ignored"])[-1]
+    functions, inputs = case.implementations(), case.make_inputs(DEVICE)
+    assert (inputs[3] == -100).sum() == 3
+    for name in (peers.TRL_CHUNKED, peers.LIGER):
+        torch.testing.assert_close(functions[name](*inputs), functions[OURS](*inputs))
 
 
 def test_flashinfer_gets_no_row_that_would_hang_it(monkeypatch):
