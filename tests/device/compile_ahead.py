@@ -197,7 +197,7 @@ def product_plans():
 
 def check_the_tiled_products(call, target):
     """A call's must use one instruction, and fit in the shared memory that its config is checked against."""
-    plan = call.plan(problem := call.problem(UNNAMED_GPU), None)
+    plan = call.plan(problem := call.problem(UNNAMED_GPU._replace(architecture=f"sm_{target.arch}")), None)
     binaries = [each.compile(target) for each in {variant_of(x) for x in plan.launches if "K_STEPS" in x.named}]
     used = [{*re.findall(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync", each.asm["ptx"])} for each in binaries]
     assert all(each == used[0] != set() for each in used), call.name
@@ -297,7 +297,8 @@ def main(target):
         if target.backend == "cuda" and name in STREAMING_KERNELS and variant not in narrow:
             assert re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", binary.asm["ptx"]), name
     in_gluon = {"latent_forward_kernel", "latent_backward_kernel"} if target.arch != 90 else set()
-    assert compiled == all_kernel_names() - in_gluon, all_kernel_names() - compiled
+    with_tma = set() if SHARED_MEMORY[target.arch] >= device.SMEM_WITH_TMA else {"recomputed_totals_kernel"}
+    assert compiled == all_kernel_names() - in_gluon - with_tma, all_kernel_names() - compiled
     for call in product_calls() if target.backend == "cuda" else ():
         check_the_tiled_products(call, target)
 

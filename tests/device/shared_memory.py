@@ -73,7 +73,7 @@ def optional_fields(call):
     """The changes to a description that add an optional operand or result, and those that take one away."""
     if call.name == "pointwise" or call.family == "attention":
         return [], []
-    first, fields = call.specs[0], {each.name for each in call.parameters}
+    first, fields = call.specs[0], {each.name for each in call.parameters if each.is_described}
     row = contiguous(first.shape[:-1], torch.float32)
     of_rows, table = row._replace(dtype=torch.int64), getattr(call, "table_spec", None)
     bias = contiguous(table.shape[:-1], table.dtype) if table else contiguous(first.shape[-1:], torch.float32)
@@ -84,6 +84,9 @@ def optional_fields(call):
         {"softcap": float},
         {"ignore_index": int},
         {"return_stats": True},
+        {"round_logits": False},
+        {"label_smoothing": float},
+        {"grad_logit_sum": row, "class_weights": bias},
         {"grad_entropy": row, "grad_logsumexp": row, **moment},
         {"mask": of_rows},
         {"return_scores": True, "return_counts": True},

@@ -91,7 +91,7 @@ def test_each_reduction(d, reduction):
 @pytest.mark.parametrize(("dtype", "softcap"), [(torch.bfloat16, None), (torch.float16, 4)], ids=str)
 def test_every_option_at_odd_sizes(d, dtype, softcap):
     operands, temperature = factors(2, 5, n=301, d=d + 1, dtype=dtype), torch.tensor([[0.5], [2]], device=DEVICE)
-    options = {"weight": torch.rand(301, device=DEVICE) + 0.5, "label_smoothing": 0.1, "z_loss": 0.01}
+    options = {"weight": torch.rand(301).to(DEVICE) + 0.5, "label_smoothing": 0.1, "z_loss": 0.01}
     labels = torch.tensor([300, 7, 0, 7, 256], device=DEVICE).repeat(2, 1)
     check((*operands, temperature), labels, ignore_index=7, softcap=softcap, **options)
 
@@ -99,7 +99,7 @@ def test_every_option_at_odd_sizes(d, dtype, softcap):
 @each_way
 def test_the_options_that_keep_the_exponentials():
     input, weight, bias = factors(9, n=301, d=3)
-    options = {"weight": torch.rand(301, device=DEVICE), "z_loss": 0.01, "temperature": input[:, 0].abs() / 2 + 0.5}
+    options = {"weight": torch.rand(301).to(DEVICE), "z_loss": 0.01, "temperature": input[:, 0].abs() / 2 + 0.5}
     check((input, weight, bias), some_ignored(input), slice(2), **options)
 
 
@@ -145,6 +145,16 @@ def test_logits_that_are_not_rounded(smoothing):
     labels, options = labels_for(input, classes=1), {"round_logits": False, "label_smoothing": smoothing}
     loss, _ = check((input, weight), labels, slice(1, 2), **options)
     assert round(loss.item() - smoothing / 16, 4) == 0.6326
+
+
+@each_way
+def test_the_labels_term_has_no_rounding_error_that_all_rows_share():
+    """0.9 / 0.7 is far from a bfloat16. With a float32 weight, the gradient shows that error alone."""
+    input, weight = torch.ones(2, 1, device=DEVICE), torch.tensor([[-30.0]] + [[0]] * 999, device=DEVICE)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        options = {"label_smoothing": 0.1, "temperature": 0.7, "reduction": "sum"}
+        loss = linear_cross_entropy(input, weight.requires_grad_(), labels_for(input, classes=1), **options)
+    assert torch.autograd.grad(loss, weight)[0][0].item() == pytest.approx(-2 * 0.9 / 0.7, rel=2e-4)
 
 
 @each_way
@@ -246,7 +256,7 @@ def test_the_number_of_matmuls_and_the_same_bits_whatever_is_wanted(way, d, want
 def test_any_strides(way):
     input, tokens = factors(2, 21, d=16)[0], torch.randint(270, (2, 21), device=DEVICE).int()
     transposed, shifted = factors(n=16, d=270)[1].T, factors(n=271, d=17)[1][1:, 1:]
-    check((input[:, :-1], transposed), tokens[:, 1:], weight=torch.rand(540, device=DEVICE)[::2].half())
+    check((input[:, :-1], transposed), tokens[:, 1:], weight=torch.rand(540).to(DEVICE)[::2].half())
     check((input[0, 0], shifted, factors(n=540)[2][::2]), tokens[0, 1].short())
     check((input[:1, 0].expand(5, 16), shifted), tokens[0, :1].expand(5), slice(1), reduction="none")
 

@@ -156,8 +156,9 @@ class RowChunks:
         return replace(tiles_for(problem), stages=self.stages)
 
     def shared_memory(self, problem: Scoring) -> int:
-        """That of any of the GEMMs. A piece of a tile passes through it on its way out."""
-        return problem.most_stages * (BLOCK + TILE_COLUMNS) * BLOCK_K.value * 2 + 256 * BLOCK + 3072
+        """That of any of the GEMMs. A piece of a tile passes through it on its way out, or from tensor memory all."""
+        row_bytes = TILE_COLUMNS * problem.score_dtype.itemsize if problem.has_tensor_memory else 256
+        return problem.most_stages * (BLOCK + TILE_COLUMNS) * BLOCK_K.value * 2 + row_bytes * BLOCK + 3072
 
 
 @dataclass(frozen=True)

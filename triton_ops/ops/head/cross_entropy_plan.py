@@ -64,7 +64,6 @@ class _Planner:
 
     def _arguments(self) -> dict[str, Any]:
         op, rows, has_gradients = self.op, self.problem.rows, self.has_gradients
-        has_unit = has_gradients and self.problem.dtype == torch.float16
         return {
             **op.pointers("target", "class_weights", "loss", "divisor", "scale", "normalisers", "scores", "logit_sums"),
             **self.scaling._asdict(),
@@ -77,7 +76,7 @@ class _Planner:
             "grad_logit_sum_ptr": self._for_each_row(has_gradients and op.label_smoothing),
             "multiples_ptr": self._for_each_row(self.stores_exponentials),
             "label_grads_ptr": self._for_each_row(self.stores_exponentials),
-            "unit_ptr": self.scratch.take(torch.float32, 1, vectors=False) if has_unit else None,
+            "unit_ptr": self.scratch.take(torch.float32, 1, vectors=False) if has_gradients else None,
             "slopes_ptr": None,
             "chosen": target_rows(op),
             "class_weights": op.class_weights and in_order(op.class_weights),
@@ -95,15 +94,12 @@ class _Planner:
 
     def plan(self) -> Plan:
         problem, common, scratch, steps = self.problem, self.common, self.scratch, self.steps
-        target, chunk_rows, ignore_index = (
-            common["target_ptr"],
-            common["chunk_rows"],
-            self.op.number("ignore_index", int),
-        )
+        target, chunk_rows = common["target_ptr"], common["chunk_rows"]
+        ignore_index = self.op.number("ignore_index", int)
         counted = CountedRows.find(target, common["chosen"], ignore_index, scratch, steps, chunk_rows=chunk_rows)
         common |= {"sources_ptr": counted.sources_ptr, "counts_ptr": counted.count_ptr}
         if common["unit_ptr"]:
-            steps.append(launch(unit_kernel, 1, COPY_WARPS, common))
+            steps.append(launch(unit_kernel, 1, COPY_WARPS, common, IS_FLOAT16=problem.dtype == torch.float16))
         if self.by_tiles:
             steps += score_steps(problem, self.config.tiles(problem), self.factors, common | {"indices_ptr": target})
         for number, first in enumerate(range(0, problem.rows, chunk_rows)):

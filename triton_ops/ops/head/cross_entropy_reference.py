@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from triton_ops.core.integers import clamp
 from triton_ops.core.op import Named
 from triton_ops.core.tensors import TensorSpec
 from triton_ops.ops.head.reference import Scale, chosen_logits, logit_gradients
@@ -123,15 +124,16 @@ def _logit_grads(
 
 def _unit(op: Any, given: Named, criterion: Criterion) -> float:
     """See `unit_kernel`."""
-    if op.dtype != torch.float16:
-        return 1.0
     inverse = 1 / given.temperature
     if given.temperatures is not None:
         inverses = 1 / Scale.of(1.0, given.temperatures, None).temperature[..., 0]
         inverse = float(inverses.where(given.target.long() != given.ignore_index, 0).nan_to_num(0).max())
+    mantissa = 2 * math.frexp(inverse * (1 - (criterion.smoothing or 0)))[0] or 1.0
+    if op.dtype != torch.float16:
+        return mantissa
     weight = 1 if criterion.class_weights is None else float(criterion.class_weights.abs().max())
     weight += 2 * (criterion.z_loss or 0) * (min(given.softcap or 65504, 65504) * inverse + 32)
-    return 2.0 ** min(max(math.frexp(weight * inverse)[1] - 15, -95), 95)
+    return mantissa * 2.0 ** clamp(math.frexp(weight * inverse)[1] - 15, -95, 95)
 
 
 def kept_logit_grads(weight_sums: Tensor, op: Any) -> Tensor:

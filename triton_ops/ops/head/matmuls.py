@@ -24,7 +24,6 @@ from triton_ops.ops.head.kernels.matmuls import (
 )
 from triton_ops.ops.sparse.configs import MOST_SCRATCH, Scoring
 
-EXP: dict = {}
 _LEAST_IN_SPLIT = 1024  # terms of a sum
 _OPTIONAL = ("splits_ptr", "sources_ptr", "count_ptr", "scale_ptr", "row_scales_ptr", "row_scales", "labels_ptr")
 
@@ -62,7 +61,8 @@ class GradientMatmuls(NamedTuple):
 
     @property
     def _columns(self) -> int:
-        return clamp(ceil_pow2(self.problem.width), 64, 256)
+        """A float32 tile leaves tensor memory through shared memory, where only a narrow one fits."""
+        return clamp(ceil_pow2(self.problem.width), 64, 128 if self.problem.has_tensor_memory else 256)
 
     def _tiles(self, height: int) -> int:
         return ceil_div(height, ROW_TILE.value) * ceil_div(self.problem.width, self._columns)
@@ -84,22 +84,16 @@ class GradientMatmuls(NamedTuple):
             left = replace(logit_grads, shape=(classes, rows), strides=logit_grads.strides[::-1])
             arguments = (left if of_weight else logit_grads, factor, result.narrow(0, classes if of_weight else rows))
             return TorchCall(multiply_into, (*arguments, adds))
-        takes_tma = (
-            (not adds or EXP.get("atomic"))
-            and result.buffer.alignment
-            and result.strides[0] * result.buffer.dtype.itemsize % VECTOR_BYTES == 0
-        )
+        is_aligned = result.buffer.alignment and result.strides[0] * result.buffer.dtype.itemsize % VECTOR_BYTES == 0
         tile = (ROW_TILE.value, BLOCK_K.value)
         given = {
             "logit_grads_desc": replace(logit_grads, tile=tile[::-1] if of_weight else tile),
             "factor_desc": replace(factor, tile=(BLOCK_K.value, self._columns)),
-            "result": in_pieces(result, ROW_TILE.value, self._columns) if takes_tma else result.buffer,
+            "result": in_pieces(result, ROW_TILE.value, self._columns) if is_aligned and not adds else result.buffer,
             "dst": rows_in(result),
             "classes": classes,
             "OF_WEIGHT": of_weight,
             "ADDS": adds,
-            "GROUP": EXP.get("group", 16) if of_weight else 16,
-            "STAGGER": EXP.get("stagger", 0) * of_weight,
         }
         given |= {"scale_ptr": None, "upstream_ptr": None} | scales | sums._asdict() | self.counted._asdict()
         programs = min(self._tiles(result.shape[0]), self.problem.multiprocessors)

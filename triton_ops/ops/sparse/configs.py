@@ -132,8 +132,8 @@ class Scoring:
 
     @property
     def most_stages(self) -> int:
-        """Those of a GEMM with tiles of 128 by 256 that also stores them. Tensor memory needs more barriers."""
-        return 3 if self.has_tensor_memory else 4
+        """Those of a GEMM with tiles of 128 by 256 that also stores them. See `RowChunks.shared_memory`."""
+        return (3 if self.rounds else 2) if self.has_tensor_memory else 4
 
     @property
     def has_tma(self) -> bool:

@@ -17,6 +17,34 @@ from triton_ops.ops.head.kernels.backward import load_class_weights
 
 
 @triton.jit
+def _largest_weight(class_weights_ptr: tl.tensor, class_weights: Rows, BLOCK: tl.constexpr) -> tl.tensor:
+    weights, done = tl.zeros((BLOCK,), tl.float32), tl.zeros((), tl.int64)
+    while done < class_weights.length:
+        own = tl.abs(load_class_weights(class_weights_ptr, class_weights, done + tl.arange(0, BLOCK)))
+        weights, done = portable.maximum(weights, own, False), done + BLOCK
+    return tl.max(weights)
+
+
+@triton.jit
+def _largest_inverse(
+    inverses_ptr: tl.tensor,
+    sources_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    rows: tl.tensor,
+    chunk_rows: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Returns the largest inverse temperature of the rows that count."""
+    inverses, done = tl.zeros((BLOCK,), tl.float32), tl.zeros((), tl.int64)
+    while done < rows:
+        position = done + tl.arange(0, BLOCK)
+        counts = position % chunk_rows < tl.load(counts_ptr + position // chunk_rows, position < rows, other=0)
+        bits = tl.load(inverses_ptr + tl.load(sources_ptr + position, counts, other=0), counts, other=0)
+        inverses, done = portable.maximum(inverses, float32_from_bits(bits), False), done + BLOCK
+    return tl.max(inverses)
+
+
+@triton.jit
 def unit_kernel(
     class_weights_ptr: tl.tensor,
     sources_ptr: tl.tensor,
@@ -24,38 +52,32 @@ def unit_kernel(
     unit_ptr: tl.tensor,
     inverse_temperature: tl.tensor,
     softcap: tl.tensor,
+    label_smoothing: tl.tensor,
     z_loss: tl.tensor,
     class_weights: Rows,
     rows: tl.tensor,
     chunk_rows: tl.tensor,
+    IS_FLOAT16: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Finds the *unit* in which a float16 gradient of the logits is stored, before the loss scale is known.
+    """Finds the *unit* in which the logits' gradient is rounded and stored.
 
-    It is the least power of two that keeps any such gradient below 2**15, so that small ones do not underflow.
+    Its mantissa is that of the label's term, which would otherwise have the same rounding error in every row. In
+    float16 its exponent is the least that keeps every gradient below 2**15, because the loss scale comes too late.
     """
-    lane, weight = tl.arange(0, BLOCK), 1.0
-    if class_weights_ptr is not None:
-        weights, done = tl.zeros((BLOCK,), tl.float32), tl.zeros((), tl.int64)
-        while done < class_weights.length:
-            own = tl.abs(load_class_weights(class_weights_ptr, class_weights, done + lane))
-            weights, done = portable.maximum(weights, own, False), done + BLOCK
-        weight = tl.max(weights)
     if inverse_temperature.dtype.is_ptr():
-        inverses, done = tl.zeros((BLOCK,), tl.float32), tl.zeros((), tl.int64)
-        while done < rows:
-            position = done + lane
-            counts = position % chunk_rows < tl.load(counts_ptr + position // chunk_rows, position < rows, other=0)
-            bits = tl.load(inverse_temperature + tl.load(sources_ptr + position, counts, other=0), counts, other=0)
-            inverses, done = portable.maximum(inverses, float32_from_bits(bits), False), done + BLOCK
-        inverse = tl.max(inverses)
+        inverse = _largest_inverse(inverse_temperature, sources_ptr, counts_ptr, rows, chunk_rows, BLOCK)
     else:
         inverse = float32_from_bits(inverse_temperature)
-    if z_loss is not None:  # no logsumexp is further from 0 than the largest logit and the log of the classes
-        largest = 65504.0 if softcap is None else tl.minimum(float32_from_bits(softcap), 65504.0)
-        weight += 2 * float32_from_bits(z_loss) * (largest * inverse + 32)
-    biased_exponent = ((weight * inverse).to(tl.int32, bitcast=True) >> 23) - 14
-    tl.store(unit_ptr, float32_from_bits(tl.minimum(tl.maximum(biased_exponent, 32), 222) << 23))
+    of_label = inverse if label_smoothing is None else inverse * (1 - float32_from_bits(label_smoothing))
+    biased_exponent = 127
+    if IS_FLOAT16:
+        weight = 1.0 if class_weights_ptr is None else _largest_weight(class_weights_ptr, class_weights, BLOCK)
+        if z_loss is not None:  # no logsumexp is further from 0 than the largest logit and the log of the classes
+            largest = 65504.0 if softcap is None else tl.minimum(float32_from_bits(softcap), 65504.0)
+            weight += 2 * float32_from_bits(z_loss) * (largest * inverse + 32)
+        biased_exponent = tl.minimum(tl.maximum(((weight * inverse).to(tl.int32, bitcast=True) >> 23) - 14, 32), 222)
+    tl.store(unit_ptr, float32_from_bits(of_label.to(tl.int32, bitcast=True) & 0x7FFFFF | biased_exponent << 23))
 
 
 @triton.jit
@@ -156,7 +178,7 @@ def losses_kernel(
     if label_smoothing is not None:
         tl.store(logit_sums_ptr + row, logit_sum)
     if factors_ptr is not None:
-        per_unit = 1.0 if unit_ptr is None else tl.div_rn(1.0, tl.load(unit_ptr))
+        per_unit = tl.div_rn(1.0, tl.load(unit_ptr))
         tl.store(labels_ptr + row, label)
         tl.store(factors_ptr + row, of_softmax * per_unit)
         tl.store(log_prob_grads_ptr + row, of_log_prob * per_unit)

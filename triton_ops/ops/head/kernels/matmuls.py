@@ -14,7 +14,7 @@ import triton.language as tl
 from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
 from triton_ops.device.layout import column_pieces
-from triton_ops.device.matmul import BLOCK_K, is_tma_descriptor, store_tile
+from triton_ops.device.matmul import BLOCK_K, is_tma_descriptor, store_tile, swizzled_tile
 from triton_ops.device.portable import dot_accumulate, pipelined_range
 from triton_ops.device.rows import load_factors, load_rows, row_length, row_offset, tile_positions
 
@@ -34,12 +34,7 @@ def _best_splits(row_tiles: tl.tensor, column_tiles: tl.tensor, capacity: tl.ten
 @triton.jit
 def _store(result: tl.tensor, dst: Rows, top: tl.tensor, left: tl.tensor, x: tl.tensor, ADDS: tl.constexpr) -> None:
     if is_tma_descriptor(result):
-        if ADDS:
-            pieces = column_pieces(x, 64)
-            for at in tl.static_range(len(pieces)):
-                result.atomic_add([top, left + at * 64], pieces[at])
-        else:
-            store_tile(result, top, left, x)
+        store_tile(result, top, left, x)
     else:
         pieces, row = column_pieces(x, 64), top + tl.arange(0, x.shape[0])[:, None]
         for at in tl.static_range(len(pieces)):
@@ -64,8 +59,6 @@ def gradient_matmul_kernel(
     most_splits: tl.tensor,
     OF_WEIGHT: tl.constexpr,
     ADDS: tl.constexpr,
-    GROUP: tl.constexpr,
-    STAGGER: tl.constexpr,
 ) -> None:
     """logit_grads (rows, classes), and the weight (classes, d) or the input (rows, d) as the factor -> result.
 
@@ -83,19 +76,10 @@ def gradient_matmul_kernel(
     scale = 1.0 if scale_ptr is None else tl.load(scale_ptr) * tl.load(upstream_ptr)
     tiles, steps = row_tiles * column_tiles, tl.maximum(tl.cdiv(terms, splits * BLOCK_K), 1)
     tl.assume(steps > 0)
-    if STAGGER:
-        tl.inline_asm_elementwise(
-            "{ .reg .u64 a, b; .reg .pred p; mov.u64 a, %clock64; add.u64 a, a, $1; again: mov.u64 b, %clock64; setp.lt.u64 p, b, a; @p bra again; mov.u32 $0, 0; }",
-            "=r,l",
-            [(tl.program_id(0) % 4 * STAGGER).to(tl.int64)],
-            tl.int32,
-            False,
-            1,
-        )
     end = tl.where(terms > 0, tiles * splits, 0) if ADDS else tiles * splits
     for program in pipelined_range(tl.program_id(0), end, tl.num_programs(0), flatten=True):
         split, tile = program // tiles, program % tiles
-        row_tile, column_tile = tl.swizzle2d(tile // column_tiles, tile % column_tiles, row_tiles, column_tiles, GROUP)
+        row_tile, column_tile = swizzled_tile(tile, row_tiles, column_tiles)
         total = tl.zeros((ROW_TILE, COLUMNS), tl.float32)
         for step in pipelined_range(0, steps, 1, flatten=False):
             first = (split * steps + step) * BLOCK_K
