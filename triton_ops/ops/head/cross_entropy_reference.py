@@ -70,7 +70,8 @@ class _Rows(NamedTuple):
 
 def cross_entropy_in_torch(op: Any, given: Named) -> Sequence[Tensor | None]:
     """Returns all the results of `LinearCrossEntropy`. Only the rows that count are computed."""
-    results: list[Any] = [x.empty(op.device).zero_() if isinstance(x, TensorSpec) else None for x in op.outputs()]
+    device = given.input.device
+    results: list[Any] = [x.empty(device).zero_() if isinstance(x, TensorSpec) else None for x in op.outputs()]
     loss, divisor, scale, *of_rows, weight_sums, bias_sums = results
     input, weight, bias = op.as_float32(given[:3])
     criterion, losses = Criterion.of(given, len(weight)), loss.new_zeros(op.leading)
