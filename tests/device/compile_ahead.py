@@ -18,6 +18,7 @@ from tests.device.miscompilations import (
 from tests.ops.attention.support import probs_of
 from tests.ops.elementwise.plans import plan_for as pointwise_plan
 from tests.ops.indexer.support import indexer_backward_of
+from tests.ops.moe.support import with_every_gate_option
 from tests.ops.topk.support import plan_for
 from tests.support import BINARY_NAMES
 from triton_ops.core import gpu as device
@@ -176,7 +177,8 @@ def experts_calls():
         "moe_experts_backward --shape 64x256 --k 2 --experts 8 --inner 64 --dtype fp16 --activation relu",
         "grouped_linear --shape 64x21 --experts 8 --n 21 --bias --transposed",
     ]
-    return [call for line in lines for call in parse_line(line)]
+    calls = [call for line in lines for call in parse_line(line)]
+    return [*calls, *(each for call in calls[1:3] for each in with_every_gate_option(call))]
 
 
 def experts_plans(target):

@@ -23,6 +23,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 from tests.ops.attention.support import probs_of
 from tests.ops.indexer.support import indexer_backward_of
+from tests.ops.moe.support import with_every_gate_option
 from triton_ops.core.compilation import variant_of
 from triton_ops.core.gpu import Gpu
 from triton_ops.core.plan import Buffer, View
@@ -104,6 +105,8 @@ def forms_of(call):
     yield from (replace(call, **each) for each in ({}, *present, every, *absent))
     if call.name == "linear_gather_log_softmax":
         yield from (LinearLogSoftmaxMoments(**replace(call, **each).__getstate__()) for each in ({}, every))
+    if call.name.startswith("moe_experts"):
+        yield from with_every_gate_option(call)
     if call.name == "indexer_topk":
         yield indexer_backward_of(call)
     if call.name == "sparse_attention":

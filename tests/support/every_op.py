@@ -89,6 +89,14 @@ def experts(x, k):
     return triton_ops.moe_experts(x, classes(x, k), x[..., :k], *stacks)
 
 
+def clamped_experts(x, k):
+    table = table_with_gradient(x) / 8
+    gate_up, down = table.view(2, 4, -1), table[:4].view(2, 2, -1).mT
+    options = {"limit": 0.75, "alpha": 1.5, "up_offset": 1, "interleaved": True}
+    options |= {"gate_up_bias": gate_up[..., 0], "down_bias": table[:2]}
+    return triton_ops.moe_experts(x, classes(x, k), x[..., :k], gate_up, down, **options)
+
+
 def indexer(x, k, **options):
     """Each row is a query with two heads. Its keys are the rows of a table."""
     x = x[..., :4] + x.sum(-1, keepdim=True, dtype=x.dtype) / 8  # any row is narrow enough then
@@ -142,6 +150,7 @@ OPS = {op.name: by_description(op) for op in tunable_ops() if op.name in triton_
     "moe_dispatch": dispatched,
     "moe_combine": lambda x, k: triton_ops.moe_combine(table_with_gradient(x), classes(x, k) - 1),
     "moe_experts": experts,
+    "moe_experts-clamped": clamped_experts,
     "topk_log_softmax-warm": lambda x, k: torch.mul(*topk_log_softmax(x, k, temperature=2.0)),
     "gather_log_softmax-cold": lambda x, k: gather_log_softmax(x, classes(x, k), temperature=0.5),
     "gather_log_softmax-stats": lambda x, k: stats_with_every_option(gather_log_softmax, x),

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from triton_ops.core.checks import ELEMENTWISE_DTYPES, as_operand, check_dense, check_dtype
 from triton_ops.core.op import Op, Operands, Options, Output, Run
@@ -52,7 +53,7 @@ class Variadic(Op):
         found = (*self.operands, *self.outputs())[self.position(name)]
         return found if isinstance(found, TensorSpec) else None
 
-    def wanting(self, gradients: Sequence[bool]) -> Op:
+    def wanting(self, gradients: Sequence[bool]) -> Self:
         return self  # what was saved depends on the operands as they were described
 
     @classmethod

@@ -1,6 +1,7 @@
 """The experts' block as a plain loop, and operands on which it is exact."""
 
 import functools
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn.functional import gelu, relu, silu
 from tests.ops.sparse.support import assert_exact, integers
 from tests.support import DEVICE
 from triton_ops import moe_experts
+from triton_ops.core.tensors import contiguous
 
 ACTIVATIONS = {"silu": silu, "gelu": gelu, "gelu_tanh": partial(gelu, approximate="tanh"), "relu": relu}
 
@@ -61,3 +63,16 @@ def assert_exact_block(*operands, dtype=None, function=moe_experts):
     plain = functools.partial(plain_experts, activation="relu", dtype=dtype or operands[0].dtype)
     grad = integers(*operands[0].shape, most=1)
     return assert_exact(functools.partial(function, activation="relu"), plain, *operands, grad=grad)
+
+
+def with_every_gate_option(call):
+    """Yields the description of a pass as for DeepSeek-V4, and as for GPT-OSS."""
+    yield replace(call, limit=float)
+    options = dict.fromkeys(("limit", "alpha", "up_offset"), float) | {"activation": "silu", "interleaved": True}
+    for name in ("gate_up", "down"):
+        if stack := getattr(call, name, None):
+            _, rows, columns = stack.shape
+            options[name] = stack._replace(strides=(rows * columns, 1, rows))
+            if call.name == "moe_experts":
+                options[f"{name}_bias"] = contiguous(stack.shape[:2], stack.dtype)
+    yield replace(call, **options)

@@ -86,7 +86,7 @@ class GradientMatmuls(NamedTuple):
             return TorchCall(multiply_into, (*arguments, adds))
         is_aligned = result.buffer.alignment and result.strides[0] * result.buffer.dtype.itemsize % VECTOR_BYTES == 0
         tile = (ROW_TILE.value, BLOCK_K.value)
-        given = {
+        given: dict[str, Any] = {
             "logit_grads_desc": replace(logit_grads, tile=tile[::-1] if of_weight else tile),
             "factor_desc": replace(factor, tile=(BLOCK_K.value, self._columns)),
             "result": in_pieces(result, ROW_TILE.value, self._columns) if is_aligned and not adds else result.buffer,

@@ -280,13 +280,13 @@ class MoeExpertsCase(GroupedCase, MoeExperts):
         input, logits = (data.filled(x, data.USUAL_DATA, -1, device) for x in (self.input, self.weights))
         experts = data.expert_choices(kind, self.experts.shape, self.down.shape[0], device)
         stacks = random_stack(self.gate_up, device, 1), random_stack(self.down, device, 2)
-        return [input, experts, logits.softmax(-1), *stacks]
+        return [input, experts, logits.softmax(-1), *stacks, *[None] * 5]
 
     def ours(self, *inputs: Any) -> Sequence[Tensor]:
         return super().ours(*inputs)[:1]
 
     def baseline(self, *inputs: Any) -> Sequence[Tensor]:
-        input, experts, weights, gate_up, down = inputs
+        input, experts, weights, gate_up, down = inputs[:5]
         keys, order = experts.flatten().sort()
         offsets = torch.searchsorted(keys, torch.arange(1, len(down) + 1, device=keys.device)).int()
         tokens = input.reshape(-1, input.shape[-1])[order // self.k]
@@ -327,13 +327,14 @@ class MoeExpertsBackwardCase(GroupedCase, MoeExpertsBackward):
             hidden,
             *self.ordering(kind, self.slots.shape, device),
             scales,
+            *[None] * 3,
         ]
 
     def baseline(self, *inputs: Any) -> Sequence[Tensor]:
-        grad, down, hidden, offsets, slots, sources, scales = inputs
+        grad, down, hidden, offsets, slots, sources, scales = inputs[:7]
         grad = grad.reshape(-1, grad.shape[-1])[sources]
-        gated, of_hidden, of_scales = reference.gate_backward(
-            grouped_mm(grad, down.to(self.dtype), offs=offsets), hidden, scales.to(self.dtype), self.activation
+        gated, of_hidden, of_scales = reference.Gate(self.activation).backward(
+            grouped_mm(grad, down.to(self.dtype), offs=offsets), hidden, scales.to(self.dtype)
         )
         of_down = grouped_mm(grad.T, gated * scales.to(self.dtype)[:, None], offs=offsets)
         return of_hidden, of_scales[slots].float(), of_down.to(down.dtype)

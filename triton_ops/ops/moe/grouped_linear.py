@@ -60,6 +60,10 @@ def stack_gradient(of: Matmul, stack: TensorSpec, grad: Tensor, input: Tensor, *
     return call(GroupedGradient, operands, (stack.dtype, of.autocast))[0]
 
 
+def bias_gradient(of: Matmul, bias: TensorSpec, grad: Tensor, offsets: Tensor) -> Tensor:
+    return stack_gradient(of, bias, grad, grad.new_ones(()).expand(grad.shape[0], 1), offsets)[..., 0]
+
+
 @register
 class GroupedLinear(GroupedMatmul):
     """Unless it `clears` them, the rows past the last offset are left as they were allocated."""
@@ -123,7 +127,7 @@ class GroupedLinear(GroupedMatmul):
         elif self.weight.requires_grad:
             of_weight = stack_gradient(self, self.weight, grad, input, offsets)
         if self.bias and self.bias.requires_grad:
-            of_bias = stack_gradient(self, self.bias, grad, grad.new_ones(()).expand(grad.shape[0], 1), offsets)[..., 0]
+            of_bias = bias_gradient(self, self.bias, grad, offsets)
         return self.by_operand(input=of_input, weight=of_weight, bias=of_bias)
 
     @property

@@ -225,13 +225,15 @@ class GroupedSteps:
         row_tiles: tuple[Buffer, int],
         result: View,
         config: Grouped,
+        scales: Buffer | None = None,
     ) -> None:
-        """The row tiles must have the config's rows."""
+        """The row tiles must have the config's rows. Any `scales` are those of the bias."""
         tile = config.within(config.rows, result.shape[1])
         given = self.matmul(Factor(input), weight, tile)
         tiles = row_tiles[1] * ceil_div(result.shape[1], tile.columns)
         tile, programs, storing = self._storing(tile, [given["input"], given["weight"]], result, tiles)
         given |= {"bias_ptr": bias and bias[0], "biases": bias and in_order(bias[1]), "row_tiles_ptr": row_tiles[0]}
+        given["scales_ptr"] = scales
         self.launch(
             grouped_linear_kernel, programs, given | storing | {"DTYPE": TRITON_DTYPES[self.problem.dtype]}, tile
         )

@@ -1,9 +1,9 @@
 """The router and the experts in plain torch. The matmuls round their factors to `dtype`, and give unrounded sums."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -179,33 +179,57 @@ def weight_gradient(left: Tensor, right: Tensor, offsets: Tensor, dtype: torch.d
         return torch.stack([a.T @ b for a, b in pairs])
 
 
-def block(*operands: Any, activation: str, dtype: torch.dtype) -> tuple[Tensor, ...]:
+class Gate(NamedTuple):
+    """Makes the gated rows of the two halves of the hidden rows."""
+
+    activation: str
+    limit: float | None = None
+    alpha: float | None = None
+    up_offset: float | None = None
+    interleaved: bool = False
+
+    def halves(self, rows: Tensor) -> Sequence[Tensor]:
+        """Splits rows that are in the order of the weight's."""
+        return (rows[..., ::2], rows[..., 1::2]) if self.interleaved else rows.chunk(2, -1)
+
+    def factors(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        """Their product is the gated rows."""
+        if self.limit is not None:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        value = ACTIVATIONS[self.activation](gate) if self.alpha is None else gate * (gate * self.alpha).sigmoid()
+        return value, up if self.up_offset is None else up + self.up_offset
+
+    def backward(self, of_gated: Tensor, hidden: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the gated rows without their scales, and the gradients of the hidden rows and of the scales."""
+        (gate, up), scaled = hidden.chunk(2, -1), of_gated * scales[:, None]
+        value, factor = self.factors(gate, up)
+        of_gate = _BACKWARDS[self.activation](scaled * factor, gate if self.alpha is None else gate * self.alpha)
+        grads = [of_gate, scaled * value]
+        if self.limit is not None:
+            grads = [grad.where(x < self.limit, 0) for grad, x in zip(grads, (gate, up.abs()), strict=True)]
+        of_hidden = torch.stack(grads, -1).flatten(-2) if self.interleaved else torch.cat(grads, -1)
+        return value * factor, of_hidden, (of_gated * value * factor).sum(-1)
+
+
+def block(*operands: Any, gate: Gate, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """All the results of `MoeExperts`."""
-    input, experts, weights, gate_up, down = operands
+    input, experts, weights, gate_up, down, gate_up_bias, down_bias = operands
     offsets, slots, order = ordering(experts, len(down))
     sources, scales = (order // experts.shape[-1]).int(), weights.flatten()[order].float()
-    hidden = linear(dispatched(input.float(), sources, offsets), gate_up, offsets, dtype).to(dtype)
-    gate, up = hidden.float().chunk(2, -1)
-    gated, is_scaled = ACTIVATIONS[activation](gate) * up, scales_gated_rows(dtype)
-    outputs = linear(gated * scales[:, None] if is_scaled else gated, down, offsets, dtype).to(dtype)
-    return combine(outputs, slots, None if is_scaled else weights), hidden, offsets, slots, sources, scales
+    projected = linear(dispatched(input.float(), sources, offsets), gate_up, offsets, dtype, gate_up_bias)
+    hidden, is_scaled = torch.cat(list(gate.halves(projected.to(dtype))), -1), scales_gated_rows(dtype)
+    gated, column = torch.mul(*gate.factors(*hidden.float().chunk(2, -1))), scales[:, None] if is_scaled else 1
+    outputs = linear(gated * column, down, offsets, dtype)
+    if down_bias is not None:
+        outputs = outputs + linear(gated[:, :0], down[..., :0], offsets, dtype, down_bias) * column
+    return combine(outputs.to(dtype), slots, None if is_scaled else weights), hidden, offsets, slots, sources, scales
 
 
-def gate_backward(of_gated: Tensor, hidden: Tensor, scales: Tensor, activation: str) -> tuple[Tensor, Tensor, Tensor]:
-    """The gated rows without their scales, and the gradients of the hidden rows and of the scales."""
-    (gate, up), scaled = hidden.chunk(2, -1), of_gated * scales[:, None]
-    value = ACTIVATIONS[activation](gate)
-    of_hidden = torch.cat([_BACKWARDS[activation](scaled * up, gate), scaled * value], -1)
-    return value * up, of_hidden, (of_gated * value * up).sum(-1)
-
-
-def block_backward(*operands: Any, activation: str, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+def block_backward(*operands: Any, gate: Gate, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the hidden rows, of the router's weights and of the down projection."""
     grad, down, hidden, offsets, slots, sources, scales = operands
     grad = dispatched(grad, sources, offsets)
-    gated, of_hidden, of_scales = gate_backward(
-        linear(grad, down.mT, offsets, dtype), hidden.float(), scales, activation
-    )
+    gated, of_hidden, of_scales = gate.backward(linear(grad, down.mT, offsets, dtype), hidden.float(), scales)
     column = scales[:, None]
     left, right = (grad, gated * column) if scales_gated_rows(dtype) else (grad.to(dtype) * column, gated)
     of_weights = functional.pad(of_scales, (0, 1), value=torch.nan)[slots].where(slots >= 0, 0)

@@ -71,7 +71,7 @@ def _qwen_experts(package: Any, call: MoeExperts) -> Callable[..., Any]:
     with torch.device("meta"):
         module = importlib.import_module("transformers.models.qwen3_moe.modeling_qwen3_moe").Qwen3MoeExperts(config)
 
-    def run(input: Any, experts: Any, weights: Any, gate_up: Any, down: Any) -> Any:
+    def run(input: Any, experts: Any, weights: Any, gate_up: Any, down: Any, *_: Any) -> Any:
         parameters = {"gate_up_proj": gate_up, "down_proj": down}
         return (torch.func.functional_call(module, parameters, (input, experts, weights.to(input.dtype))),)
 

@@ -1,6 +1,7 @@
 """The grouped GEMM, which multiplies each run's rows with its expert's weight, and its fused epilogues.
 
-The *hidden* rows are the gate's and the up projection's results, side by side. The *gated* rows are
+The *hidden* rows are the gate's and the up projection's results, side by side. Their gradient has the order of the
+weight's rows, which may be `INTERLEAVED`. The *gated* rows are
 `activation(gate) * up * scale`, where the scale is the router's weight. With it applied on that narrow side, the
 backward pass needs none of the experts' outputs. In float16 that matmul could overflow where the result does not, so
 there the gated rows are not `SCALED`, and the scale goes on the other side of the down projection.
@@ -16,7 +17,7 @@ from triton_ops.device.matmul import swizzled_tile
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.portable import dot_accumulate, pipelined_range
 from triton_ops.device.rows import load_factors, row_length
-from triton_ops.ops.moe.kernels.activations import through_activation, value_and_slope
+from triton_ops.ops.moe.kernels.activations import through_activation, through_limit, up_factor, value_and_slope
 from triton_ops.ops.moe.kernels.row_tiles import row_tile_at
 from triton_ops.ops.moe.kernels.tile_access import load_run, load_stack, sources_of, store_run, zero_sums
 
@@ -73,6 +74,7 @@ def grouped_linear_kernel(
     input: tl.tensor,
     weight: tl.tensor,
     bias_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     row_tiles_ptr: tl.tensor,
     result: tl.tensor,
     src: Rows,
@@ -85,7 +87,10 @@ def grouped_linear_kernel(
     K_STEPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """input (slots, K), weight (experts, N, K), bias (experts, N) -> result (slots, N)."""
+    """input (slots, K), weight (experts, N, K), bias (experts, N) -> result (slots, N).
+
+    With scales (slots,), which the input has already been multiplied by, it multiplies the bias by them too.
+    """
     pdl_wait(LAUNCH_DEPENDENTS=False)
     row_tiles, column_tiles = tl.load(row_tiles_ptr), tl.cdiv(dst.length, TILE.columns)
     for tile in pipelined_range(
@@ -96,7 +101,8 @@ def grouped_linear_kernel(
         expert, first, end, column_tile = tile_at
         if bias_ptr is not None:
             columns = column_tile * TILE.columns + tl.arange(0, TILE.columns)
-            total += load_factors(bias_ptr, biases, expert, columns, columns >= 0, DTYPE)[None, :]
+            bias = load_factors(bias_ptr, biases, expert, columns, columns >= 0, DTYPE)[None, :]
+            total += bias if scales_ptr is None else bias * _scales_of(scales_ptr, first, end, TILE.rows)
         store_run(result, dst, first, end, column_tile * TILE.columns, total)
 
 
@@ -105,17 +111,24 @@ def gate_kernel(
     input: tl.tensor,
     sources_ptr: tl.tensor,
     weight: tl.tensor,
+    bias_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     row_tiles_ptr: tl.tensor,
     hidden_ptr: tl.tensor,
     gated_ptr: tl.tensor,
+    limit: tl.tensor,
+    alpha: tl.tensor,
+    up_offset: tl.tensor,
     src: Rows,
     table: Rows,
+    biases: Rows,
     half: Rows,
     dst: Rows,
     height: tl.tensor,
     ACTIVATION: tl.constexpr,
     SCALED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     K_STEPS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -124,19 +137,32 @@ def gate_kernel(
     The hidden rows are stored only if they are wanted. `half` describes the gate's half of them.
     """
     pdl_wait(LAUNCH_DEPENDENTS=False)
+    DTYPE: tl.constexpr = gated_ptr.dtype.element_ty
     COLUMNS: tl.constexpr = TILE.columns // 2
+    MATRICES: tl.constexpr = 1 if INTERLEAVED else 2
     row_tiles, column_tiles = tl.load(row_tiles_ptr), tl.cdiv(dst.length, COLUMNS)
     if tl.program_id(0) < row_tiles * column_tiles:
         tile_at = _tile_at(row_tiles_ptr, tl.program_id(0), row_tiles, column_tiles)
-        _, first, end, column_tile = tile_at
+        expert, first, end, column_tile = tile_at
         scales = _scales_of(scales_ptr, first, end, TILE.rows) if SCALED else 1.0
-        total = _matmul_tile(input, sources_ptr, weight, src, table, height, tile_at, 2, False, K_STEPS, TILE)
-        gate, up = halves(convert(total, gated_ptr.dtype.element_ty))  # as the backward pass will find them
+        total = _matmul_tile(
+            input, sources_ptr, weight, src, table, height, tile_at, MATRICES, TRANSPOSED, K_STEPS, TILE
+        )
+        if bias_ptr is not None:
+            lane, start = tl.arange(0, 2 * COLUMNS), column_tile * COLUMNS
+            columns = 2 * start + lane if INTERLEAVED else start + lane % COLUMNS + lane // COLUMNS * dst.length
+            total += load_factors(bias_ptr, biases, expert, columns, columns >= 0, DTYPE)[None, :]
+        rounded = convert(total, DTYPE)  # as the backward pass will find them
+        if INTERLEAVED:
+            gate, up = tl.split(tl.reshape(rounded, (rounded.shape[0], COLUMNS, 2)))
+        else:
+            gate, up = halves(rounded)
         if hidden_ptr is not None:
             store_run(hidden_ptr, half, first, end, column_tile * COLUMNS, gate)
             store_run(hidden_ptr + row_length(half), half, first, end, column_tile * COLUMNS, up)
-        value, _ = value_and_slope(convert(gate, tl.float32), ACTIVATION)
-        store_run(gated_ptr, dst, first, end, column_tile * COLUMNS, value * convert(up, tl.float32) * scales)
+        value, _ = value_and_slope(convert(gate, tl.float32), limit, alpha, ACTIVATION)
+        gated = value * up_factor(convert(up, tl.float32), limit, up_offset) * scales
+        store_run(gated_ptr, dst, first, end, column_tile * COLUMNS, gated)
 
 
 @triton.jit
@@ -150,13 +176,18 @@ def gate_backward_kernel(
     hidden_grad_ptr: tl.tensor,
     gated_ptr: tl.tensor,
     terms_ptr: tl.tensor,
+    limit: tl.tensor,
+    alpha: tl.tensor,
+    up_offset: tl.tensor,
     src: Rows,
     table: Rows,
     half: Rows,
+    hidden_grads: Rows,
     dst: Rows,
     height: tl.tensor,
     ACTIVATION: tl.constexpr,
     SCALED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     K_STEPS: tl.constexpr,
     TILE: tl.constexpr,
@@ -182,13 +213,17 @@ def gate_backward_kernel(
             grad, column = quarters[at], column_tile * TILE.columns + at * QUARTER
             gate = convert(load_run(hidden_ptr, half, row, first, end, column, QUARTER), tl.float32)
             up = convert(load_run(hidden_ptr + row_length(half), half, row, first, end, column, QUARTER), tl.float32)
-            value, slope = value_and_slope(gate, ACTIVATION)
+            value, slope = value_and_slope(gate, limit, alpha, ACTIVATION)
+            factor = up_factor(up, limit, up_offset)
             if gated_ptr is not None:
-                store_run(gated_ptr, dst, first, end, column, value * up * scales if SCALED else value * up)
-            store_run(
-                hidden_grad_ptr, half, first, end, column, through_activation(grad * scales * up, slope, ACTIVATION)
-            )
-            store_run(hidden_grad_ptr + row_length(half), half, first, end, column, grad * scales * value)
-            terms += tl.sum(grad * (value * up), 1)
+                store_run(gated_ptr, dst, first, end, column, value * factor * scales if SCALED else value * factor)
+            of_gate = through_limit(through_activation(grad * scales * factor, slope, ACTIVATION), gate, limit)
+            of_up = through_limit(grad * scales * value, tl.abs(up), limit)
+            if INTERLEAVED:
+                store_run(hidden_grad_ptr, hidden_grads, first, end, 2 * column, tl.interleave(of_gate, of_up))
+            else:
+                store_run(hidden_grad_ptr, half, first, end, column, of_gate)
+                store_run(hidden_grad_ptr + row_length(half), half, first, end, column, of_up)
+            terms += tl.sum(grad * (value * factor), 1)
         if terms_ptr is not None:
             tl.store(terms_ptr + row.to(tl.int64) * column_tiles + column_tile, terms, row < end)
