@@ -5,6 +5,7 @@ import typing as _typing
 
 from triton_ops.integrations.override import disable, enable
 from triton_ops.integrations.transformers import register_with_transformers
+from triton_ops.integrations.transformers.patch import Patched, patch
 from triton_ops.ops.attention.sparse_attention import Attention, sparse_attention
 from triton_ops.ops.elementwise import chain as _chain  # noqa: F401
 from triton_ops.ops.elementwise.binary import (
@@ -73,6 +74,7 @@ __all__ = [
     "Dispatch",
     "LogProbs",
     "Opcode",
+    "Patched",
     "Routing",
     "add",
     "atan2",
@@ -116,6 +118,7 @@ __all__ = [
     "moe_route",
     "mul",
     "ne",
+    "patch",
     "pin_config",
     "pow",
     "quantile",

@@ -6,17 +6,19 @@ import json
 from pathlib import Path
 
 import torch
+from architectures import ARCHITECTURES
 from loop import largest_gap, train
 
 from triton_ops.tools.bench.results_file import keep_earlier_results, load_training
 
-TASKS = ("qwen3", "qwen3_moe", "moe", "sae", "sae_large", "distill", "policy")
+TASKS = (*ARCHITECTURES, "moe", "sae", "sae_large", "distill", "policy")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python bench/training", description=__doc__)
     parser.add_argument("--task", choices=TASKS, action="append", help="repeatable; all by default")
-    parser.add_argument("--steps", type=int, help="200 by default, and 40 for the two Qwen3 architectures")
+    parser.add_argument("--steps", type=int, help="200 by default, and 40 for the real architectures")
+    parser.add_argument("--version", action="append", help="only this one, such as 'triton_ops'; repeatable")
     parser.add_argument("--tiny", action="store_true", help="small models in float32, which need no GPU")
     parser.add_argument(
         "--graph", action="store_true", help="replay each step from a CUDA graph, without the host's work"
@@ -43,14 +45,17 @@ def main() -> None:
     gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
     document = {"format_version": 1, "versions": versions, "gpu": gpu, "graph": arguments.graph, "tasks": {}}
     for task in arguments.task or TASKS:
-        manner = (arguments.tiny, arguments.graph, arguments.compiled)
-        module = importlib.import_module(task)
+        manner = (arguments.tiny, arguments.graph, arguments.compiled, arguments.version or ())
+        module = ARCHITECTURES.get(task) or importlib.import_module(task)
         runs = train(module, arguments.steps or getattr(module, "STEPS", 200), device, *manner)
         for version, run in runs.items():
             costs = f"{run.step_ms:.2f} ms a step" + (f", {run.peak_mb:.0f} MB" if run.peak_mb else "")
-            gap = largest_gap(run, runs["torch"])
-            curve = f"loss {run.losses[0]:.4f} to {run.losses[-1]:.4f}, always within {gap:.2%} of torch's"
+            curve = f"loss {run.losses[0]:.4f} to {run.losses[-1]:.4f}"
+            if "torch" in runs:
+                curve += f", always within {largest_gap(run, runs['torch']):.2%} of torch's"
             print(f"{task}, {version}: {costs}, {curve}", flush=True)
+        if not runs:
+            parser.error(f"no version of {task} ran")
         document["tasks"][task] = {version: vars(run) for version, run in runs.items()}
         arguments.output.write_text(json.dumps(document) + "\n", encoding="utf-8")
 

@@ -4,10 +4,9 @@ import contextlib
 import gc
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from triton_ops.tools.bench.results import COMPILED_LOOP, OURS_COMPILED_LOOP, Tr
 
 # Plain torch; the same once more, which shows the noise; the same code under `triton_ops.enable()`; and that with a few
 # lines changed to the training ops. Each has its arguments for a task's `build`, and a task may have `MORE_VERSIONS`.
-# Those whose names start with "torch" run outside `enable()`.
+# Those whose names start with "torch" or "liger" run outside `enable()`.
 _VERSIONS = {
     "torch": {"uses_ops": False},
     "torch again": {"uses_ops": False},
@@ -38,14 +37,19 @@ class Task(NamedTuple):
 
 
 def train(
-    task: ModuleType, steps: int, device: torch.device, tiny: bool, graph: bool, compiled: bool
+    task: Any, steps: int, device: torch.device, tiny: bool, graph: bool, compiled: bool, only: Collection[str] = ()
 ) -> dict[str, TrainingRun]:
     """The versions take turns on each batch, so that a change in the host's speed hits all alike.
 
     A task whose versions would not fit on the GPU together sets `TAKES_TURNS` to False, and they run one after another.
+    One of those that runs out of memory is left out.
     """
     versions = _VERSIONS | getattr(task, "MORE_VERSIONS", {}) | (_COMPILED_VERSIONS if compiled else {})
-    groups = [list(versions)] if getattr(task, "TAKES_TURNS", True) else [[version] for version in versions]
+    versions = {
+        name: x for name, x in (versions | getattr(task, "LAST_VERSIONS", {})).items() if name in only or not only
+    }
+    takes_turns = getattr(task, "TAKES_TURNS", True)
+    groups = [list(versions)] if takes_turns else [[version] for version in versions]
     kept: dict[int, Tensor] = {}  # for later groups, because one seed need not give the same draws on a GPU
 
     def trainer_of(version: str) -> _Trainer:
@@ -62,15 +66,22 @@ def train(
                 trainer.step(batch)
         return {version: trainer.result() for version, trainer in trainers.items()}
 
-    trainer_of("torch").step()  # so that no version pays for cuBLAS's workspace
-    return {version: run for group in groups for version, run in side_by_side(group).items()}
+    if takes_turns and versions:
+        trainer_of(groups[0][0]).step()  # so that no version pays for cuBLAS's workspace
+    runs = {}
+    for group in filter(None, groups):
+        try:
+            runs |= side_by_side(group)
+        except torch.OutOfMemoryError:
+            print(f"{', '.join(group)}: out of memory", flush=True)
+    return runs
 
 
 class _Trainer:
     def __init__(
         self, build: Callable[..., Task], version: str, steps: int, device: torch.device, tiny: bool, graph: bool
     ) -> None:
-        self._is_plain, self._device, self._tiny = version.startswith("torch"), device, tiny
+        self._is_plain, self._device, self._tiny = version.startswith(("torch", "liger")), device, tiny
         self._losses, self._seconds, self._held, self._peak = [], [], 0, 0
         self._wants_graph, self._update = graph, self._update_eagerly
         torch.manual_seed(0)

@@ -66,6 +66,30 @@ def test_how_torch_places_a_quantile():
     assert (steps.quantile(0.35, interpolation="lower").item() == 7) == compat.ROUNDS_QUANTILE_POSITIONS
 
 
+def test_what_clamp_does_at_its_limit():
+    x = torch.tensor([-2.0, 2.0], device=DEVICE, requires_grad=True)
+    assert torch.autograd.grad(x.clamp(-2, 2).sum(), x)[0].tolist() == [compat.clamp_passes_at_limit()] * 2
+
+
+def test_what_the_patched_models_use():
+    class Inside(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + compat.is_inside_custom_forward()
+
+    class Kind(torch.Tensor):
+        pass
+
+    with torch.no_grad():
+        assert (Inside.apply(x := torch.zeros(())), compat.is_inside_custom_forward()) == (1, False)
+    assert compat.version_of(x) + 1 == compat.version_of(x.add_(1))
+    with compat.ignoring_subclasses():
+        assert type(x.as_subclass(Kind) + 1) is torch.Tensor
+    with torch.device("meta"), FlopCounterMode(display=False) as counter, compat.ignoring_all_modes():
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).is_cpu
+    assert counter.get_total_flops() == 0
+
+
 def states():
     return compat.is_watched(), compat.has_only_default_device(), compat.is_transforming(), compat.is_in_forward_mode()
 

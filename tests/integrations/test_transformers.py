@@ -59,7 +59,7 @@ def test_a_tiny_model_has_the_values_and_gradients_of_its_eager_implementation(n
     ours.load_state_dict(eager.state_dict())
     actual, ops = recorded(tmp_path, lambda: step(ours))
     torch.testing.assert_close(actual, step(eager), rtol=1e-4, atol=1e-5)
-    assert ("grouped_linear" if name == "gpt_oss" else "moe_experts") in ops
+    assert "moe_experts" in ops
 
 
 def experts_module(activation, has_gate=True, has_bias=False, is_transposed=False, has_post_expert_norm=False):
@@ -102,8 +102,9 @@ def experts_module(activation, has_gate=True, has_bias=False, is_transposed=Fals
         *((each, {}, True) for each in ("swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "relu")),
         ("relu2", {}, False),
         ("silu", {"has_gate": False}, False),
-        ("silu", {"has_bias": True}, False),
-        ("silu", {"is_transposed": True}, False),
+        ("silu", {"has_bias": True}, True),
+        ("silu", {"is_transposed": True}, True),
+        ("relu2", {"has_bias": True, "is_transposed": True}, False),
         ("silu", {"has_post_expert_norm": True}, False),
     ],
     ids=str,
@@ -122,7 +123,9 @@ def test_all_that_the_interface_allows_with_absent_experts(activation, options, 
     assert ("moe_experts" in ops) == is_fused
 
 
-@pytest.mark.parametrize("options", [{}, {"has_bias": True, "is_transposed": True}], ids=["fused", "in steps"])
+@pytest.mark.parametrize(
+    "options", [{}, {"has_bias": True, "is_transposed": True, "has_gate": False}], ids=["fused", "in steps"]
+)
 def test_it_compiles_as_one_graph_and_follows_autocast(options):
     def step(forward):
         with torch.autocast(DEVICE.type, torch.bfloat16):
@@ -140,7 +143,7 @@ def test_it_compiles_as_one_graph_and_follows_autocast(options):
 
 @pytest.mark.parametrize("tokens", [0, 3])
 def test_the_steps_with_no_tokens_or_with_a_zero_tensor_as_the_gradient(tokens):
-    module = experts_module("relu", has_bias=True, is_transposed=True)
+    module = experts_module("relu2", has_bias=True, is_transposed=True)
     module.config._experts_implementation = "triton_ops"
     input, weights = (integers(tokens, width).requires_grad_() for width in (8, 2))
     leaves, result = [input, weights, *module.parameters()], module(input, integers(tokens, 2).long(), weights)

@@ -31,7 +31,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
@@ -39,6 +39,7 @@ pytree = _pytree
 require = torch._check  # on a symbolic condition, the compiled code asserts it
 untraced = _disable_dynamo  # unlike `torch.compiler.disable`, it imports Dynamo late
 ignoring_function_modes = torch._C.DisableTorchFunction
+ignoring_subclasses = torch._C.DisableTorchFunctionSubclass
 heeding_function_modes = torch._C._EnableTorchFunction
 has_storage = torch._C._has_storage
 DispatchMode = TorchDispatchMode
@@ -64,6 +65,14 @@ def _places_quantiles_in_float32() -> bool:
 ROUNDS_QUANTILE_POSITIONS = _places_quantiles_in_float32()
 
 
+@functools.cache
+def clamp_passes_at_limit() -> bool:
+    """Whether a value that equals a limit of `clamp` has a gradient. It has in torch 2.11, and has none in 2.14."""
+    with ignoring_all_modes(), torch.inference_mode(False), torch.enable_grad():
+        one = torch.ones((), requires_grad=True)
+        return bool(torch.autograd.grad(one.clamp(max=1), one)[0])
+
+
 def is_watched() -> bool:
     """Whether something must see a call as one op: a compiler, a tracer, a mode, a transform or forward mode."""
     return (
@@ -81,6 +90,23 @@ def has_only_default_device() -> bool:
     if is_dynamo_compiling() or not _is_torch_function_mode_enabled():
         return False
     return _len_torch_function_stack() == 1 and type(_get_function_stack_at(0)) is DeviceContext
+
+
+@contextlib.contextmanager
+def ignoring_all_modes() -> Iterator[None]:
+    """Runs torch's ops plainly and on the CPU, whatever the default device, a profiler's mode or fake tensors ask."""
+    with ignoring_function_modes(), _disable_current_modes():
+        yield
+
+
+def is_inside_custom_forward() -> bool:
+    """Whether this is the `forward` of an `autograd.Function`, which unlike `no_grad` also switches tangents off."""
+    return not (forward_ad._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """Counts the changes in place. A compiler and an inference tensor keep no such count."""
+    return None if is_dynamo_compiling() or tensor.is_inference() else tensor._version
 
 
 def would_lose_a_mode() -> bool:

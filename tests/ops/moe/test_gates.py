@@ -28,8 +28,7 @@ def plain(activation="silu", limit=torch.inf, alpha=1, up_offset=0, interleaved=
         for expert, (gate_up, down, *biases) in enumerate(zip(*stacks, strict=True)):
             hidden = linear(input, gate_up, *biases[:1])
             gate, up = hidden.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else hidden.chunk(2, -1)
-            # At the limit itself, the gradient of `clamp` depends on the version of torch.
-            gate, up = gate.where(gate < limit, limit), up.where(up.abs() < limit, up.detach().clamp(-limit, limit))
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
             outputs = linear(ACTIVATIONS[activation](gate * alpha) / alpha * (up + up_offset), down, *biases[1:])
             total = total + outputs * (weights * (experts == expert)).sum(-1, keepdim=True)
         return total

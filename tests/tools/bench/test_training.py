@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.integrations.patch.support import needs_known_attention
 from tests.support import DEVICE, ROOT
 from triton_ops.tools.bench.results_file import load_training
 
@@ -18,6 +19,10 @@ from triton_ops.tools.bench.results_file import load_training
     [
         ("qwen3 --compiled", 5),
         ("qwen3_moe", 3),
+        *(
+            pytest.param(f"{task} --version torch --version triton_ops", 1, marks=needs_known_attention)
+            for task in ("glm5_8k", "qwen4_8k", "qwen3_prompts")
+        ),
         ("moe", 4),
         ("sae --compiled", 5),
         ("distill", 4),

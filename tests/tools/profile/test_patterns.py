@@ -8,6 +8,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import triton_ops
+from tests.integrations.patch.support import needs_known_attention, random_tokens, tiny_model
 from tests.support import DEVICE
 from triton_ops.tools.profile.dataflow import Recorder
 from triton_ops.tools.profile.gains import gains_in
@@ -150,6 +151,27 @@ def test_a_loss_keeps_the_products_of_both_passes(is_frozen, flag, products):
     (gain,), _ = recorded(loss, hidden.requires_grad_(), weight.requires_grad_(not is_frozen))
     assert str(gain.call) == f"linear_cross_entropy --shape 6x8 --n 40 --dtype bfloat16{flag}"
     assert gain.gpu_us - gain.saved_us == products
+
+
+@needs_known_attention
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+@pytest.mark.parametrize(
+    ("kind", "indexer", "attention"),
+    [
+        ("glm_moe_dsa", "20x8x16 --k 8", "20x2x16 --k 8"),
+        ("qwen4", "20x8x16 --k 2", "20x2x16 --k 11"),
+        ("minimax_m3_vl", "2x20x1x16 --k 4", "20x2x16 --k 12"),
+        ("deepseek_v4", "20x8x16 --k 3", "20x2x16 --k 3"),
+    ],
+)
+def test_the_indexers_and_the_masked_attention_of_transformers(kind, indexer, attention, implementation):
+    model, tokens = tiny_model(kind), random_tokens(1, 20)
+    model.set_attn_implementation("eager" if kind == "deepseek_v4" else implementation)
+    gains, _ = recorded(lambda: model(tokens, labels=tokens).loss)
+    found = {each.call.function: each for each in gains}
+    assert str(found["indexer_topk"].call).startswith(f"indexer_topk --shape {indexer} ")
+    assert str(found["sparse_attention"].call).startswith(f"sparse_attention --shape {attention} ")
+    assert found["indexer_topk"].is_in_transformers
 
 
 def test_an_autoencoder_keeps_one_product():

@@ -207,4 +207,4 @@ def test_deepseek_v3_has_one_router_and_is_told_of_the_switch_for_its_experts(im
     status, output = profile("--steps 1 moe.py")
     router, experts = sorted(map(str, read_calls(tmp_path / "triton-ops-shapes.txt", parse_line)), reverse=True)
     assert router == "moe_route --shape 40x16 --k 3 --dtype float32 --score sigmoid --bias --groups 4 --top-groups 2"
-    assert (status, experts.split()[0], 'experts_implementation="triton_ops"' in output) == (0, "moe_experts", True)
+    assert (status, experts.split()[0], "triton_ops.patch(model)" in output) == (0, "moe_experts", True)

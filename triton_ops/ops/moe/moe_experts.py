@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triton_ops.core.checks import as_number, can_be_equal, check_dtype, check_leading, check_same_shape, has_shape
-from triton_ops.core.compat import is_known
+from triton_ops.core.compat import clamp_passes_at_limit, is_known
 from triton_ops.core.entry import call
 from triton_ops.core.gpu import Gpu
 from triton_ops.core.integers import ceil_div
@@ -334,6 +334,7 @@ class MoeExpertsBackward(_Gated):
             given |= {"hidden_grad_ptr": result_matrix(self, "hidden_grad").buffer, "gated_ptr": gated and gated.buffer}
             given |= {"dst": rows_in(gated) if gated else given["half"], "terms_ptr": terms, "row_tiles_ptr": row_tiles}
             given |= self.gate_arguments() | {"hidden_grads": rows_in(result_matrix(self, "hidden_grad"))}
+            given["PASSES_AT_LIMIT"] = bool(self.limit) and clamp_passes_at_limit()
             steps.launch(gate_backward_kernel, most * column_tiles, given, tile)
             if self.weights_dtype:
                 given = {"terms_ptr": terms, "slots_ptr": slots, "result_ptr": self.buffer("weights_grad")}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from triton_ops.core.compat import clamp_passes_at_limit
 from triton_ops.ops.sparse.reference import sparse_matmul
 from triton_ops.ops.topk.reference import topk
 
@@ -206,7 +207,8 @@ class Gate(NamedTuple):
         of_gate = _BACKWARDS[self.activation](scaled * factor, gate if self.alpha is None else gate * self.alpha)
         grads = [of_gate, scaled * value]
         if self.limit is not None:
-            grads = [grad.where(x < self.limit, 0) for grad, x in zip(grads, (gate, up.abs()), strict=True)]
+            is_inside = torch.le if clamp_passes_at_limit() else torch.lt
+            grads = [grad.where(is_inside(x, self.limit), 0) for grad, x in zip(grads, (gate, up.abs()), strict=True)]
         of_hidden = torch.stack(grads, -1).flatten(-2) if self.interleaved else torch.cat(grads, -1)
         return value * factor, of_hidden, (of_gated * value * factor).sum(-1)
 

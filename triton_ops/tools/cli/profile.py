@@ -155,6 +155,6 @@ def _remarks(found: Profile, gains: Sequence[Gain]) -> Iterator[str]:
         yield f"{leaner} also takes in the linear layer before it. That saves the logits' memory, and seldom more time."
     if any(each.is_in_transformers for each in gains):
         yield (
-            "These experts are those of transformers, so one line switches them: call "
-            'triton_ops.register_with_transformers(), and load the model with experts_implementation="triton_ops".'
+            "These calls are in a model of transformers, so one line may switch them: triton_ops.patch(model). "
+            "`triton-ops run --patch` does that for an unchanged script."
         )

@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import importlib.util
 import multiprocessing
+import os
 import runpy
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -52,20 +55,34 @@ def run(
     record: Annotated[
         Path | None, typer.Option(dir_okay=False, metavar="FILE", help="List the calls there, for `tune --from`.")
     ] = None,
+    patch: Annotated[
+        bool, typer.Option("--patch", help="Also patch each model of transformers that it loads.")
+    ] = False,
 ) -> None:
     """Run an unchanged script with torch's topk, kthvalue and median sent through our kernels."""
     check_script(script, record)
+    if patch and not importlib.util.find_spec("transformers"):
+        raise typer.BadParameter("the transformers library is not installed", param_hint="--patch")
     with refusing_a_bad_list():
-        _SetUp(record and record.expanduser().absolute())
+        _SetUp(record and record.expanduser().absolute(), patch)
     afterwards: list[Callable[[], None]] = context.obj
     afterwards.append(functools.partial(run_as_main, script, arguments or []))
 
 
-class _SetUp:
-    """Enables and records in this process, and in those that `multiprocessing` spawns from it."""
+def _report(model: object, patched: object) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(f"triton-ops patched {type(model).__name__}:\n{textwrap.indent(str(patched), '  ')}", file=sys.stderr)
 
-    def __init__(self, record: Path | None) -> None:
-        self._record = record
+
+class _SetUp:
+    """Enables, patches and records in this process, and in those that `multiprocessing` spawns from it."""
+
+    def __init__(self, record: Path | None, patches: bool) -> None:
+        self._arguments = record, patches
+        if patches:
+            from triton_ops.integrations.transformers.loading import patch_loaded_models
+
+            patch_loaded_models(_report)
         if record:
             _for_good.enter_context(record_shapes(record))
             listen_on_cpu()
@@ -74,4 +91,4 @@ class _SetUp:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned process unpickles its parent's `_config`."""
-        return _SetUp, (self._record,)
+        return _SetUp, self._arguments

@@ -21,6 +21,7 @@ from triton_ops.core.compat import DispatchMode, has_storage, pytree, running_au
 from triton_ops.core.tensors import TensorSpec, spec_of
 
 LABEL = "triton_ops node "  # and its number, in torch's profiler
+_PATCHABLE = ("grouped_mm", "index_add", "topk", "nll_loss_forward")
 _OF_A_VIEW = re.compile(
     r"(Select|Slice|Split|Unbind|(Unsafe)?View|T|Transpose|Permute|Expand|(S|Uns)queeze)(WithSizes)?Backward"
 )
@@ -65,7 +66,7 @@ class Node:
     backward: list["Node"] = field(default_factory=list)
     is_view: bool = False
     gpu_us: float = 0.0
-    is_in_transformers: bool = False  # whether it is a part of experts that the library lets another implementation run
+    is_in_transformers: bool = False  # whether `patch` may reach it
     quantile: int | None = None  # tells apart the calls of `torch.quantile`, which is made of other ops
 
     @property
@@ -148,9 +149,7 @@ class Recorder(DispatchMode):
         for each in results:
             self._values[each.untyped_storage()] = Value(node)
         node.results = list(map(self._use, results))
-        node.is_in_transformers = node.name in ("grouped_mm", "index_add") and _is_called_by(
-            "transformers.integrations.moe"
-        )
+        node.is_in_transformers = node.name in _PATCHABLE and _is_called_by_transformers()
         if torch.is_grad_enabled() and any(each.requires_grad for each in read):
             self._unlinked[threading.get_ident()] = node, results
 
@@ -170,8 +169,9 @@ class Recorder(DispatchMode):
                 steps += [each for each, _ in step.next_functions if each and _OF_A_VIEW.match(each.name())]
 
 
-def _is_called_by(module: str) -> bool:
-    return any(frame.f_globals.get("__name__") == module for frame, _ in traceback.walk_stack(inspect.currentframe()))
+def _is_called_by_transformers() -> bool:
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(str(each).startswith(("transformers.models.", "transformers.integrations.moe")) for each in modules)
 
 
 def _is_dense(x: Any) -> bool:

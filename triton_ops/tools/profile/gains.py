@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from triton_ops.tools.profile import patterns
+from triton_ops.tools.profile import attention_patterns, patterns
 from triton_ops.tools.profile.dataflow import Node
 from triton_ops.tools.profile.finding import Finding
 from triton_ops.tuning.calls import parse_line
@@ -13,9 +13,10 @@ from triton_ops.tuning.case import OpCase
 
 # By the names of the node at the centre. A node goes to the first finding that has it, so wider patterns come first.
 _PATTERNS: dict[tuple[str, ...], Callable[[Node], Finding | None]] = {
+    (*attention_patterns.FUSED_ATTENTIONS, *attention_patterns.SOFTMAXES): attention_patterns.masked_attention,
     ("log_softmax", "logsumexp"): patterns.log_softmax,
     ("masked_fill",): patterns.grouped_router,
-    ("topk",): patterns.topk,
+    ("topk",): lambda node: attention_patterns.indexer(node) or patterns.topk(node),
     ("scatter",): patterns.sparse_matmul,
     ("embedding_bag", "embedding_bag_forward_only"): patterns.embedding_bag,
     ("grouped_mm",): patterns.grouped,

@@ -54,6 +54,8 @@ def up_factor(up: tl.tensor, limit: tl.tensor, up_offset: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def through_limit(grad: tl.tensor, x: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """As in torch 2.14, a value that equals the limit has no gradient."""
-    return grad if limit is None else tl.where(x < float32_from_bits(limit), grad, 0.0)
+def through_limit(grad: tl.tensor, x: tl.tensor, limit: tl.tensor, PASSES_AT_LIMIT: tl.constexpr) -> tl.tensor:
+    if limit is not None:
+        most = float32_from_bits(limit)
+        grad = tl.where(x <= most if PASSES_AT_LIMIT else x < most, grad, 0.0)
+    return grad

@@ -188,6 +188,7 @@ def gate_backward_kernel(
     ACTIVATION: tl.constexpr,
     SCALED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    PASSES_AT_LIMIT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     K_STEPS: tl.constexpr,
     TILE: tl.constexpr,
@@ -217,8 +218,9 @@ def gate_backward_kernel(
             factor = up_factor(up, limit, up_offset)
             if gated_ptr is not None:
                 store_run(gated_ptr, dst, first, end, column, value * factor * scales if SCALED else value * factor)
-            of_gate = through_limit(through_activation(grad * scales * factor, slope, ACTIVATION), gate, limit)
-            of_up = through_limit(grad * scales * value, tl.abs(up), limit)
+            of_gate = through_activation(grad * scales * factor, slope, ACTIVATION)
+            of_gate = through_limit(of_gate, gate, limit, PASSES_AT_LIMIT)
+            of_up = through_limit(grad * scales * value, tl.abs(up), limit, PASSES_AT_LIMIT)
             if INTERLEAVED:
                 store_run(hidden_grad_ptr, hidden_grads, first, end, 2 * column, tl.interleave(of_gate, of_up))
             else:

@@ -15,9 +15,16 @@ from triton_ops.tools.bench.results import (
 )
 
 _REPEATED = "torch again"
-_TITLES = {  # of the tasks, and of their versions
+_REAL_ARCHITECTURES = {
+    **{f"glm5_{tokens}k": f"3 layers of GLM-5, on {1024 * tokens} tokens" for tokens in (8, 16, 32)},
+    **{f"qwen4_{tokens}k": f"3 attention layers of Qwen4, on {1024 * tokens} tokens" for tokens in (8, 32)},
     "qwen3": "Qwen3-0.6B",
+    "qwen3_prompts": "Qwen3-0.6B, with 60% of the labels ignored",
     "qwen3_moe": "6 layers of Qwen3-30B-A3B",
+}
+_TITLES = {  # of the tasks, and of their versions
+    **_REAL_ARCHITECTURES,
+    "liger": "Liger",
     "moe": "A small mixture of experts",
     "sae": "A small sparse autoencoder",
     "sae_large": "A large sparse autoencoder",
@@ -32,7 +39,6 @@ _TITLES = {  # of the tasks, and of their versions
     "no logits": "Our ops, with no logits",
     OURS_COMPILED_LOOP: "Our ops under torch.compile",
 }
-_REAL_ARCHITECTURES = ("qwen3", "qwen3_moe")
 _INTRODUCTIONS = {
     True: "The Qwen3 models are real architectures, with random weights.",
     False: "The made-up models consist largely of the lines that our ops replace, so a real model gains less.",
