@@ -17,6 +17,7 @@ _CONFIG = ConfigDict(
     filters=["!^_", "!^[A-Z_0-9]+$", f"!^({_FIELDS})$"],  # their classes' docstrings cover these
     heading_level=1,
     inherited_members=False,
+    merge_init_into_class=False,
     summary=False,
 )
 

@@ -29,6 +29,7 @@ from triton_ops.core.gpu import INTERPRETED
 ELSEWHERE = {
     "all_gather": "integrations/on_ranks.py",
     "before_each_profiler": "tools/profile/test_unruly_scripts.py",
+    "is_compiler_looking": "integrations/patch/test_head.py",
     "is_profiling": "tools/profile/test_unruly_scripts.py",
     "profiling_all_threads": "tools/profile/test_unruly_scripts.py",
     "EXACT_ARITHMETIC": "device/test_compile_ahead.py",

@@ -104,6 +104,11 @@ def is_inside_custom_forward() -> bool:
     return not (forward_ad._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def is_compiler_looking() -> bool:
+    """Whether the caller is `torch.compile` itself, which examines its inputs, and not code that it traces."""
+    return not is_dynamo_compiling() and torch._guards.CompileContext.try_get() is not None
+
+
 def version_of(tensor: torch.Tensor) -> int | None:
     """Counts the changes in place. A compiler and an inference tensor keep no such count."""
     return None if is_dynamo_compiling() or tensor.is_inference() else tensor._version

@@ -60,9 +60,10 @@ class Doubled(torch.autograd.Function):
 
 
 def changed_in_place(logits):
-    logits[..., 0] = 0
-    logits /= 2
-    return cross_entropy(logits.view(-1, CLASSES), logits.new_zeros(18, dtype=torch.int64))
+    first, second = (logits.view(-1, CLASSES) for _ in range(2))
+    first[:, 0] = 0
+    logits.float().div_(2)
+    return cross_entropy(second, logits.new_zeros(18, dtype=torch.int64))
 
 
 @pytest.mark.parametrize(
@@ -88,6 +89,13 @@ def test_whoever_reads_the_logits_gets_them_with_their_gradient(read):
 
     batch, (theirs, ours) = labelled(), pair("gemma2", tie_word_embeddings=True)
     assert_alike(step(ours), step(theirs))
+
+
+def test_a_compiled_function_can_read_them():
+    (theirs, ours), batch = pair(), labelled()
+    read = torch.compile(lambda x: (x.float() / 2).logsumexp(-1).mean(), backend="aot_eager")
+    expected, actual = (torch.autograd.grad(read(x(**batch).logits), x.lm_head.weight) for x in (theirs, ours))
+    torch.testing.assert_close(actual, expected)
 
 
 def test_the_logits_can_be_printed_saved_and_copied(tmp_path):

@@ -126,6 +126,17 @@ def test_it_compiles_as_one_graph(kind):
     assert (logits + 0).requires_grad
 
 
+@pytest.mark.gpu
+def test_inductor_holds_no_logits():
+    model, tokens = tiny_model("llama", vocab_size=2**17, num_hidden_layers=1).bfloat16(), random_tokens(8, 2048)
+    triton_ops.patch(model)
+    compiled = torch.compile(model, fullgraph=True)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    compiled(tokens, labels=tokens, use_cache=False).loss.backward()
+    assert torch.cuda.max_memory_allocated() - before < tokens.numel() * 2**17 * 2 / 4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(4))
 def test_every_causal_model_that_has_a_tiny_form(part):

@@ -45,11 +45,13 @@ def test_trainer_with_accumulation_and_checkpointing(options, tmp_path):
     assert ("sparse_attention" in ops, "linear_cross_entropy" in ops) == (True, not options)
 
 
-def test_mixed_precision_casts_the_logits_and_never_computes_them(tmp_path, monkeypatch):
+@pytest.mark.parametrize("backend", [None, pytest.param("aot_eager", marks=pytest.mark.slow)])
+def test_mixed_precision_casts_the_logits_and_never_computes_them(backend, tmp_path, monkeypatch):
     reads, logits_of, data = [], lazy_logits.Recipe.logits_of, examples()
     monkeypatch.setattr(lazy_logits.Recipe, "logits_of", lambda *x: reads.append(1) or logits_of(*x))
     triton_ops.patch(model := tiny_model("llama"))
-    trainer = Trainer(model, TrainingArguments(tmp_path, **SETTINGS | {"bf16": True}), train_dataset=data)
+    settings = TrainingArguments(tmp_path, **SETTINGS | {"bf16": True}, torch_compile_backend=backend)
+    trainer = Trainer(model, settings, train_dataset=data)
     trainer.train()
     assert (trainer.evaluate(data)["eval_loss"] > 0, reads) == (True, [])
     predictions = trainer.predict(data).predictions

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triton_ops.core.compat import ignoring_subclasses, is_inside_custom_forward, is_transforming, pytree, version_of
+from triton_ops.core.compat import (
+    ignoring_subclasses,
+    is_compiler_looking,
+    is_inside_custom_forward,
+    is_transforming,
+    pytree,
+    version_of,
+)
 from triton_ops.core.memory import PLAIN_TYPES
 from triton_ops.ops.common.matmul import MATMUL_DTYPES, autocast_dtype
 from triton_ops.ops.common.softmax import MOST
@@ -32,6 +39,8 @@ class Recipe:
         return (*self.factors[0].shape[:-1], self.factors[1].shape[0])
 
     def then(self, *step: Any) -> "Recipe":
+        if step[0] == "to" and step[1] == self.dtype:
+            return self
         dtype = step[1] if step[0] == "to" else self.dtype
         return Recipe(self.factors, self.autocast, self.witness, (*self.steps, step), dtype)
 
@@ -66,7 +75,7 @@ class Recipe:
         for name, *arguments in self.steps:
             if name == "tanh":
                 scales.append(1.0)
-            elif name != "to":
+            elif name in ("mul", "div"):
                 scales[-1] = scales[-1] * arguments[0] if name == "mul" else scales[-1] / arguments[0]
         if len(scales) > 2 or not all(MOST**-0.5 < each < MOST**0.5 for each in scales):
             return None
@@ -89,12 +98,12 @@ def lazy_logits(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | 
     return _lazy(Recipe((input, weight, bias), autocast, witness, (), autocast or input.dtype))
 
 
-def _lazy(recipe: Recipe) -> Tensor:
+def _lazy(recipe: Recipe, viewed: Any = None) -> Tensor:
     """In a compiled graph, an output with a gradient would cost the backward pass two matmuls of zeros."""
     has_node = not torch.compiler.is_compiling()
     logits: Any = _Unread.apply(recipe, *recipe.factors) if has_node else _placeholder(recipe)
     logits = logits.as_subclass(LazyLogits)
-    logits.recipe, logits.has_node, logits.read = recipe, has_node, None
+    logits.recipe, logits.has_node, logits.read, logits.viewed = recipe, has_node, None, viewed
     return logits
 
 
@@ -145,6 +154,8 @@ def _values_of(logits: Any) -> Tensor:
             "patch: the logits of a compiled model were passed straight to an autograd.Function, which would lose "
             "their gradient. Pass logits + 0, or call the model without labels"
         )
+    if logits.viewed is not None:
+        return _values_of(logits.viewed).view(recipe.shape)
     if logits.read is None:
         recipe.check_unchanged()
         with torch.enable_grad():
@@ -191,7 +202,8 @@ def _cross_entropy(recipe: Recipe, target: Tensor, **options: Any) -> Tensor | N
 _NOTED: dict[Any, Callable[..., Any]] = {
     Tensor.to: _cast,
     Tensor.float: lambda recipe: recipe.then("to", torch.float32),
-    **dict.fromkeys((Tensor.contiguous, Tensor.clone), lambda recipe, **kwargs: None if kwargs else recipe),
+    Tensor.contiguous: lambda recipe, **kwargs: None if kwargs else recipe,
+    Tensor.clone: lambda recipe, **kwargs: None if kwargs else recipe.then("clone"),
     **dict.fromkeys((Tensor.mul, Tensor.__mul__, Tensor.__rmul__), _scale("mul")),
     **dict.fromkeys((Tensor.div, Tensor.__truediv__), _scale("div")),
     **dict.fromkeys((Tensor.tanh, torch.tanh), lambda recipe, **kwargs: None if kwargs else recipe.then("tanh")),
@@ -213,15 +225,21 @@ class LazyLogits(Tensor):
     recipe: Recipe
     has_node: bool  # whether its own `grad_fn` leads to the factors
     read: Tensor | None
+    viewed: "LazyLogits | None"  # whose memory it shares, so that each sees the other's changes in place
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function in _OF_THE_PLACEHOLDER:
+        if function in _OF_THE_PLACEHOLDER or is_compiler_looking():
             with ignoring_subclasses():
                 return function(*args, **kwargs)
-        is_noted = function in _NOTED and len(args) > 0 and isinstance(args[0], cls) and args[0].read is None
-        if is_noted and (result := _NOTED[function](args[0].recipe, *args[1:], **kwargs)) is not None:
-            return _lazy(result) if isinstance(result, Recipe) else result
+        if function in _NOTED and len(args) > 0 and isinstance(args[0], cls):
+            owner = args[0] if args[0].viewed is None else args[0].viewed
+            result = _NOTED[function](args[0].recipe, *args[1:], **kwargs) if owner.read is None else None
+            if isinstance(result, Recipe):
+                is_view = _NOTED[function] is _reshape
+                return args[0] if result is args[0].recipe else _lazy(result, owner if is_view else None)
+            if result is not None:
+                return result
         args, kwargs = pytree.tree_map_only(cls, _values_of, (args, kwargs))
         return function(*args, **kwargs)

@@ -125,7 +125,10 @@ def route_for(router: Module) -> Route:
     if len(weight) > MAX_EXPERTS or not attribute_among(router, "top_k"):
         raise Unsupported(f"it has no top_k, or more than {MAX_EXPERTS} experts")
     with probing():
-        probe = _Probe(router, layer)
+        try:
+            probe = _Probe(router, layer)
+        except Exception as error:
+            raise Unsupported(f"it cannot be copied for a trial run ({type(error).__name__})") from error
         route = next(filter(probe.has_rule, _rules(router, layer, len(weight), probe.takes_bias)), None)
         if not route:
             raise Unsupported("moe_route has no rule that gives its results")
