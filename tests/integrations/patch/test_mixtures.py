@@ -102,6 +102,19 @@ def test_settings_that_change_afterwards_are_followed():
     assert_alike(loss_and_gradients(ours, **batch), loss_and_gradients(theirs, **batch))
 
 
+def test_a_gate_with_a_setting_of_its_own_runs_its_own_code():
+    model = tiny_model("mixtral", experts_implementation="batched_mm")
+    usual = type(experts := model.model.layers[0].mlp.experts)
+
+    def gate(self, hidden):
+        return usual._apply_gate(self, hidden) * getattr(self, "gain", 1)
+
+    experts.__class__, experts.gain = type(usual.__name__, (usual,), {"_apply_gate": gate}), 2
+    (theirs, ours, patched), tokens = with_patched_copy(model, ["experts"]), random_tokens(2, 9)
+    assert len(patched.replaced["experts"]) == 4
+    torch.testing.assert_close(ours(tokens).logits, theirs(tokens).logits, rtol=1e-4, atol=1e-4)
+
+
 def test_quantised_experts_are_left():
     model = tiny_model("mixtral")
     experts = model.model.layers[0].mlp.experts

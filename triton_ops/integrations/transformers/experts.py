@@ -28,6 +28,7 @@ _ACTIVATIONS = {function: name for name, function in ACTIVATIONS.items()} | {
     type(ACT2FN[name]): _OTHER_NAMES.get(name, name) for name in ("silu", "gelu", "relu", *_OTHER_NAMES)
 }
 _LIMITS, _ALPHAS = ("limit", "swiglu_limit"), ("alpha", "swiglu_alpha")
+_ABSENT = "absent"
 
 
 def are_experts(module: Module) -> bool:
@@ -71,8 +72,8 @@ def _gate_of(module: Any) -> tuple[Any, ...] | None:
         return None
     act_fn: Any = getattr(module, "act_fn", None)
     activation = _ACTIVATIONS.get(type(act_fn) if isinstance(act_fn, Module) else act_fn)
-    numbers = [getattr(module, name, None) for name in (*_LIMITS, *_ALPHAS)]
-    if not all(x is None or isinstance(x, (int, float)) for x in numbers):
+    numbers = [getattr(module, name, _ABSENT) for name in (*_LIMITS, *_ALPHAS)]
+    if not all(x is None or isinstance(x, (int, float, str)) for x in numbers):
         return None
     return _known_gate(type(module)._apply_gate, activation, *numbers)
 
@@ -82,12 +83,17 @@ def _known_gate(*settings: Any) -> tuple[Any, ...] | None:
     return _probed_gate(*settings)
 
 
+class _Settings(types.SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise Unsupported(name)  # an `AttributeError` would let the gate's code take a default that the module lacks
+
+
 @functools.cache
 def _probed_gate(apply_gate: Callable[..., Tensor], activation: str | None, *numbers: Any) -> tuple[Any, ...] | None:
     """Returns the arguments of `_options` that give this function's results, if it needs no other attribute."""
-    settings = dict(zip((*_LIMITS, *_ALPHAS), numbers, strict=True))
-    module = types.SimpleNamespace(**settings, **{"act_fn": ACTIVATIONS[activation]} if activation else {})
-    limits, alphas = ([name for name in names if settings[name]] for names in (_LIMITS, _ALPHAS))
+    settings = {name: x for name, x in zip((*_LIMITS, *_ALPHAS), numbers, strict=True) if x != _ABSENT}
+    module = _Settings(**settings, **{"act_fn": ACTIVATIONS[activation]} if activation else {})
+    limits, alphas = ([name for name in names if settings.get(name)] for names in (_LIMITS, _ALPHAS))
     candidates: Any = itertools.product(ACTIVATIONS, ["", *limits], ["", *alphas], *[(False, True)] * 2)
     with probing(), contextlib.suppress(Exception):
         hidden = torch.randn(64, 64, dtype=torch.float32) * torch.logspace(-2, 4, 64, dtype=torch.float32)[:, None]
