@@ -16,6 +16,7 @@ REAL_DTYPES = (*FLOAT_DTYPES, *INTEGER_DTYPES)
 ELEMENTWISE_DTYPES = (torch.bool, *REAL_DTYPES)
 NUMBER_TYPES = frozenset((float, int, bool))
 SYMBOLIC_TYPES = {torch.SymFloat: float, torch.SymInt: int, torch.SymBool: bool}
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def is_concrete_int(value: Any) -> bool:
@@ -46,6 +47,11 @@ def as_number(function: str, name: str, value: Any, wanted: str = "a Python numb
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{function}: {name} must be {wanted}, not {type(value).__name__}")
     return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def check_finite_in_float32(function: str, name: str, number: float) -> None:
+    if not abs(number) <= _FLOAT32_MAX:
+        raise ValueError(f"{function}: {name} must be finite in float32, not {number}")
 
 
 def as_operand(function: str, name: str, value: Any) -> Any:

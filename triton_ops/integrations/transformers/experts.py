@@ -28,11 +28,11 @@ _ACTIVATIONS = {function: name for name, function in ACTIVATIONS.items()} | {
     type(ACT2FN[name]): _OTHER_NAMES.get(name, name) for name in ("silu", "gelu", "relu", *_OTHER_NAMES)
 }
 _LIMITS, _ALPHAS = ("limit", "swiglu_limit"), ("alpha", "swiglu_alpha")
-_ABSENT = "absent"
+_ABSENT = "absent"  # A setting that a module lacks differs from one that is None.
 
 
 def are_experts(module: Module) -> bool:
-    """A name only nominates a module."""
+    """Only finds candidates. What a module computes is checked before it is replaced."""
     return hasattr(module, "has_gate") or type(module).__name__.endswith("Experts")
 
 
@@ -80,6 +80,7 @@ def _gate_of(module: Any) -> tuple[Any, ...] | None:
 
 @torch.compiler.assume_constant_result
 def _known_gate(*settings: Any) -> tuple[Any, ...] | None:
+    """Dynamo traces through `functools.cache`, so the cached function cannot be marked as constant itself."""
     return _probed_gate(*settings)
 
 

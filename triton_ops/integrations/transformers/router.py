@@ -109,7 +109,7 @@ def _by_reference(logits: Tensor, k: int, score: str, normalize: bool, scale: fl
 
 
 def is_router(module: Module) -> bool:
-    """A name only nominates a module."""
+    """Only finds candidates. What a module computes is checked before it is replaced."""
     methods = [x for x in vars(original_class(module)).values() if inspect.isfunction(x)]
     chooses = any("topk" in inspect.unwrap(each).__code__.co_names for each in methods)
     return bool(re.search("Router$|Gating$", type(module).__name__)) or (chooses and hasattr(module, "top_k"))

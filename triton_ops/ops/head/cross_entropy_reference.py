@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triton_ops.core.integers import clamp
-from triton_ops.core.op import Named, only_if
+from triton_ops.core.op import Named
 from triton_ops.core.tensors import TensorSpec
 from triton_ops.ops.head.reference import Scale, chosen_logits, logit_gradients
 
@@ -85,7 +85,7 @@ def cross_entropy_in_torch(op: Any, given: Named) -> Sequence[Tensor | None]:
         x, target = x[counts], target[counts]
         logits = op.logits_of(x, weight, bias)
         values: list[Any] = [*_of_counted_rows(criterion, own, logits, target)]
-        values.append(only_if(op.of_input, torch.zeros_like(x)))
+        values.append(torch.zeros_like(x) if op.of_input else None)
         if op.of_input or op.of_weight or op.of_bias:
             of_logits = _logit_grads(criterion, own, logits, target, values[1], 1 / unit)
             op.multiplied_out(of_logits, x, weight, (values[-1], of_weight, bias_sums))

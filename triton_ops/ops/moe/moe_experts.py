@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_ops.core.checks import as_number, can_be_equal, check_dtype, check_leading, check_same_shape, has_shape
+from triton_ops.core.checks import (
+    as_number,
+    can_be_equal,
+    check_dtype,
+    check_finite_in_float32,
+    check_leading,
+    check_same_shape,
+    has_shape,
+)
 from triton_ops.core.compat import clamp_passes_at_limit, is_known
 from triton_ops.core.entry import call
 from triton_ops.core.gpu import Gpu
@@ -38,7 +46,6 @@ from triton_ops.ops.moe.plan import (
 from triton_ops.ops.sparse.gather_linear import GatherLinear
 from triton_ops.ops.sparse.table_gradient import TableGradient
 
-_FLOAT32_MAX = torch.finfo(torch.float32).max
 _NUMBERS = ("limit", "alpha", "up_offset")
 _GATE_SCHEMA = "Scalar? limit=None, Scalar? alpha=None, Scalar? up_offset=None, bool interleaved=False"
 
@@ -92,8 +99,7 @@ def _number(name: str, value: Any, neutral: int | None) -> float | None:
     """A `neutral` value changes nothing, and is left out of the kernels."""
     if value is neutral or (number := as_number("moe_experts", name, value)) == neutral:
         return None
-    if not abs(number) <= _FLOAT32_MAX:
-        raise ValueError(f"moe_experts: {name} must be finite in float32, not {number}")
+    check_finite_in_float32("moe_experts", name, number)
     return float(number)
 
 

@@ -29,7 +29,6 @@ from triton_ops.tuning.tunable import Tunable
 SCORES = tuple(reference.SCORES)
 MAX_EXPERTS = 4096
 _COUNTED_AT_ONCE = 1024
-_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 class Routing(NamedTuple):
@@ -86,8 +85,8 @@ def moe_route(
             may repeat. A negative one, or the number of experts itself, is padding. A larger one is an `IndexError` on
             the CPU. On a GPU it gets a weight of NaN, and stays past the end.
     """
-    if not abs(scale := checks.as_number("moe_route", "scale", scale)) <= _FLOAT32_MAX:
-        raise ValueError(f"moe_route: scale must be finite in float32, not {scale}")
+    scale = checks.as_number("moe_route", "scale", scale)
+    checks.check_finite_in_float32("moe_route", "scale", scale)
     operands = (logits, bias, scale * 1.0, mask, experts)  # torch's dispatcher takes no int above 64 bits
     eligible = groups if top_groups is None else top_groups
     options = (k, score, groups, eligible, group_top, normalize, return_scores, return_counts)
