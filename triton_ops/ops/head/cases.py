@@ -1,5 +1,6 @@
 """The flags, inputs and baselines of the log-softmax ops and the cross-entropy."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -188,7 +189,8 @@ class LinearCrossEntropyCase(HeadCase, LinearCrossEntropy):
 
     def ours(self, *inputs: Any, **_: Any) -> Sequence[Tensor]:
         input, weight, bias, target = inputs[:4]
-        with torch.autocast(input.device.type, self.autocast, enabled=bool(self.autocast)):
+        # The meta device has no autocast, not even one that is switched off.
+        with torch.autocast(input.device.type, self.autocast) if self.autocast else contextlib.nullcontext():
             return (linear_cross_entropy(input, weight, target, linear_bias=bias, round_logits=self.round_logits),)
 
     def baseline(self, *inputs: Any) -> Sequence[Tensor]:
