@@ -174,5 +174,5 @@ def test_the_tests_see_every_version_that_is_listed():
     for kind in (*KINDS, *RELATIVES):
         triton_ops.patch(model := tiny_model(kind, "meta"), ["attention"])
         bases = {type(each).triton_ops_base for each in model.modules() if hasattr(each, "triton_ops_base")}
-        seen |= {attention.version_of(each.forward, getattr(each, "expand_kv", None)) for each in bases}
+        seen |= {attention.source_version(each.forward, getattr(each, "expand_kv", None)) for each in bases}
     assert seen == versions.KINDS.keys()

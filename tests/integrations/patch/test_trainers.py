@@ -1,7 +1,9 @@
 """A patched model in the trainers of transformers and TRL, under `run --patch`, and on several ranks."""
 
 import copy
+import re
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments
 
 import triton_ops
 from tests.integrations.patch.support import CLASSES, needs_known_attention, ops_run, tiny_glm, tiny_model
-from tests.support import DEVICE, ROOT, run_python
+from tests.support import DEVICE, ROOT, blocks_of, run_python
 from triton_ops.integrations.transformers import lazy_logits
 
 pytestmark = needs_known_attention
@@ -62,13 +64,16 @@ def words(count):
     return "".join(f"w{each} " for each in torch.randint(3, CLASSES, (count,)).tolist())
 
 
+def tiny_tokenizer():
+    tokenizer = Tokenizer(models.WordLevel({f"w{each}": each for each in range(CLASSES)}, unk_token="w1"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="w0", eos_token="w2")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["SFT", "DPO", "GRPO"])
 def test_trl(method, tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    tokenizer = Tokenizer(models.WordLevel({f"w{each}": each for each in range(CLASSES)}, unk_token="w1"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="w0", eos_token="w2")
     columns = {"SFT": ["completion"], "DPO": ["chosen", "rejected"], "GRPO": []}[method]
     data = datasets.Dataset.from_list([{name: words(6 + at % 5) for name in ("prompt", *columns)} for at in range(24)])
     options = {"num_generations": 2, "max_completion_length": 5} if method == "GRPO" else {}
@@ -80,13 +85,27 @@ def test_trl(method, tmp_path):
         others = {"DPO": {"ref_model": copy.deepcopy(model)}, "GRPO": {"reward_funcs": lengths}}.get(method, {})
         settings = getattr(trl, f"{method}Config")(str(tmp_path), **SETTINGS | options)
         return getattr(trl, f"{method}Trainer")(
-            model, args=settings, train_dataset=data, processing_class=tokenizer, **others
+            model, args=settings, train_dataset=data, processing_class=tiny_tokenizer(), **others
         )
 
     theirs, ours, ops = trained(tiny_glm(), trainer_of, tmp_path)
     torch.testing.assert_close(ours, theirs, rtol=2e-3, atol=1e-5)
     assert theirs[:, 1].all()
     assert {"sparse_attention", "moe_experts"} <= ops
+
+
+@pytest.mark.slow
+def test_the_guide_runs_and_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+    _, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    monkeypatch.chdir(tmp_path)
+    for each in (tiny_model("mixtral", num_hidden_layers=2), tiny_tokenizer()):
+        each.save_pretrained("tiny")
+    guide, names = ROOT / "docs" / "guides" / "fine-tuning.md", {"name": "tiny"}
+    names["dataset"] = datasets.Dataset.from_list([{name: x.tolist() for name, x in examples()[0].items()}])
+    for block in blocks_of(guide, "py"):
+        assert "moe_experts" in ops_run(tmp_path, partial(exec, block, names))[1]
+    summary = re.search("^attention: .*?^head: .*?$", guide.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    assert summary[0] in capsys.readouterr().out
 
 
 def test_the_example(capsys):

@@ -83,3 +83,27 @@ def test_float32_parameters_under_autocast():
 def test_at_full_size(options, is_transposed):
     """The limit is out of reach, because rounding would move a few values across it."""
     check(with_biases(random_operands(4096, 4, 8, 1440, 1440, torch.bfloat16), is_transposed), 2**-7, **options)
+
+
+def test_a_gradient_with_no_memory_gives_zeros():
+    operands = with_biases(random_operands(9, 2, 3, 16, 24))
+    grad = torch._efficientzerotensor(9, 16, device=DEVICE)
+    leaves = [x.requires_grad_() for x in operands if x.is_floating_point()]
+    assert not any(each.any() for each in torch.autograd.grad(ours(**GPT_OSS)(*operands), leaves, grad))
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_an_expert_whose_weights_lie_past_2_to_the_31():
+    *tokens, gate_up, down, gate_up_bias, down_bias = with_biases(
+        random_operands(300, 1, 1, 4096, 2048, torch.bfloat16)
+    )
+    tokens[1] = torch.zeros_like(tokens[1])
+    stacks, grad = (gate_up, down, gate_up_bias, down_bias), integers(300, 4096)
+    alone = with_gradients(ours(**GPT_OSS), *tokens, *stacks, grad=grad)
+    tokens[1] = tokens[1] + 129
+    last = with_gradients(
+        ours(**GPT_OSS), *tokens, *(torch.cat([x.new_zeros(129, *x.shape[1:]), x]) for x in stacks), grad=grad
+    )
+    for actual, expected in zip(last, alone, strict=True):
+        assert relative_error(actual[-len(expected) :], expected.double()) < 2**-8

@@ -69,7 +69,7 @@ def _check_sizes(module: Module, is_indexer: bool) -> None:
             raise Unsupported(f"{type(module).__name__} has {name} = {getattr(module, name)}, and the limit is {most}")
 
 
-def version_of(forward: Callable[..., Any], expand_kv: Any) -> str:
+def source_version(forward: Callable[..., Any], expand_kv: Any) -> str:
     """Covers the code that runs with other globals, and that of the functions which ours replace."""
     helpers = [each for name, each in globals_of(forward).items() if name in _HELPERS]
     return fingerprint([forward, *filter(None, [expand_kv]), *helpers])
@@ -77,7 +77,7 @@ def version_of(forward: Callable[..., Any], expand_kv: Any) -> str:
 
 @functools.cache
 def _replacement(forward: Callable[..., Any], expand_kv: Any) -> Replacement:
-    if (version := version_of(forward, expand_kv)) not in KINDS:
+    if (version := source_version(forward, expand_kv)) not in KINDS:
         owner = forward.__qualname__.partition(".")[0]
         raise Unsupported(f"the code of {owner} is not a version that has been tested ({version})")
     return _REPLACEMENTS[KINDS[version]](forward)

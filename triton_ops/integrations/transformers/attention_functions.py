@@ -22,7 +22,7 @@ def by_rank(layer: Any, query: Tensor, key: Tensor, value: Any, mask: None, **gi
     positions = choice.positions(max(choice.counts.shape[1] - 1, keys), keys)  # type: ignore[union-attr]
     sequences = torch.arange(key.shape[0], device=key.device)[:, None]
     key = key.transpose(1, 2)[sequences, positions]
-    options = {"lengths": choice.window()[1], "block": block, "scale": given["scaling"], "sinks": given.get("s_aux")}
+    options = {"lengths": choice.ends(), "block": block, "scale": given["scaling"], "sinks": given.get("s_aux")}
     if value is not None:
         value = value.transpose(1, 2)[sequences, positions]
         return sparse_attention(query.transpose(1, 2), key, value, given["indices"], **options), None

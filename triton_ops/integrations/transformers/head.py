@@ -22,9 +22,7 @@ from triton_ops.integrations.transformers.replacing import (
 
 def head_of(model: Any) -> Module | None:
     """Returns the output layer of a model that takes labels."""
-    takes_labels = (
-        hasattr(model, "get_output_embeddings") and position_of("labels", original_forward(model)) is not None
-    )
+    takes_labels = position_of("labels", original_forward(model)) is not None
     head = model.get_output_embeddings() if takes_labels else None
     return head if isinstance(head, Module) else None
 

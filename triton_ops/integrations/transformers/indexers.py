@@ -27,11 +27,19 @@ class Choice:
         self.indices: Any = None  # as the indexer leaves them
         self.keys = 0  # among which it chose
 
-    def window(self) -> tuple[Tensor, Tensor]:
-        """Returns the ranks from which and up to which each query sees. Padding sees nothing."""
+    def _around_queries(self) -> tuple[Tensor, Tensor]:
         counts: Any = self.counts
-        before, after = counts[:, -self.queries - 1 : -1], counts[:, -self.queries :]
-        return torch.where(after > before + 1, after - 1, 0).cummax(1).values, torch.where(after > before, after, 0)
+        return counts[:, -self.queries - 1 : -1], counts[:, -self.queries :]
+
+    def starts(self) -> Tensor:
+        """Returns the rank from which each query sees."""
+        before, after = self._around_queries()
+        return torch.where(after > before + 1, after - 1, 0).cummax(1).values
+
+    def ends(self) -> Tensor:
+        """Returns the rank up to which each query sees. Padding sees nothing."""
+        before, after = self._around_queries()
+        return torch.where(after > before, after, 0)
 
     def positions(self, ranks: int, keys: int) -> Tensor:
         """Returns the position of each rank among so many keys. A rank with no token gets any."""
@@ -80,7 +88,7 @@ def _matmul(left: Tensor, right: Any) -> Scores:
 
 
 def _tokens(scores: Scores, counts: Tensor, budget: int, *, triton_ops: Choice, **_: Any) -> Tensor:
-    return triton_ops.take(scores, budget, *triton_ops.window())
+    return triton_ops.take(scores, budget, triton_ops.starts(), triton_ops.ends())
 
 
 def _blocks(
@@ -88,7 +96,7 @@ def _blocks(
 ) -> Tensor:
     """Chooses among the whole blocks. The *tail* is the block that the query has begun."""
     choice: Choice = others["triton_ops"]
-    starts, ends = choice.window()
+    starts, ends = choice.starts(), choice.ends()
     blocks = choice.take(scores, budget // group_size, starts // group_size, ends // group_size)
     tail = torch.where(ends % group_size > 0, ends // group_size, -1).to(blocks.dtype)
     return torch.cat([blocks, tail[..., None]], -1) if include_tail else blocks
@@ -96,7 +104,7 @@ def _blocks(
 
 def _compressed_keys(scores: Scores, counts: Tensor, budget: int, group_size: int, **others: Any) -> Tensor:
     choice: Choice = others["triton_ops"]
-    return choice.take(scores, budget, None, choice.window()[1] // group_size)
+    return choice.take(scores, budget, None, choice.ends() // group_size)
 
 
 def _with_members(module: Any, **changes: Any) -> Any:

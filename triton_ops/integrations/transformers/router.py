@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import itertools
-import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -182,7 +181,7 @@ class _Probe:
         self.takes_bias = len(inspect.signature(self._forward).parameters) == 3
         for dtype in (torch.bfloat16, torch.float32):
             self._twins[dtype] = stand_in(router, dtype)
-            weight = operator.attrgetter(f"{layer}.weight" if layer else "weight")(self._twins[dtype])
+            weight = _attribute(self._twins[dtype], f"{layer}.weight" if layer else "weight")
             weight.mul_(2 / weight.shape[1] ** 0.5)[:, 0] = 1
         self._tokens, self._bias = torch.randn(_TOKENS, weight.shape[1]).float(), torch.randn(len(weight)).float()
         self._tokens[::4, 0] = -16
