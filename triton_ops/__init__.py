@@ -54,10 +54,11 @@ from triton_ops.ops.moe.moe_experts import moe_experts
 from triton_ops.ops.moe.moe_route import Routing, moe_route
 from triton_ops.ops.sparse import table_gradient as _table_gradient  # noqa: F401
 from triton_ops.ops.sparse.gather_linear import gather_linear
+from triton_ops.ops.sparse.linear_batch_topk import Ragged, linear_batch_topk
 from triton_ops.ops.sparse.linear_topk import linear_topk
 from triton_ops.ops.sparse.sparse_matmul import sparse_matmul
-from triton_ops.ops.thresholds.kthvalue import kthvalue, median
-from triton_ops.ops.thresholds.quantile import quantile
+from triton_ops.ops.thresholds.kthvalue import kthvalue, median, nanmedian
+from triton_ops.ops.thresholds.quantile import nanquantile, quantile
 from triton_ops.ops.thresholds.top_p_mask import top_p_mask
 from triton_ops.ops.thresholds.topk_mask import topk_mask
 from triton_ops.ops.topk.in_top_k import in_top_k
@@ -75,6 +76,7 @@ __all__ = [
     "LogProbs",
     "Opcode",
     "Patched",
+    "Ragged",
     "Routing",
     "add",
     "atan2",
@@ -101,6 +103,7 @@ __all__ = [
     "indexer_topk",
     "kthvalue",
     "le",
+    "linear_batch_topk",
     "linear_cross_entropy",
     "linear_gather_log_softmax",
     "linear_topk",
@@ -117,6 +120,8 @@ __all__ = [
     "moe_experts",
     "moe_route",
     "mul",
+    "nanmedian",
+    "nanquantile",
     "ne",
     "patch",
     "pin_config",

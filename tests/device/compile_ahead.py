@@ -34,8 +34,10 @@ from triton_ops.ops.elementwise.plan import plan_elementwise
 from triton_ops.ops.head.log_softmax import GatherLogSoftmax, GatherLogSoftmaxMoments, TopkLogSoftmax
 from triton_ops.ops.head.log_softmax_backward import LogSoftmaxBackward
 from triton_ops.ops.moe.moe_route import MoeRoute, RouteBackward
+from triton_ops.ops.thresholds.configs import Band, Sample
+from triton_ops.ops.thresholds.top_p_configs import Histogram
 from triton_ops.ops.thresholds.topk_mask import Keep
-from triton_ops.ops.topk.configs import Nested, Prune
+from triton_ops.ops.topk.configs import Cluster, Nested, Prune
 from triton_ops.ops.topk.in_top_k import InTopK
 from triton_ops.ops.topk.topk import Topk
 from triton_ops.tuning.calls import parse_line
@@ -49,7 +51,7 @@ TARGETS = {
 SHARED_MEMORY = {80: 166_912, 90: 232_448, 100: 232_448, "gfx942": 65_536}
 STREAMING_KERNELS = {"tile_kernel", "block_kernel", "prune_kernel", "maxima_along_kernel", "radix_count_kernel"}
 STREAMING_KERNELS |= {"bit_planes_kernel", "band_kernel", "peaks_kernel", "mass_band_kernel", "keep_to_cut_kernel"}
-STREAMING_KERNELS |= {"mark_kernel", "sample_kernel", "dispatch_kernel"}
+STREAMING_KERNELS |= {"mark_kernel", "sample_kernel", "dispatch_kernel", "sample_rank_kernel", "mass_histogram_kernel"}
 STREAMING_KERNELS |= {"sparse_matmul_kernel", "gather_linear_kernel", "pieces_kernel", "table_gradient_kernel"}
 STREAMING_KERNELS |= {
     "flat_kernel",
@@ -127,18 +129,31 @@ def fused_plans():
     yield with_lengths.plan(with_lengths.problem(UNNAMED_GPU), None)
 
 
+def cluster_plans(target):
+    """Where there are clusters, each kernel is compiled for several members."""
+    members = 4 if target.arch in (90, 100) else 1
+    for line, config in {
+        "nanquantile --shape 64x20001 --q 0.3 --dtype bf16": Sample(members, 1024, 8, 4096, 4),
+        "top_p_mask --shape 64x40000": Histogram(members, 4096, 4),
+        "topk --shape 8x8192 --k 512 --unsorted": Cluster(members, 4),
+    }.items():
+        (call,) = parse_line(line)
+        yield call.plan(call.problem(UNNAMED_GPU), config)
+
+
 def threshold_plans():
-    """Each algorithm, with the optional parts. A list's steps are the same kernels, and are left out."""
+    """Each other algorithm, with the optional parts. A list's steps are the same kernels, and are left out."""
     lines = [
         "quantile --shape 4096x1024 --q 0.5 --dtype bf16",
-        "quantile --shape 1x4194304 --quantiles 2 --interpolation nearest",
-        "median --shape 2x65536 --dtype int8",
+        "nanquantile --shape 1x4194304 --quantiles 2 --interpolation nearest",
+        "nanmedian --shape 2x65536 --dtype fp64",
         "topk_mask_per_row --shape 64x32 --by abs --dtype int8",
         "top_p_mask --shape 256x16384 --dtype bf16",
         "topk --shape 4096x64 --k 4 --starts --int32",
     ]
     for call in (call for line in lines for call in parse_line(line)):
-        plan = call.plan(call.problem(UNNAMED_GPU), None)
+        config = Band(16, 4096, 1, 8192, 4) if call.name == "nanquantile" else None
+        plan = call.plan(call.problem(UNNAMED_GPU._replace(architecture="sm_80")), config)
         kept = {each.kernel: each for each in reversed(plan.launches) if each.kernel.__name__ != "tile_kernel"}
         yield replace(plan, steps=list(kept.values()))
 
@@ -166,6 +181,13 @@ def product_calls():
     (call,) = parse_line("linear_cross_entropy --shape 1024x128 --n 50257 --dtype fp16 --bias --unrounded")
     numbers = dict.fromkeys(("softcap", "label_smoothing", "z_loss"), float)
     yield replace(call, temperatures=row, class_weights=call.bias, **numbers)
+
+
+def ragged_plans():
+    for line in ("linear_batch_topk --shape 64x64 --n 64 --k 4", "sparse_matmul --shape 64x64 --n 64 --k 4 --ragged"):
+        (call,) = parse_line(line)
+        plan = call.plan(call.problem(UNNAMED_GPU), None)
+        yield replace(plan, steps=[each for each in plan.launches if each.kernel.fn.__module__.endswith("ragged")])
 
 
 def experts_calls():
@@ -271,6 +293,8 @@ def main(target):
         *elementwise_plans(),
         *fused_plans(),
         *threshold_plans(),
+        *cluster_plans(target),
+        *ragged_plans(),
         *product_plans(),
         *experts_plans(target),
         *indexer_plans(target),
@@ -292,6 +316,9 @@ def main(target):
             assert not pads_with_wrong_integers(binary), name
         if target.arch == 90 and "warp_group_dot" in binary.asm["ttgir"]:
             assert not reads_an_unset_uniform_register(binary), name
+        if variant.cluster > 1:  # Triton must take each member for a whole program, and leave the cluster to the launch
+            assert binary.packed_metadata[1] == variant.cluster, name
+            assert not re.search("reqnctapercluster|clusterid", binary.asm["ptx"]), name
         if name.startswith("latent_"):  # they are near the limit of registers, past which every matmul would wait
             assert not re.search(r"\b(STL|LDL)\b", binary.asm["sass"]), name
         if target.arch == 90 and name == "scores_kernel":  # its queries go to shared memory once, before the loop

@@ -36,7 +36,7 @@ def deterministic_mode():
 
 def test_the_list_has_every_public_op():
     not_ops = {"ConfigWarning", "Dispatch", "LogProbs", "Routing", "disable", "enable", "pin_config", "record_shapes"}
-    not_ops |= {"Attention", "ChosenKeys", "Patched", "patch", "register_with_transformers"}
+    not_ops |= {"Attention", "ChosenKeys", "Patched", "Ragged", "patch", "register_with_transformers"}
     source = inspect.getsource(every_op)
     assert all(name in OPS or name in source for name in set(triton_ops.__all__) - not_ops - set(BINARY_NAMES))
 

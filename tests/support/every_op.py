@@ -48,8 +48,18 @@ def table_with_gradient(x):
 
 def autoencoder(x, k):
     table = table_with_gradient(x)
-    values, indices = triton_ops.linear_topk(x, table, k, bias=table[:, 0], largest=False, sorted=False)
+    values, indices = triton_ops.linear_topk(x, table, k, bias=table[:, 0], largest=False, sorted=False, by="abs")
     return triton_ops.sparse_matmul(values, indices, table) / 16
+
+
+def batch_autoencoder(x, k):
+    table = table_with_gradient(x)
+    values, indices, offsets = triton_ops.linear_batch_topk(x, table, k, bias=table[:, 0])
+    return triton_ops.sparse_matmul(values, indices, table, offsets=offsets) / 16
+
+
+def with_nans(x):
+    return x.where((torch.arange(x.shape[-1], device=x.device) == 0) | (classes(x, x.shape[-1]) > 0), torch.nan)
 
 
 def stats_with_every_option(function, x, *weight, **bias):
@@ -143,6 +153,9 @@ OPS = {op.name: by_description(op) for op in tunable_ops() if op.name in triton_
     "kthvalue": lambda x, k: torch.mul(*triton_ops.kthvalue(x, classes(x) + k, keepdim=True)),
     "median": lambda x, k: torch.mul(*triton_ops.median(x, -1, keepdim=True)),
     "quantile": lambda x, k: triton_ops.quantile(x, 0.3, -1, keepdim=True),
+    "nanmedian": lambda x, k: torch.mul(*triton_ops.nanmedian(with_nans(x), -1, keepdim=True)),
+    "nanquantile": lambda x, k: triton_ops.nanquantile(with_nans(x), 0.3, -1, keepdim=True),
+    "linear_batch_topk": batch_autoencoder,
     "top_p_mask": lambda x, k: triton_ops.top_p_mask(x, 0.7, k=k, temperature=classes(x) + 1, fill=0.5),
     "topk_mask-per-row": lambda x, k: topk_mask(x, classes(x) * k),
     "moe_route-everything": routed,

@@ -10,8 +10,8 @@ def usual_calls():
     at = torch.tensor([[0, 1], [3, 2], [1, 3]], device=DEVICE)
     return {
         **{name: {"input": x, "k": 2} for name in ("topk", "topk_mask", "kthvalue")},
-        "median": {"input": x, "dim": 1},
-        "quantile": {"input": x, "q": 0.5},
+        **{name: {"input": x, "dim": 1} for name in ("median", "nanmedian")},
+        **{name: {"input": x, "q": 0.5} for name in ("quantile", "nanquantile")},
         "top_p_mask": {"logits": x, "p": 0.5, "fill": 0},
         "in_top_k": {"predictions": x, "targets": at[:, 0], "k": 2},
         **{name: {"logits": x, "k": 2} for name in ("moe_route", "topk_log_softmax")},
@@ -19,7 +19,10 @@ def usual_calls():
         "moe_dispatch": {"input": x, "experts": at, "num_experts": 4},
         "moe_combine": {"outputs": table, "slots": at},
         "moe_experts": {"input": x, "experts": at, "weights": x[:, :2], "gate_up": gate_up, "down": down},
-        **{name: {"input": x, "weight": table, "k": 2} for name in ("linear_topk", "linear_topk_log_softmax")},
+        **{
+            name: {"input": x, "weight": table, "k": 2}
+            for name in ("linear_topk", "linear_batch_topk", "linear_topk_log_softmax")
+        },
         **{
             name: {"input": x, "weight": table, "indices": at}
             for name in ("gather_linear", "linear_gather_log_softmax")

@@ -13,6 +13,7 @@ from tests.support import ROOT
 from tests.tuning.support import looked_up
 from triton_ops.core.compilation import variant_of
 from triton_ops.core.gpu import Gpu
+from triton_ops.ops.topk.configs import Block, Cluster
 from triton_ops.tools.bench.suites import suite
 from triton_ops.tools.cli.configs import survey
 from triton_ops.tuning.folders import SHIPPED
@@ -34,6 +35,11 @@ def test_every_call_of_a_suite_has_an_entry_of_its_own(name):
         assert stored.key == Ledger(SHIPPED, H100).key_of(call)
         assert stored.entry.complete
         assert stored.entry.config in (None, plan.config)
+
+
+def test_a_neighbour_that_is_too_short_for_a_cluster_lends_nothing_to_a_row_that_takes_one():
+    configs = [looked_up(f"topk --shape 48x{n} --k 2048 --unsorted", H100)[0].config for n in (4096, 8192)]
+    assert list(map(type, configs)) == [Block, Cluster]
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])

@@ -15,7 +15,7 @@ from tests.tuning.support import GPU, call_of, only_candidates, store
 from triton_ops.core.gpu import UNNAMED_GPU
 from triton_ops.ops.elementwise.configs import Flat, Tiled
 from triton_ops.ops.elementwise.ir.primitives import PUBLIC
-from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Tile
+from triton_ops.ops.topk.configs import Block, Cluster, Nested, Prune, Radix, Sample, Tile
 from triton_ops.tools.bench.suites import suite
 from triton_ops.tuning.sweeps import trial
 from triton_ops.tuning.sweeps.sweep import Compiler, job_for, sweep
@@ -30,7 +30,7 @@ def candidates_for(line):
 def test_the_search_covers_every_algorithm():
     lines = ["16384x256 --k 8", "1024x16384 --k 512", "1x16777216 --k 100", "8x131072 --k 32768"]
     found = [{type(config) for config in candidates_for(f"topk --shape {line}")} for line in lines]
-    assert found == [{Tile, Block}, {Block, Prune, Sample}, {Nested}, {Radix}]
+    assert found == [{Tile, Block}, {Block, Prune, Sample}, {Nested}, {Cluster, Radix}]
     assert {type(config) for config in candidates_for("add --shape 64x64 --operand b=64x64/1x64")} == {Flat, Tiled}
 
 

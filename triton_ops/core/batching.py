@@ -19,7 +19,7 @@ def by_roles(op: type[Op], operands: Operands, dims: Dims, options: Options, bat
     sample, roles = describe_sample(op, operands, dims, options), [each.role for each in op.operand_parameters]
     outputs, rank = sample.outputs(), len(sample.specs[0].shape)
     has_own_table = any(role is Role.TABLE and dim is not None for role, dim in zip(roles, dims, strict=True))
-    if has_own_table or sample.summed_results() or op.mixes_rows or op.inner_results or rank == 0:
+    if has_own_table or sample.summed_results() or sample.mixes_rows or op.inner_results or rank == 0:
         return one_by_one(op, operands, dims, options, batch_size)
 
     def with_batch(x: Any, role: Role | None, dim: int | None) -> Any:

@@ -324,8 +324,8 @@ class KernelSource(ASTSource):  # type: ignore[misc]
         return hashlib.sha256(self._key.encode()).hexdigest()
 
 
-# Gluon's names and its lowering change between versions. On any other, a Gluon kernel gives way to its twin.
-HAS_KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
+# Gluon and the launch of clusters change between versions. On any other, such a kernel gives way to a plain one.
+IS_KNOWN_TRITON = triton.__version__.startswith(("3.6.", "3.8.", "3.9."))
 
 
 def source_type(kernel: Any) -> type[KernelSource]:
@@ -350,6 +350,12 @@ def declared_shared_memory(kernel: Any) -> int:
 def claim_shared_memory(kernel: Any, nbytes: int) -> None:
     """What Triton asks the driver to allow when it loads the kernel. A launch still takes what it was compiled for."""
     kernel.metadata = kernel.metadata._replace(shared=nbytes)
+
+
+def launch_in_clusters(kernel: Any, members: int) -> None:
+    """Triton's own `num_ctas` would spread each tensor over a cluster. This way every member is a whole program."""
+    warps, _, shared = kernel.packed_metadata
+    kernel.packed_metadata = warps, members, shared
 
 
 def build_launcher(kernel: Any) -> None:

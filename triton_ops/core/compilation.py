@@ -54,6 +54,7 @@ class Variant:
     max_registers: int | None
     stages: int | None
     pdl: bool
+    cluster: int
     types: tuple[Any, ...]
     constants: tuple[tuple[Path, Any], ...]
     alignments: tuple[tuple[Path, int], ...]
@@ -72,6 +73,8 @@ class Variant:
             total = binary.metadata.shared + compat.declared_shared_memory(binary)
             if binary.metadata.shared <= _UNASKED_SHARED_BYTES < total:
                 compat.claim_shared_memory(binary, total)
+        if self.cluster > 1:
+            compat.launch_in_clusters(binary, self.cluster)
         return binary
 
 
@@ -126,5 +129,5 @@ def variant_of(launch: Launch) -> Variant:
         return "i64" if isinstance(value, Number) or value >= 2**31 else "i32"
 
     types = type_of(tuple([tl.constexpr(x) if name.isupper() else x for name, x in launch.named.items()]), ())
-    settings = (launch.warps, launch.max_registers, launch.stages, launch.pdl)
+    settings = (launch.warps, launch.max_registers, launch.stages, launch.pdl, launch.cluster)
     return Variant(launch.kernel, *settings, types, tuple(constants), tuple(alignments))

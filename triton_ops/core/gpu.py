@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 import triton
 
+from triton_ops.core.compat import IS_KNOWN_TRITON
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 # Whether kernels can address shared memory themselves, which takes NVIDIA's inline PTX.
@@ -29,12 +31,20 @@ class Gpu(NamedTuple):
         return self.shared_memory >= SMEM_WITH_TMA
 
     @property
+    def largest_cluster(self) -> int:
+        """The most programs that may form one. More than 8 need the whole of an H100 or a B200."""
+        number = self.architecture.removeprefix("sm_") or "90"
+        if self == _INTERPRETER or not (IS_KNOWN_TRITON and number.isdigit() and int(number) >= 90):
+            return 1
+        return 16 if number in ("90", "100") and self.multiprocessors >= 132 else 8
+
+    @property
     def has_tensor_memory(self) -> bool:
         """Whether a matmul's sums lie outside the registers, as on the B200."""
         return self.architecture.startswith(("sm_10", "sm_11"))
 
 
-UNNAMED_GPU = Gpu("an unnamed GPU")
+UNNAMED_GPU, _INTERPRETER = Gpu("an unnamed GPU"), Gpu("Triton interpreter")
 
 
 def runs_kernels(device: torch.device) -> bool:
@@ -45,7 +55,7 @@ def runs_kernels(device: torch.device) -> bool:
 def gpu_of(device: torch.device) -> Gpu:
     """The interpreter counts as a GPU of its own, so that what is tuned in it never reaches a real one."""
     if device.type != "cuda":
-        return Gpu("Triton interpreter")
+        return _INTERPRETER
     properties = torch.cuda.get_device_properties(device)
     shared_memory = getattr(properties, "shared_memory_per_block_optin", 0)  # ROCm does not say
     if torch.version.hip:

@@ -117,7 +117,6 @@ class Op:
     differentiable: ClassVar[tuple[str, ...] | None] = None  # the operands with a gradient; None means the first
     results_like_first: ClassVar[tuple[str, ...]] = ()  # are sharded as the first operand is
     inner_results: ClassVar[tuple[str, ...]] = ()  # only the backward pass reads them
-    mixes_rows: ClassVar[bool] = False  # whether a row's position or value in the results depends on the other rows
     frees_saved: ClassVar[bool] = False  # whether `backward` calls `release` on what was saved
     plain_way: ClassVar[str] = "topk and torch's own softmax"  # what to use for a derivative that the op refuses
     # `register` works these out from the fields.
@@ -181,6 +180,11 @@ class Op:
         wanted = zip(self.operand_names, gradients, strict=False)
         specs = {name: x._replace(requires_grad=is_wanted) for name, is_wanted in wanted if (x := self.spec(name))}
         return replace(self, **specs) if specs else self  # type: ignore[type-var]
+
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether a row's position or value in the results depends on the other rows."""
+        return False
 
     def summed_results(self) -> Sequence[str]:
         """Names the results that add up over the rows. The others have rows of their own."""

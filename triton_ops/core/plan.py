@@ -98,15 +98,21 @@ class Launch:
     max_registers: int | None = None  # a thread's, on NVIDIA GPUs
     stages: int | None = None  # of a loop's pipeline, as Triton's `num_stages`
     pdl: bool = False  # whether it may start before the previous launch ends. See `device/pdl.py`
-    forbids_pdl: bool = False  # because a later launch counts on this one having waited in full
+    forbids_pdl: bool = False  # even where `with_pdl` would allow it
 
     @property
     def named(self) -> dict[str, Any]:
         return dict(zip(self.kernel.arg_names, self.arguments, strict=True))
 
+    @property
+    def cluster(self) -> int:
+        """The programs at each point of the grid. See `device/cluster.py`."""
+        return self.named.get("CLUSTER", 1)
+
     def __str__(self) -> str:
         constants = ", ".join(f"{name}={value}" for name, value in self.named.items() if name.isupper())
         programs = "x".join(map(str, self.grid)).removesuffix("x1").removesuffix("x1")
+        programs += " clusters of" * (self.cluster > 1)
         return f"{self.kernel.__name__}: {programs} programs of {self.warps} warps, {constants}"
 
 
@@ -164,11 +170,13 @@ class Plan:
 TensorRef = tuple[Buffer, TensorSpec]
 
 
-def with_pdl(steps: Sequence[Step]) -> list[Step]:
-    """Turns PDL on for each launch that follows another. Each of their kernels must call `pdl_wait`."""
+def with_pdl(steps: Sequence[Step], first_too: bool = False) -> list[Step]:
+    """Turns PDL on for each launch that follows another. Each of their kernels must call `pdl_wait`.
+
+    With `first_too`, the first launch overlaps whatever ran before the call, which counts where a call takes a few µs.
+    """
+    follows = [first_too, *(isinstance(each, Launch) for each in steps)]
     return [
-        replace(step, pdl=True)
-        if isinstance(before, Launch) and isinstance(step, Launch) and not step.forbids_pdl
-        else step
-        for before, step in zip([None, *steps], steps, strict=False)
+        replace(step, pdl=True) if may_overlap and isinstance(step, Launch) and not step.forbids_pdl else step
+        for may_overlap, step in zip(follows, steps, strict=False)
     ]

@@ -37,7 +37,8 @@ def _transposed(bitmasks: tl.tensor, FIELD: tl.constexpr, SIDE: tl.constexpr) ->
 
 
 @triton.jit
-def _bitmask_of_each_row(x: tl.tensor, key: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+def bitmask_of_each_row(x: tl.tensor, key: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+    """Marks what exceeds the `key` in x (bitmasks, up to 32)."""
     BITS: tl.constexpr = x.shape[1]
     if is_hopper_or_later() and x.dtype.is_floating() and x.dtype.primitive_bitwidth == 16 and BITS >= 16:
         # An instruction compares two elements, and another keeps a bit of each: one in either half.
@@ -68,10 +69,10 @@ def bitmasks_above(
         own = tl.sum(passes.to(tl.uint32) << tl.arange(0, BITS).to(tl.uint32)[None, :, None], 1)
         return spread(tl.where(is_possible, own, 0))
     elif SIDE > THREADS:
-        return spread(_bitmask_of_each_row(tl.reshape(x, (x.numel // BITS, BITS)), key, ORDER))
+        return spread(bitmask_of_each_row(tl.reshape(x, (x.numel // BITS, BITS)), key, ORDER))
     else:
         by_thread = tl.permute(tl.reshape(x, (PER_THREAD, SIDE, THREADS, FIELD)), (0, 2, 1, 3))
-        own = spread(_bitmask_of_each_row(tl.reshape(by_thread, (PER_THREAD * THREADS, BITS)), key, ORDER))
+        own = spread(bitmask_of_each_row(tl.reshape(by_thread, (PER_THREAD * THREADS, BITS)), key, ORDER))
         return spread(
             tl.permute(tl.reshape(_transposed(own, FIELD, SIDE), (PER_THREAD, THREADS // SIDE, SIDE)), (0, 2, 1))
         )

@@ -1,7 +1,7 @@
 """Gluon, the dialect of Triton in which a kernel states its own layouts, shared memory and synchronisation.
 
 It is experimental, and its names move between versions. So its kernels take them from here, and are imported only on
-the versions of `compat.HAS_KNOWN_GLUON`. The interpreter does not run them, so each has a twin in plain Triton.
+the versions of `compat.IS_KNOWN_TRITON`. The interpreter does not run them, so each has a twin in plain Triton.
 """
 
 from triton.experimental import gluon

@@ -6,6 +6,7 @@
 import triton
 import triton.language as tl
 
+from triton_ops.device.lanes import across_lanes
 from triton_ops.device.smem import smem_increment, smem_load, smem_store, static_smem
 from triton_ops.device.target import has_in_ptx, is_hopper_or_later, threads
 
@@ -52,11 +53,6 @@ def histogram(buckets: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _across_lanes(OPERATION: tl.constexpr, x: tl.tensor) -> tl.tensor:
-    return tl.inline_asm_elementwise("redux.sync." + OPERATION + ".u32 $0, $1, -1;", "=r,r", [x], tl.uint32, False, 1)
-
-
-@triton.jit
 def bucket_of_rank(buckets: tl.tensor, rank: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The first bucket at which the running count reaches `rank`, that count before it, and that count after it.
 
@@ -74,8 +70,8 @@ def bucket_of_rank(buckets: tl.tensor, rank: tl.tensor) -> tuple[tl.tensor, tl.t
             running += read[each]
             short += running >> 31
             last_short, first_reaching = tl.maximum(last_short, running), tl.minimum(first_reaching, running)
-        short, last_short = _across_lanes("add", short), _across_lanes("max", last_short)
-        first_reaching = _across_lanes("min", first_reaching)
+        short, last_short = across_lanes("add", short), across_lanes("max", last_short)
+        first_reaching = across_lanes("min", first_reaching)
     else:
         running = start + tl.cumsum(histogram(buckets)).to(tl.uint32)
         short, last_short, first_reaching = tl.sum(running >> 31), tl.maximum(tl.max(running), start), tl.min(running)

@@ -42,6 +42,11 @@ def smallest() -> Order:
 
 
 @triton.constexpr_function
+def by_value(order: Order) -> Order:
+    return Order(order.largest)
+
+
+@triton.constexpr_function
 def unsigned_type(bits: int) -> tl.dtype:
     return getattr(tl, f"uint{bits}")
 

@@ -118,10 +118,10 @@ def sampled_columns(length: tl.tensor, SAMPLE: tl.constexpr, RUN: tl.constexpr, 
     """
     part, lane = (tl.arange(0, SAMPLE // RUN) if runs is None else runs)[:, None], tl.arange(0, RUN)[None, :]
     scrambled = part.to(tl.uint32) * 0x9E3779B1
-    fraction = ((scrambled ^ (scrambled >> 15)) * 0x85EBCA6B) >> 16
-    in_row = tl.cast(length // RUN, tl.int64)
-    run = (part * in_row + ((fraction * in_row) >> 16)) // (SAMPLE // RUN)
-    return run.to(tl.int32) * RUN + lane
+    scrambled = (scrambled ^ (scrambled >> 15)) * 0x85EBCA6B
+    # A fraction of the row in 32 bits:  | the part | the hash's highest bits |
+    fraction = (part.to(tl.uint32) << (32 - log2(SAMPLE // RUN))) | (scrambled >> log2(SAMPLE // RUN))
+    return ((fraction.to(tl.uint64) * (length // RUN).to(tl.uint32)) >> 32).to(tl.int32) * RUN + lane
 
 
 @triton.jit

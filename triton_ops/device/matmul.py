@@ -10,7 +10,7 @@ import triton.language as tl
 
 from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
-from triton_ops.device.keys import best_float, worst_value
+from triton_ops.device.keys import best_float, by_value, worst_value
 from triton_ops.device.layout import column_pieces
 from triton_ops.device.portable import dot_accumulate, flushing_exp2, pipelined_range, rounded_to_half
 from triton_ops.device.rows import load_factors
@@ -132,7 +132,8 @@ def reduce_scores_kernel(
         total = matmul_tile(input_desc, weight_desc, row_tile, column_tile, K_STEPS)
         scores = scores_from(total, bias_ptr, biases, column_tile * COLUMNS, DTYPE, ORDER, IS_RAGGED)
         if maxima_ptr is not None:
-            best = best_float(tl.reshape(scores, (ROWS, COLUMNS // CHUNK, CHUNK)), 2, ORDER)
+            ranked = tl.abs(scores) if ORDER.by_abs else scores
+            best = best_float(tl.reshape(ranked, (ROWS, COLUMNS // CHUNK, CHUNK)), 2, by_value(ORDER))
             row = row_tile * ROWS + tl.arange(0, ROWS)[:, None]
             position = (row.to(tl.int64) * parts + column_tile) * best.shape[1] + tl.arange(0, best.shape[1])[None, :]
             tl.store(maxima_ptr + position, convert(best, maxima_ptr.dtype.element_ty), row < rows)

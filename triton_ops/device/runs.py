@@ -41,17 +41,24 @@ def _index_at(keys_ptr: tl.tensor, position: tl.tensor, slots: tl.tensor, n: tl.
 
 
 @triton.jit
+def count_below(sorted_ptr: tl.tensor, x: tl.tensor, length: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """Counts the ascending numbers that are below each `x`, by bisection. `step` is the highest set bit of `length`."""
+    count = tl.zeros(x.shape, tl.int64)
+    while step > 0:
+        exists = count + step <= length
+        count += tl.where(exists & (tl.load(sorted_ptr + count + step - 1, exists) < x), step, 0)
+        step //= 2
+    return count
+
+
+@triton.jit
 def run_starts_kernel(
     keys_ptr: tl.tensor, starts_ptr: tl.tensor, slots: tl.tensor, n: tl.tensor, step: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """Sorted keys (slots,) -> starts (n + 1,), by bisection. `step` is the highest set bit of `slots`."""
+    """Sorted keys (slots,) -> starts (n + 1,)."""
     pdl_wait()
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    start = tl.zeros((BLOCK,), tl.int64)
-    while step > 0:
-        start += tl.where(_index_at(keys_ptr, start + step - 1, slots, n) < index, step, 0)
-        step //= 2
-    tl.store(starts_ptr + index, start, index <= n)
+    tl.store(starts_ptr + index, count_below(keys_ptr, index, slots, step), index <= n)
 
 
 @triton.jit

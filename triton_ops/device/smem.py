@@ -107,6 +107,41 @@ def smem_increment(counters: tl.tensor, index: tl.tensor) -> None:
 
 
 @triton.jit
+def smem_add(sums: tl.tensor, index: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """`sums[index] += x`, for uint32s. Unlike increments, the additions of a warp to one sum take turns."""
+    entry = _entry(sums, index, tl.uint32)
+    if sums.dtype.is_ptr():
+        tl.atomic_add(entry, x, mask, sem="relaxed", scope="cta")
+    else:
+        ADD: tl.constexpr = _where_wanted("@wanted red.shared.add.u32 [$2], $3;")
+        operands = [_once_each(_flags(mask, entry)), spread(entry), spread(x)]
+        tl.inline_asm_elementwise(ADD, "=r,r,r,r", operands, tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def smem_clear(smem: tl.tensor, COUNT: tl.constexpr) -> None:
+    """Zeros so many uint32s, from a 16-byte boundary."""
+    if smem.dtype.is_ptr():
+        smem_store(smem, tl.arange(0, COUNT), tl.zeros((COUNT,), tl.uint32))
+    else:
+        CLEAR: tl.constexpr = "st.shared.v4.u32 [$1], {0, 0, 0, 0};"
+        tl.inline_asm_elementwise(CLEAR, "=r,r", [smem + 16 * tl.arange(0, COUNT // 4)], tl.int32, False, 1)
+
+
+@triton.jit
+def smem_sum_of_32(smem: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """Adds up 32 uint32s in shared memory. Each `lane` starts at another vector, so that no two meet in a bank."""
+    LOAD: tl.constexpr = "ld.volatile.shared.v4.u32 {$0, $1, $2, $3}, [$4];"
+    total = tl.zeros((), tl.uint32)
+    for step in tl.static_range(8):
+        x = tl.inline_asm_elementwise(
+            LOAD, "=r,=r,=r,=r,r", [smem + 16 * (step ^ lane % 8)], (tl.uint32,) * 4, False, 1
+        )
+        total += x[0] + x[1] + x[2] + x[3]
+    return total
+
+
+@triton.jit
 def smem_or(smem: tl.tensor, index: tl.tensor, bits: tl.tensor, mask: tl.tensor) -> None:
     """`smem[index] |= bits`, for uint32s. It does no harm if several threads hold an element."""
     entry = _entry(smem, index, tl.uint32)

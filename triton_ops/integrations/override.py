@@ -1,4 +1,4 @@
-"""Replaces the kernels behind `torch.topk`, `torch.kthvalue` and `torch.median`.
+"""Replaces the kernels behind `torch.topk`, `torch.kthvalue`, `torch.median` and `torch.nanmedian`.
 
 Autograd, compilers and checkpoint policies still see aten's ops. `torch.quantile` has no kernel to replace: it is
 made of a sort and a dozen other ops, above autograd.
@@ -22,7 +22,7 @@ from triton_ops.core.gpu import INTERPRETED
 from triton_ops.core.memory import check_memory, keys_of
 from triton_ops.core.op import Op, Operands, Options
 from triton_ops.core.out import write_out
-from triton_ops.ops.thresholds.kthvalue import Kthvalue, Median
+from triton_ops.ops.thresholds.kthvalue import Kthvalue, Median, Nanmedian
 from triton_ops.ops.topk.topk import Topk
 
 _switching = threading.Lock()
@@ -30,9 +30,9 @@ _library: torch.library.Library | None = None
 
 
 def enable() -> AbstractContextManager[Any]:
-    """Sends torch's `topk`, `kthvalue` and `median` on CUDA through our kernels, in all threads, from now on.
+    """Sends torch's `topk`, `kthvalue`, `median` and `nanmedian` on CUDA through our kernels, in all threads.
 
-    In a `with` statement it does so until the block ends.
+    It does so from now on, or in a `with` statement until the block ends.
     """
     return _switch(True)
 
@@ -129,12 +129,12 @@ def _kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> _C
     return _Call(Kthvalue, (input, None), (k, dim), _dropping(dim, keepdim)) if _has_rank(input, k, dim) else None
 
 
-def _median(input: Tensor, dim: int, keepdim: bool = False) -> _Call | None:
-    return _Call(Median, (input,), (dim, False), _dropping(dim, keepdim)) if _has_rank(input, 1, dim) else None
+def _median(op: type[Median], input: Tensor, dim: int, keepdim: bool = False) -> _Call | None:
+    return _Call(op, (input,), (dim, False), _dropping(dim, keepdim)) if _has_rank(input, 1, dim) else None
 
 
-def _median_of_all(input: Tensor) -> _Call | None:
-    return _Call(Median, (input.reshape(-1),), (0, True), lambda x: x[0].squeeze_(0)) if input.numel() else None
+def _median_of_all(op: type[Median], input: Tensor) -> _Call | None:
+    return _Call(op, (input.reshape(-1),), (0, True), lambda x: x[0].squeeze_(0)) if input.numel() else None
 
 
 _TRANSLATIONS: dict[str, Callable[..., _Call | None]] = {
@@ -142,7 +142,9 @@ _TRANSLATIONS: dict[str, Callable[..., _Call | None]] = {
     "topk.values": _topk,
     "kthvalue": _kthvalue,
     "kthvalue.values": _kthvalue,
-    "median.dim": _median,
-    "median.dim_values": _median,
-    "median": _median_of_all,
+    **{
+        op.name + overload: functools.partial(translate, op)
+        for op in (Median, Nanmedian)
+        for overload, translate in ((".dim", _median), (".dim_values", _median), ("", _median_of_all))
+    },
 }

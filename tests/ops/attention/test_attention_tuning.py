@@ -60,7 +60,7 @@ def test_the_shape_decides_the_algorithm(flags, expected):
 def test_gluon_gives_way_to_its_twin(monkeypatch):
     assert algorithms(f"512x{LATENT}", model_named("B200")) == "gather gather"
     assert algorithms("512x64x576/36928x577x1 --k 2048 --latent --dv 512") == "gather gather"
-    monkeypatch.setattr(configs, "HAS_KNOWN_GLUON", False)
+    monkeypatch.setattr(configs, "IS_KNOWN_TRITON", False)
     assert algorithms(f"512x{LATENT}") == "gather gather"
 
 

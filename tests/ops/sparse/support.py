@@ -33,10 +33,11 @@ def dense_gather(input, weight, indices, bias=None):
     return (linear(input, weight, bias)[..., None, :] * _selectors(indices, len(weight), input)).sum(-1)
 
 
-def dense_topk(input, weight, k, bias=None, largest=True, sorted=True, dtype=None):
+def dense_topk(input, weight, k, bias=None, largest=True, sorted=True, dtype=None, by="value"):
     """By a stable sort of the scores as rounded to `dtype`."""
     scores = linear(input, weight, bias)
     ranked = scores.detach().to(dtype or scores.dtype).double()
+    ranked = ranked.abs() if by == "abs" else ranked
     ranked = ranked.masked_fill(ranked.isnan(), torch.nan).masked_fill(ranked == 0, 0)
     indices = ranked.sort(dim=-1, descending=largest, stable=True).indices[..., :k]
     indices = indices if sorted else indices.sort().values

@@ -42,6 +42,23 @@ def test_ties_go_to_the_lowest_index(config, largest, sorted, n, d, dtype):
 
 
 @each_config
+@pytest.mark.parametrize("largest", [True, False])
+def test_by_magnitude_the_values_keep_their_signs(config, largest):
+    input, weight, bias = halves(5, 8), halves(259, 8), halves(259)
+    input[0], input[1, 0] = 0, torch.nan
+    check(config, input, weight, 6, largest=largest, by="abs")
+    check(config, input, weight, 6, bias, largest=largest, sorted=False, by="abs")
+
+
+@pytest.mark.usefixtures("path")
+def test_the_largest_magnitudes():
+    weight = torch.tensor([[1.0], [-5], [3], [-2]], device=DEVICE)
+    assert linear_topk(weight[0], weight, 2, by="abs").values.tolist() == [-5, 3]
+    with pytest.raises(ValueError, match="linear_topk: by must be one of"):
+        linear_topk(weight[0], weight, 2, by="size")
+
+
+@each_config
 def test_scores_rank_as_rounded(config):
     """They differ in float32, and bfloat16 makes ties of them."""
     weight = torch.stack([torch.full((200,), 32.0), torch.arange(200) % 128 / 128], 1).to(DEVICE, torch.bfloat16)
@@ -79,7 +96,7 @@ def test_several_bands_long_runs_and_programs_with_several_tiles():
     """All rows choose the same chunks, which more than one program then scores."""
     input, weight = halves(135, 8).abs() + 1, halves(300, 8, most=1)
     weight[[5, 290]] = 2
-    call = described(LinearTopk, (input, weight, None), 2, True, True, None)
+    call = described(LinearTopk, (input, weight, None), 2, True, True, None, "value")
     plan = call.plan(call.problem(Gpu("a small GPU", multiprocessors=1)), call.space.decode(CHUNKS))
     assert plan.launches[0].grid == (2, 1, 1)
     values, indices = bind(plan, DEVICE, call.outputs())(input, weight, None)

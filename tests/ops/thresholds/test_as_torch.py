@@ -1,4 +1,4 @@
-"""torch's own inputs for the three ops that it has too, its errors, and its checks of a registered op."""
+"""torch's own inputs for the ops that it has too, its errors, and its checks of a registered op."""
 
 import pytest
 import torch
@@ -9,14 +9,14 @@ from tests.support import DEVICE
 from triton_ops import kthvalue, median, quantile, top_p_mask, topk_mask
 
 
-@pytest.mark.parametrize("name", ["kthvalue", "median", "quantile"])
+@pytest.mark.parametrize("name", ["kthvalue", "median", "nanmedian", "quantile", "nanquantile"])
 def test_opinfo_values_and_gradients(name):
     from torch.testing._internal.common_methods_invocations import op_db  # takes seconds, so not while collecting
 
     info = next(each for each in op_db if each.name == name)
     samples = list(info.sample_inputs_func(info, str(DEVICE), torch.float32, True))
     assert len(samples) >= 10
-    for sample in samples[:: 1 if DEVICE.type == "cuda" or name != "quantile" else 5]:
+    for sample in samples[:: 1 if DEVICE.type == "cuda" or "quantile" not in name else 5]:
         found = []
         for module in (triton_ops, torch):
             results = getattr(module, name)(sample.input, *sample.args, **sample.kwargs)
@@ -34,6 +34,8 @@ SHARED_ERRORS = [
     (lambda m, x: m.median(x[:0], 0), "no elements along dim 0"),
     (lambda m, x: m.median(x, 0, "yes"), "keepdim must be a bool"),
     (lambda m, x: m.median([1, 2]), "input must be a Tensor"),
+    (lambda m, x: m.nanmedian(x[:0], 0), "nanmedian: input has no elements"),
+    (lambda m, x: m.nanquantile(x, -1), "nanquantile: q must be from 0 to 1"),
     (lambda m, x: m.quantile(x, 1.01), "q must be from 0 to 1, but it is 1.01"),
     (lambda m, x: m.quantile(x, torch.nan), "q must be from 0 to 1"),
     (lambda m, x: m.quantile(x.cpu(), torch.tensor([0.5, -2])), "it holds -2"),

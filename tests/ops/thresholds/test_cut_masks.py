@@ -19,6 +19,7 @@ CONFIGS = {
     "held": config_of("search", held=2048, warps=2),
     "read-again": config_of("search", held=1024, warps=2),
     "banded": BANDED,
+    "histogram": config_of("histogram", members=1, block=1024, warps=1),
 }
 each_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 

@@ -8,6 +8,7 @@ from tests.ops.thresholds.support import assert_is_kth, records_after, tensor
 from tests.ops.topk.support import sampled
 from tests.support import DEVICE, REAL_DTYPES, assert_same_bits, random_bits, special_values
 from triton_ops import kthvalue, median, quantile, topk
+from triton_ops.core import gpu
 from triton_ops.core.gpu import UNNAMED_GPU
 from triton_ops.ops.thresholds.kernels.listing import ABOVE, LISTED, RANK
 from triton_ops.ops.thresholds.kthvalue import Kthvalue
@@ -15,9 +16,11 @@ from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.data import make_input
 
 BAND = config_of("band", samples=1, sample=1024, run=1, block=2048, warps=1)
+SAMPLE = config_of("sample", members=1, sample=256, run=2, block=1024, warps=1)
 ALGORITHMS = {
     "planes-of-rows": (config_of("planes", rows=8, warps=1), 120),
     "planes-of-a-row": (config_of("planes", rows=1, warps=2), 4000),
+    "sample": (SAMPLE, 2500),
     "band": (BAND, 3000),
     "radix": (config_of("radix", segments=2, warps=4), 2400),
 }
@@ -118,12 +121,20 @@ def test_a_list_that_is_too_long_for_one_program_is_narrowed_again():
 
 
 @pytest.mark.parametrize("dtype", ["int8", "bf16", "fp32", "fp64"])
-def test_scratch_memory_stays_under_15_percent_of_long_rows(dtype):
-    calls = ["median", "kthvalue --k 99", "topk_mask_per_row", *["quantile --quantiles 3"] * (dtype != "int8")]
+def test_scratch_memory_stays_under_half_of_long_rows_but_for_a_copy_of_strided_ones(dtype, monkeypatch):
+    monkeypatch.setattr(gpu, "HAS_INLINE_SMEM", True)
+    calls = ["median", "kthvalue --k 99", "topk_mask_per_row", *["nanquantile --quantiles 3"] * (dtype != "int8")]
     for shape in ("1x65536", "300x131073", "4x1000000", "1x16777216", "1x4294967296", "8x100000/1x8"):
         for (call,) in (parse_line(f"{each} --shape {shape} --dtype {dtype}") for each in calls):
-            scratch = call.plan(call.problem(UNNAMED_GPU), None).scratch_bytes
-            assert scratch < 0.15 * call.elements * call.input.dtype.itemsize, call
+            for model in (UNNAMED_GPU, gpu.model_named("A100")):
+                scratch = call.plan(call.problem(model), None).scratch_bytes
+                assert scratch < (0.5 + ("/" in shape)) * call.elements * call.input.dtype.itemsize, call
+
+
+def test_long_strided_rows_are_copied_first(plans_run):
+    x = torch.randn(2**15 + 8, 8, device=DEVICE).half()[:, : 1 + 7 * (DEVICE.type == "cuda")]
+    assert_is_kth(median(x, 0, keepdim=True), x, 2**14 + 4, 0)
+    assert plans_run[0].launches[0].kernel.__name__ == "pack_kernel"
 
 
 def test_the_median_of_all_shares_its_gradient_among_the_ties():

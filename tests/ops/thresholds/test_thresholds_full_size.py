@@ -7,7 +7,7 @@ import torch
 
 from tests.ops.thresholds.support import tensor
 from tests.support import DEVICE
-from triton_ops import kthvalue, median, quantile, top_p_mask, topk, topk_mask
+from triton_ops import kthvalue, median, nanmedian, nanquantile, quantile, top_p_mask, topk, topk_mask
 from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.data import DATA_KINDS, make_input
 from triton_ops.tuning.verify import has_same_bits
@@ -22,6 +22,11 @@ LINES = [
     "quantile --shape 3001x135 --dim 0 --q 0.3 --dtype fp16",
     "quantile --shape 200x70001 --q 0.999 --dtype bf16",
     "median --shape 140x200001",
+    "nanmedian --shape 9x1000001 --dtype bf16",
+    "nanquantile --shape 1x16777217 --q 0.3",
+    "nanquantile --shape 3x100000 --q 0.9 --dtype fp64",
+    "topk --shape 32x131072 --k 2048 --unsorted",
+    "top_p_mask --shape 2x151936 --dtype bf16",
     "median --shape 50000x40 --dim 0",
     "kthvalue --shape 3x3000001 --k 9 --per-row --dtype int32",
     "quantile --shape 1x16777217 --q 0.5",
@@ -95,6 +100,7 @@ def test_a_row_of_more_than_2_to_the_31():
     assert topk_mask(x, tensor(2)[0])[[0, 1, -1]].tolist() == [1, 0, 2]
     x[-2] = torch.nan
     assert median(x, 0).indices.item() == len(x) - 2
+    assert (nanquantile(x, 1).item(), nanmedian(x).item()) == (2, 1)
 
 
 @pytest.mark.parametrize("n", [1024, 2**17])
@@ -104,3 +110,6 @@ def test_rows_that_lie_past_2_to_the_31(n):
     assert torch.equal(quantile(x, 0.999, 1)[-4:], quantile(last, 0.999, 1))
     assert torch.equal(median(x, 1).indices[-4:], median(last, 1).indices)
     assert torch.equal(top_p_mask(x, 0.9)[-4:], top_p_mask(last, 0.9))
+    assert torch.equal(nanquantile(x, 0.999, 1)[-4:], nanquantile(last, 0.999, 1))
+    far_apart = x[:: len(x) - 1]  # so few rows take a cluster each
+    assert torch.equal(*(topk(rows, 256, sorted=False).indices for rows in (far_apart, far_apart.contiguous())))

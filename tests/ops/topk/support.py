@@ -12,7 +12,7 @@ from triton_ops.core.execution import bind
 from triton_ops.core.gpu import UNNAMED_GPU, gpu_of
 from triton_ops.device.loads import sampled_columns
 from triton_ops.ops.topk.cases import TopkCase
-from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Tile
+from triton_ops.ops.topk.configs import Block, Cluster, Nested, Prune, Radix, Sample, Tile
 from triton_ops.tuning.verify import has_same_bits
 
 _GUARD = 64
@@ -28,6 +28,7 @@ class Case(NamedTuple):
 ALGORITHMS = {
     "tile": Case(Tile(rows=4, span=8, warps=1), 64, 6),
     "block": Case(Block(warps=2), 512, 21),
+    "cluster": Case(Cluster(members=1, warps=2), 512, 21),
     "prune-fused": Case(Prune(chunk=16, group=32, headroom=1, warps=2, split=False), 1200, 13),
     "prune-split": Case(Prune(chunk=16, group=32, headroom=1, warps=2, split=True), 1200, 13),
     "nested": Case(Nested(chunk=16, group=32), 1200, 13),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.ops.topk.support import ALGORITHMS, check_forced, selection_of
 from tests.support import DEVICE, REAL_DTYPES, random_bits, special_values
-from triton_ops.ops.topk.configs import Block, Drop, Nested, Prune, Radix, Sample, Tile
+from triton_ops.ops.topk.configs import Block, Cluster, Drop, Nested, Prune, Radix, Sample, Tile
 from triton_ops.tuning.data import DATA_KINDS, make_input
 
 each_algorithm = pytest.mark.parametrize("case", ALGORITHMS.values(), ids=ALGORITHMS)
@@ -17,7 +17,7 @@ both_directions = pytest.mark.parametrize("largest", [True, False], ids=["larges
 
 
 def skip_wide_tile(case, dtype):
-    if isinstance(case.config, Tile) and dtype.itemsize == 8:
+    if isinstance(case.config, Tile | Cluster) and dtype.itemsize == 8:
         pytest.skip("64-bit rows go to the block kernel")
 
 

@@ -67,15 +67,9 @@ def test_memory_grows_in_proportion(dtype, sorted):
             assert plan_for((rows, n), k, dtype, sorted=sorted).scratch_bytes < 2 * data
 
 
-def test_only_later_launches_overlap_and_never_the_one_that_guards_the_input():
-    launches = plan_for((2**17, 32), 2048, dim=0, sorted=False).launches
-    assert [(step.kernel.__name__, step.pdl) for step in launches] == [
-        ("pack_kernel", False),
-        ("threshold_kernel", False),
-        ("mark_kernel", True),
-        ("list_kernel", True),
-        ("sample_kernel", True),
-    ]
+def test_later_launches_overlap_and_on_few_rows_the_first_does_too():
+    assert [step.pdl for step in plan_for((2**17, 32), 2048, dim=0).launches] == [True, True]
+    assert [step.pdl for step in plan_for((2**17, 320), 2048, dim=0).launches] == [False, True]
     assert not plan_for((1, 2**20), 2**19).launches[-1].pdl  # it follows torch's sort
 
 

@@ -166,7 +166,9 @@ def test_it_finds_what_the_training_loops_replace(task, functions, monkeypatch):
 
     monkeypatch.syspath_prepend(ROOT / "bench" / "training")
     with DEVICE:
-        model, next_batch, loss_of, *_ = importlib.import_module(task.split()[0]).build(uses_ops=False, tiny=True)
+        module = importlib.import_module(task.split()[0])
+        built = (module.AUTOENCODERS[task] if task == "sae" else module).build(uses_ops=False, tiny=True)
+        model, next_batch, loss_of, *_ = built
     if "eager" in task:
         model.set_experts_implementation("eager")
     gains = gains_in(profile_steps(script, 1, 1).nodes)

@@ -87,7 +87,7 @@ def run(whole: Matmul, operands: Operands, options: Options, parts: Parts) -> Se
 def _winners(whole: LinearTopk, local: Operands, parts: Parts) -> tuple[Tensor, Tensor]:
     """The scores of those that this rank holds, with zeros for the others, and the indices of all."""
     k = min(whole.k, parts.length)
-    scores, columns = call(LinearTopk, local, (k, whole.largest, False, whole.autocast))
-    _, indices = parts.merge(scores.detach(), columns, whole.k, whole.largest, whole.sorted)
+    scores, columns = call(LinearTopk, local, (k, whole.largest, False, whole.autocast, whole.by))
+    _, indices = parts.merge(scores.detach(), columns, whole.k, whole.largest, whole.sorted, whole.by)
     places = torch.searchsorted(columns, (indices - parts.start).contiguous()).where(parts.holds(indices), k)
     return torch.nn.functional.pad(scores, (0, 1)).gather(-1, places), indices.contiguous()

@@ -15,7 +15,7 @@ from triton_ops.integrations.dtensor.rows import ShardedRows
 from triton_ops.integrations.dtensor.selection import with_gradient
 from triton_ops.ops.thresholds import reference
 from triton_ops.ops.thresholds.kernels.mass import UNIT
-from triton_ops.ops.thresholds.kthvalue import Kthvalue, Median, are_equal, share_of
+from triton_ops.ops.thresholds.kthvalue import Kthvalue, Median, Nanmedian, are_equal, share_of
 from triton_ops.ops.thresholds.quantile import Quantile
 from triton_ops.ops.thresholds.reference import odds
 from triton_ops.ops.thresholds.top_p_mask import TopPMask
@@ -68,6 +68,9 @@ class _Ordered:
         value = bits.gather(0, part).to(signed_like(self.part.dtype)).view(self.part.dtype)
         return with_gradient(rows, value[0], index[0])
 
+    def numbers(self) -> Tensor:
+        return self.total(~self.part.isnan())
+
     def unless_nan(self, rank: Tensor, n: int) -> Tensor:
         """Replaces the rank by that of the first NaN, in a row that has one."""
         nans = self.total(self.part.isnan())
@@ -85,7 +88,10 @@ def kthvalue(call: Kthvalue, rows: ShardedRows, ks: Tensor | None) -> Sequence[T
 
 def median(call: Median, rows: ShardedRows) -> Sequence[Tensor]:
     ordered, middle = _Ordered(rows), rows.local.new_full([1], (call.n + 1) // 2, dtype=torch.int64)
-    value, index = ordered.element(ordered.unless_nan(middle, call.n))
+    if isinstance(call, Nanmedian):
+        value, index = ordered.element((ordered.numbers().clamp(min=1) + 1) // 2)
+    else:
+        value, index = ordered.element(ordered.unless_nan(middle, call.n))
     if not (call.shares_gradient and value.requires_grad):
         return value, index
     ties = are_equal(rows.local.detach(), value.detach())
@@ -106,11 +112,14 @@ class _SharedByTies(torch.autograd.Function):
 
 
 def quantile(call: Quantile, rows: ShardedRows, qs: Tensor | None) -> Sequence[Tensor]:
-    ordered, (ranks, weights) = _Ordered(rows), call.positions(qs, rows.local.device)
-    ranks = ordered.unless_nan((reference.with_following(ranks) if call.pair else ranks).clamp(max=call.n), call.n)
+    ordered = _Ordered(rows)
+    numbers = [ordered.numbers().movedim(-1, rows.dim)] if call.nans == "skip" else []
+    ranks, weights = call.wanted(qs, rows.local.device, *numbers)
+    ranks = ranks.movedim(rows.dim, -1)
+    ranks = ranks if numbers else ordered.unless_nan(ranks, call.n)
     found = [ordered.element(rank) for rank in ranks.split(1, -1)]
     values, indices = (torch.cat(each, rows.dim) for each in zip(*found, strict=True))
-    return reference.interpolated(values, weights, rows.dim, call.pair), values, indices
+    return reference.interpolated(values, weights, rows.dim, call.pair), values, indices, *numbers
 
 
 def topk_mask_per_row(call: TopkMaskPerRow, rows: ShardedRows, ks: Tensor, fill: float) -> tuple[Tensor, None]:

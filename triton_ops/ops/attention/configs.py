@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from triton_ops.core.compat import HAS_KNOWN_GLUON
+from triton_ops.core.compat import IS_KNOWN_TRITON
 from triton_ops.core.gpu import Gpu
 from triton_ops.core.integers import ceil_div, ceil_pow2, floor_pow2, round_up
 from triton_ops.ops.attention.kernels.choices import KEY_TILE
@@ -143,7 +143,7 @@ class AttentionProblem:
     @property
     def suits_latent(self) -> bool:
         is_latent = not self.has_value and self.dv == 512 and self.d in (512, 576) and self.group > 1
-        runs_gluon = self.gpu.architecture == "sm_90" and HAS_KNOWN_GLUON
+        runs_gluon = self.gpu.architecture == "sm_90" and IS_KNOWN_TRITON
         return is_latent and runs_gluon and self.is_aligned and self.dtype.itemsize == 2
 
     @property

@@ -21,7 +21,8 @@ from triton_ops.ops.head.log_softmax_backward import LogSoftmaxBackward, with_ze
 from triton_ops.ops.head.reference import Scale, gathered
 from triton_ops.ops.head.temperature import WithMoments, temperature_gradient
 from triton_ops.ops.topk.arguments import TopkBuffers
-from triton_ops.ops.topk.configs import Config, choose_config, with_split_pass
+from triton_ops.ops.topk.configs import Config
+from triton_ops.ops.topk.heuristic import choose_config, with_split_pass
 from triton_ops.ops.topk.plan import takes_partials, topk_steps
 from triton_ops.ops.topk.problem import Selection
 from triton_ops.ops.topk.space import TOPK

@@ -34,7 +34,8 @@ from triton_ops.ops.indexer.configs import MOST_SCRATCH, Indexing, Tiles
 from triton_ops.ops.indexer.kernels.hidden import drop_hidden_kernel
 from triton_ops.ops.indexer.kernels.scores import scores_kernel
 from triton_ops.ops.topk.arguments import TopkBuffers
-from triton_ops.ops.topk.configs import Config, choose_config
+from triton_ops.ops.topk.configs import Config
+from triton_ops.ops.topk.heuristic import choose_config
 from triton_ops.ops.topk.plan import topk_steps
 from triton_ops.ops.topk.problem import Selection
 

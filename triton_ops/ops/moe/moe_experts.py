@@ -273,11 +273,11 @@ class MoeExperts(IndexedMatmul, _Gated):
         count, bias, gradients = self.down.shape[0], saved.down_bias, {}
         experts = (ids := saved.experts.long()).masked_fill(ids == count, -1)
         if of_weights is not None:
-            (term,) = call(GatherLinear, (grad, bias.to(self.dtype), experts, None), (torch.float32,))
+            (term,) = call(GatherLinear, (grad, bias.to(self.dtype), experts, None, None), (torch.float32,))
             gradients["weights"] = (of_weights + term).to(of_weights.dtype)
         if self.spec("down_bias").requires_grad:
             options = (count, bias.dtype, None, torch.float32)
-            gradients["down_bias"] = call(TableGradient, (saved.weights, experts, grad), options)[0]
+            gradients["down_bias"] = call(TableGradient, (saved.weights, experts, grad, None), options)[0]
         return gradients
 
 

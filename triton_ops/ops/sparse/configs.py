@@ -81,8 +81,12 @@ class Gathering:
         if self.op == "table_gradient":
             return self._gradients_tile()
         # `moe_combine` reads each row once, so it gains nothing from narrow column tiles that stay in the cache.
-        row_bytes, warps = {"gather_linear": (128, 1), "sparse_matmul": (256, 4), "moe_combine": (1024, 4)}[self.op]
+        row_bytes, warps = {"gather_linear": (128, 1), "moe_combine": (1024, 4)}.get(self.op, (256, 4))
         config = self.tile(8, row_bytes, warps)
+        if self.op == "ragged_matmul":  # a long run is cut into pieces instead
+            return config
+        if self.op == "gather_linear" and self.slots == 1:  # further rows keep as many loads in flight
+            config = replace(config, rows=min(4 * config.rows, ceil_pow2(self.height)))
         column_tiles, steps = self.tiles_and_steps(config)
         spare = 32 * self.multiprocessors // (ceil_div(self.height, config.rows) * column_tiles * config.warps)
         parts = min(spare, steps // 8, MOST_PARTS)
@@ -173,9 +177,10 @@ def scoring_of(
     sorted: bool = True,
     partial_bytes: int = 0,
     rounds: bool = True,
+    by: str = "value",
 ) -> Scoring:
     (n, width), packs = weight.shape, weight.dtype == dtype and not suits_tma(weight)
-    sizes, order = (math.prod(input.shape[:-1]), width, n, k), Order(largest)
+    sizes, order = (math.prod(input.shape[:-1]), width, n, k), Order(largest, by == "abs")
     of_gpu = gpu.multiprocessors, gpu.shared_memory, gpu.has_tensor_memory
     return Scoring(dtype, *sizes, order, sorted, packs, *of_gpu, partial_bytes, rounds or dtype == torch.float32)
 

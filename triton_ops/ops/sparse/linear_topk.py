@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 
 from triton_ops.core.entry import call
 from triton_ops.core.gpu import Gpu
-from triton_ops.core.op import rows, table
+from triton_ops.core.op import one_of, rows, table
 from triton_ops.core.plan import Plan
 from triton_ops.core.registration import register
 from triton_ops.core.tensors import TensorSpec, contiguous
@@ -20,12 +20,20 @@ from triton_ops.ops.sparse.configs import Scoring, ScoringConfig, choose_scoring
 from triton_ops.ops.sparse.plan import plan_linear_topk
 from triton_ops.ops.sparse.space import SCORINGS
 from triton_ops.ops.topk.reference import topk
+from triton_ops.ops.topk.topk import RANKINGS
 
 _SCORES_AT_ONCE = 2**22  # in the reference, whose sort needs about 40 bytes for each
 
 
 def linear_topk(
-    input: Tensor, weight: Tensor, k: int, *, bias: Tensor | None = None, largest: bool = True, sorted: bool = True
+    input: Tensor,
+    weight: Tensor,
+    k: int,
+    *,
+    bias: Tensor | None = None,
+    largest: bool = True,
+    sorted: bool = True,
+    by: str = "value",
 ) -> torch.return_types.topk:
     """`topk(F.linear(input, weight, bias), k)` as `(values, indices)`, without holding all the scores.
 
@@ -39,8 +47,10 @@ def linear_topk(
         bias: Floats of shape (n,).
         largest: Whether to take the largest scores rather than the smallest.
         sorted: True puts the best first. False gives the same scores in ascending index order.
+        by: "value", or "abs" to rank by magnitude. The values keep their signs.
     """
-    return torch.return_types.topk(call(LinearTopk, (input, weight, bias), (k, largest, sorted, autocast_dtype(input))))
+    options = (k, largest, sorted, autocast_dtype(input), by)
+    return torch.return_types.topk(call(LinearTopk, (input, weight, bias), options))
 
 
 @register
@@ -52,11 +62,12 @@ class LinearTopk(Linear):
     largest: bool = True
     sorted: bool = True
     autocast: torch.dtype | None = None
+    by: str = one_of(*RANKINGS)
 
     name = "linear_topk"
     schema = (
         "(Tensor input, Tensor weight, Tensor? bias, SymInt k, bool largest=True, bool sorted=True,"
-        " ScalarType? autocast=None) -> (Tensor values, Tensor indices)"
+        ' ScalarType? autocast=None, str by="value") -> (Tensor values, Tensor indices)'
     )
     space, result_names = SCORINGS, ("values", "indices")
 
@@ -77,12 +88,13 @@ class LinearTopk(Linear):
         )
         with torch.autocast(input.device.type, enabled=False):
             parts = [
-                topk(linear(x, weight, bias).to(self.dtype), self.k, -1, self.largest, self.sorted) for x in row_chunks
+                topk(linear(x, weight, bias).to(self.dtype), self.k, -1, self.largest, self.sorted, self.by)
+                for x in row_chunks
             ]
         return tuple(torch.cat(each).reshape(self.result.shape).clone() for each in zip(*parts, strict=True))
 
     def problem(self, gpu: Gpu) -> Scoring:
-        return scoring_of(self.dtype, self.input, self.weight, self.k, gpu, self.largest, self.sorted)
+        return scoring_of(self.dtype, self.input, self.weight, self.k, gpu, self.largest, self.sorted, by=self.by)
 
     def plan(self, problem: Scoring, config: ScoringConfig | None) -> Plan:
         return plan_linear_topk(self, problem, config or choose_scoring_config(problem))

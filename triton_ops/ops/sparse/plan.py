@@ -31,8 +31,9 @@ from triton_ops.ops.sparse.configs import RESCORED_ROWS, Chunks, Gather, Gatheri
 from triton_ops.ops.sparse.kernels import table_gradient
 from triton_ops.ops.sparse.kernels.gather import add_parts_kernel
 from triton_ops.ops.sparse.kernels.linear_topk import join_chunks_kernel, join_slices_kernel, rescore_kernel
+from triton_ops.ops.sparse.ragged_plan import slot_steps
 from triton_ops.ops.topk.arguments import TopkBuffers
-from triton_ops.ops.topk.configs import choose_config
+from triton_ops.ops.topk.heuristic import choose_config
 from triton_ops.ops.topk.plan import topk_steps
 
 _ONE_COLUMN = Gather(rows=128, slots=8, width=1, parts=1, warps=4)
@@ -94,25 +95,46 @@ def gather_matmul_steps(
 
 def plan_table_gradient(op: Matmul, problem: Gathering, config: Gather) -> Plan:
     of_table, scratch = op.spec("table_grad"), Scratch()
-    steps, runs = run_steps(op.buffer("indices"), in_order(op.spec("indices")), problem.height, scratch)
+    steps, indices, chosen, slot_rows = list[Step](), op.buffer("indices"), in_order(op.spec("indices")), None
+    if op.spec("offsets"):
+        steps, filled = slot_steps(op, scratch)
+        indices, chosen, slot_rows = filled["sources_ptr"], packed_rows(1, chosen.length), filled["keys_ptr"]
+    grouping, runs = run_steps(indices, chosen, problem.height, scratch)
+    steps += grouping
     common = runs._asdict() | {"DTYPE": TRITON_DTYPES[op.dtype], "src": problem.read, "ACCUMULATES": False}
     common["sources_ptr"] = scratch.take(torch.int32, runs.slots)  # there are no more rows than slots
     common["scales_ptr"] = scratch.take(torch.float32, runs.slots)
     given = {"values_ptr": op.buffer("values"), "weights": in_order(op.spec("values")), "BLOCK": COPY_BLOCK}
+    given["slot_rows_ptr"] = slot_rows
     steps.append(
         launch(table_gradient.terms_kernel, ceil_div(runs.slots, COPY_BLOCK), COPY_WARPS, common | given, pdl=True)
     )
     if of_table and problem.read.length:
-        packing, input_ptr = _reading(problem, op.ref("input"), scratch)
-        dst = _matrix(problem.height, problem.read.length, of_table.dtype)
-        given = {"input_ptr": input_ptr, "dst": dst, "result_ptr": op.buffer("table_grad", dst)}
-        # A later piece is seldom short, and many windows have none: more slots at once, and few programs.
-        for_pieces = replace(problem, height=runs.slots, slots=table_gradient.PIECE.value).tile(8, 2048, warps=4)
-        steps += [*packing, *_summing(common | given, config, for_pieces, scratch)]
+        steps += _adding_rows(problem, config, op.ref("input"), op.buffer("table_grad"), common, scratch)
     if of_bias := op.buffer("bias_grad"):
         given = {"input_ptr": None, "dst": packed_rows(problem.height, 1), "result_ptr": of_bias}
         steps += _summing(common | given, _ONE_COLUMN, replace(_ONE_COLUMN, slots=16), scratch)
     return Plan(config, tuple(steps), scratch.nbytes)
+
+
+def plan_ragged_matmul(op: Matmul, problem: Gathering, config: Gather) -> Plan:
+    steps, filled = slot_steps(op, scratch := Scratch(), with_values=True)
+    common = filled | {"slots": filled["keys_ptr"].numel, "n": problem.height, "src": problem.read}
+    common |= {"DTYPE": TRITON_DTYPES[op.dtype], "ACCUMULATES": False}
+    steps += _adding_rows(problem, config, op.ref("table"), op.buffer("result"), common, scratch)
+    return Plan(config, tuple(steps), scratch.nbytes)
+
+
+def _adding_rows(
+    problem: Gathering, config: Gather, read: TensorRef, result: Buffer, common: dict[str, Any], scratch: Scratch
+) -> list[Step]:
+    """Adds up the rows that each run's slots name."""
+    packing, input_ptr = _reading(problem, read, scratch)
+    dst = _matrix(problem.height, problem.read.length, result.dtype)
+    given = {"input_ptr": input_ptr, "dst": dst, "result_ptr": result.aligned_for(dst)}
+    # A later piece is seldom short, and many windows have none: more slots at once, and few programs.
+    for_pieces = replace(problem, height=common["slots"], slots=table_gradient.PIECE.value).tile(8, 2048, warps=4)
+    return [*packing, *_summing(common | given, config, for_pieces, scratch)]
 
 
 def accumulating_steps(
@@ -136,6 +158,7 @@ def accumulating_steps(
         sorted_scales, sources = (scratch.take(each, slots, vectors=False) for each in (torch.float32, torch.int32))
         common |= {"scales_ptr": sorted_scales, "sources_ptr": sources}
         given = {"values_ptr": scales, "weights": packed_rows(slots, 1), "DTYPE": TRITON_DTYPES[torch.float32]}
+        given["slot_rows_ptr"] = None
         programs = ceil_div(slots, COPY_BLOCK)
         steps.append(launch(table_gradient.terms_kernel, programs, COPY_WARPS, common | given, BLOCK=COPY_BLOCK))
     problem = Gathering("table_gradient", dtype, src, slots, table_gradient.PIECE.value, multiprocessors, packs=False)

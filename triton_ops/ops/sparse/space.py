@@ -14,9 +14,8 @@ from triton_ops.tuning.space import Key, Space, why_malformed, why_overloaded
 
 def _gather_key(problem: Gathering) -> Key:
     sizes = (problem.height, problem.slots, problem.read.total, problem.read.length)
-    return Key(
-        (problem.dtype.itemsize, problem.read.kind, problem.read.align.value), sizes, (problem.dtype, problem.packs)
-    )
+    family = (problem.dtype.itemsize, problem.read.kind, problem.read.align.value, problem.op)
+    return Key(family, sizes, (problem.dtype, problem.packs))
 
 
 def _why_illegal_gather(config: Gather, problem: Gathering) -> str | None:

@@ -15,7 +15,7 @@ from triton_ops.core.plan import Plan
 from triton_ops.core.registration import register
 from triton_ops.core.tensors import TensorSpec, contiguous
 from triton_ops.ops.sparse import reference
-from triton_ops.ops.sparse.base import AtIndices, chosen_scores, chosen_sums, sum_of, table_sums
+from triton_ops.ops.sparse.base import AtIndices, chosen_scores, chosen_sums, slots_of, sum_of, table_sums
 from triton_ops.ops.sparse.configs import Gather, Gathering, gathering
 from triton_ops.ops.sparse.plan import plan_table_gradient
 
@@ -34,11 +34,12 @@ class TableGradient(AtIndices):
     table_dtype: torch.dtype | None
     bias_dtype: torch.dtype | None
     autocast: torch.dtype | None = None
+    offsets: TensorSpec | None = rows(default=None)
 
     name = "table_gradient"
     schema = (
         "(Tensor values, Tensor indices, Tensor input, SymInt n, ScalarType? table_dtype, ScalarType? bias_dtype,"
-        " ScalarType? autocast=None) -> (Tensor, Tensor)"
+        " ScalarType? autocast=None, Tensor? offsets=None) -> (Tensor, Tensor)"
     )
     result_names, differentiable = ("table_grad", "bias_grad"), ("values", "input")
 
@@ -57,20 +58,23 @@ class TableGradient(AtIndices):
         return self.result_names
 
     def is_vacuous(self) -> bool:
-        return 0 in (*self.indices.shape, self.n)
+        return 0 in (*self.indices.shape, *self.leading, self.n)
 
     def takes_config(self) -> bool:
         return bool(self.table_dtype) and super().takes_config()
 
-    def reference(self, values: Tensor, indices: Tensor, input: Tensor) -> Sequence[Tensor | None]:
-        return self.sums(values, indices, input, self.dtype)
+    def reference(self, values: Tensor, indices: Tensor, input: Tensor, offsets: Any) -> Sequence[Tensor | None]:
+        return self.sums(values, indices, input, offsets, self.dtype)
 
-    def sums(self, values: Tensor, indices: Tensor, input: Tensor, dtype: torch.dtype) -> Sequence[Tensor | None]:
+    def sums(
+        self, values: Tensor, indices: Tensor, input: Tensor, offsets: Any, dtype: torch.dtype
+    ) -> Sequence[Tensor | None]:
         def of(rows: Tensor, rounded_to: torch.dtype) -> Tensor:
-            return reference.table_gradient(values, indices, rows, self.n, dtype).to(rounded_to)
+            return reference.table_gradient(values, indices, rows, self.n, dtype, offsets).to(rounded_to)
 
         of_table = of(input, self.table_dtype) if self.table_dtype else None
-        return of_table, of(input.new_ones(1), self.bias_dtype)[:, 0].clone() if self.bias_dtype else None
+        ones = input.new_ones(1).expand(*input.shape[:-1], 1)
+        return of_table, of(ones, self.bias_dtype)[:, 0].clone() if self.bias_dtype else None
 
     def problem(self, gpu: Gpu) -> Gathering:
         slots = ceil_div(2 * math.prod(self.indices.shape), self.n)  # most runs are under twice the mean
@@ -80,25 +84,27 @@ class TableGradient(AtIndices):
         return plan_table_gradient(self, problem, config or problem.choose_config())
 
     def saved(self) -> Sequence[str | None]:
-        return self.operand_names
+        return "values", "input", *slots_of(self)
 
     def backward(self, saved: Named, grads: Named) -> Sequence[Tensor | None]:
         of_table, of_bias = only_if(self.table_dtype, grads.table_grad), only_if(self.bias_dtype, grads.bias_grad)
         return self.by_operand(
-            values=chosen_scores(self, saved.input, of_table, saved.indices, of_bias)
+            values=chosen_scores(self, saved.input, of_table, saved.indices, of_bias, saved.offsets)
             if self.values.requires_grad
             else None,
-            input=chosen_sums(self, saved.values, saved.indices, of_table) if self.input.requires_grad else None,
+            input=chosen_sums(self, saved.values, saved.indices, of_table, saved.offsets)
+            if self.input.requires_grad
+            else None,
         )
 
     def jvp(self, saved: Named, tangents: Named) -> Sequence[Tensor | None]:
-        through_values, of_bias = self._of(tangents.values, saved.indices, saved.input, self.bias_dtype)
-        through_input, _ = self._of(saved.values, saved.indices, tangents.input, None)
+        through_values, of_bias = self._of(tangents.values, saved, saved.input, self.bias_dtype)
+        through_input, _ = self._of(saved.values, saved, tangents.input, None)
         if self.bias_dtype and tangents.values is None:
             of_bias = saved.values.new_zeros(self.n, dtype=self.bias_dtype)
         return sum_of(through_values, through_input), of_bias
 
-    def _of(self, values: Any, indices: Tensor, input: Any, bias_dtype: torch.dtype | None) -> Sequence[Any]:
+    def _of(self, values: Any, saved: Named, input: Any, bias_dtype: torch.dtype | None) -> Sequence[Any]:
         if values is None or input is None:
             return None, None
-        return table_sums(self, values, indices, input, self.table_dtype, bias_dtype)
+        return table_sums(self, values, saved.indices, input, self.table_dtype, bias_dtype, saved.offsets)

@@ -10,6 +10,7 @@ from torch import Tensor
 from triton_ops.core import checks
 from triton_ops.core.compat import is_known, require
 from triton_ops.core.entry import call
+from triton_ops.core.gpu import Gpu
 from triton_ops.core.op import Named, Op, rows
 from triton_ops.core.plan import Launch, Number, Plan, TensorRef, launch
 from triton_ops.core.registration import register
@@ -67,9 +68,10 @@ class Ranked(Tunable):
         shape[self.dim] = count
         return contiguous(shape, dtype or self.input.dtype)
 
-    def ranks(self, multiprocessors: int, count: int = 1, order: Order = SMALLEST, **wanted: Any) -> Ranks:
+    def ranks(self, gpu: Gpu, count: int = 1, order: Order = SMALLEST, **wanted: Any) -> Ranks:
         src, dst = rows_of(self.input, self.dim), rows_of(self.found(count), self.dim, like=self.input, wide=False)
-        return Ranks(self.input.dtype, src, dst, order, multiprocessors, **wanted)
+        wanted["largest_cluster"] = gpu.largest_cluster
+        return Ranks(self.input.dtype, src, dst, order, gpu.multiprocessors, **wanted).with_any_copy()
 
 
 class Cutting(Op):
@@ -105,21 +107,23 @@ class Cutting(Op):
         self, ranked: TensorRef, source: TensorRef | None, fill: Number | None, multiprocessors: int
     ) -> Launch:
         """Returns the launch that writes the result. With no `source`, what is kept comes from `ranked`."""
-        result, cuts, spec = self.ref("result"), self.ref("cuts"), self.result
-        whole = Pass(spec.dtype, rows_of(spec, self.dim), multiprocessors)
+        whole = Pass(self.result.dtype, rows_of(self.result, self.dim), multiprocessors)
         config = replace(whole.choose_config(), blocks=1)
         programs, _, common = whole.segments(config)
-        read = {"ranked": ranked, "source": source or ranked}
-        for name, (buffer, layout) in read.items():
-            common["src" if name == "source" else name] = placed = rows_of(layout, self.dim, like=spec)
-            common[f"{name}_ptr"] = buffer.aligned_for(placed)
-        common |= {"cuts_ptr": cuts[0], "cuts": rows_of(cuts[1], self.dim, like=spec, wide=False), "dst": whole.rows}
-        common |= {"result_ptr": result[0].aligned_for(whole.rows), "fill": fill}
-        common["IN_STEP"] = common["VECTOR"] > 1 and all(each[:4] == spec[:4] for _, each in read.values())
+        common |= self.keeping(ranked, source, common["VECTOR"], like=self.result) | self.pointers("cuts")
+        common |= {"cuts": rows_of(self.spec("cuts"), self.dim, like=self.result, wide=False), "fill": fill}
         constants = {"ORDER": Order(by_abs=self.by == "abs"), "KEEP_TIES": self.keep_ties}
-        return launch(
-            keep_to_cut_kernel, programs, config.warps, common | constants, source_ptr=source and common["source_ptr"]
-        )
+        return launch(keep_to_cut_kernel, programs, config.warps, common | constants)
+
+    def keeping(self, ranked: TensorRef, source: TensorRef | None, vector: int, like: TensorSpec) -> dict[str, Any]:
+        """Returns the tensors of `keep_segment`, with their rows numbered as those of `like`."""
+        read, given = {"ranked": ranked, "source": source or ranked}, dict[str, Any]()
+        for name, (buffer, layout) in read.items():
+            given["src" if name == "source" else name] = placed = rows_of(layout, self.dim, like=like)
+            given[f"{name}_ptr"] = buffer.aligned_for(placed)
+        given["dst"] = rows_of(self.result, self.dim, like=like)
+        given |= {"result_ptr": self.buffer("result", given["dst"]), "source_ptr": source and given["source_ptr"]}
+        return given | {"IN_STEP": vector > 1 and all(each[:4] == self.result[:4] for _, each in read.values())}
 
 
 @register

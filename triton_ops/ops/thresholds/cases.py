@@ -13,8 +13,8 @@ from triton_ops.core.integers import ceil_div
 from triton_ops.core.tensors import TensorSpec, contiguous, without
 from triton_ops.ops.thresholds import reference
 from triton_ops.ops.thresholds.base import Ranked
-from triton_ops.ops.thresholds.kthvalue import Kthvalue, Median, kthvalue, median
-from triton_ops.ops.thresholds.quantile import INTERPOLATIONS, Quantile, quantile
+from triton_ops.ops.thresholds.kthvalue import Kthvalue, Median, Nanmedian, kthvalue, median, nanmedian
+from triton_ops.ops.thresholds.quantile import INTERPOLATIONS, Nanquantile, Quantile, nanquantile, quantile
 from triton_ops.ops.thresholds.top_p_mask import TopPMask, top_p_mask
 from triton_ops.ops.thresholds.topk_mask import TopkMask, TopkMaskPerRow
 from triton_ops.ops.topk.cases import BY
@@ -73,6 +73,14 @@ class MedianCase(OneRankCase, Median):
         return torch.median(inputs[0], self.dim, keepdim=True)
 
 
+class NanmedianCase(MedianCase, Nanmedian):
+    def ours(self, *inputs: Any) -> Sequence[Tensor]:
+        return nanmedian(inputs[0], self.dim, keepdim=True)
+
+    def baseline(self, *inputs: Any) -> Sequence[Tensor]:
+        return torch.nanmedian(inputs[0], self.dim, keepdim=True)
+
+
 class QuantileCase(RankedCase, Quantile):
     flags = (
         Flag("q", "the quantile, from 0 to 1.", float),
@@ -92,7 +100,7 @@ class QuantileCase(RankedCase, Quantile):
     def from_fields(cls, first: TensorSpec, **fields: Any) -> Self:
         q, count = fields.pop("q"), fields.pop("quantiles")
         if (q is None) == (count is None) or (count is not None and not 1 <= count <= 2**20):
-            raise ValueError("quantile needs either --q, or --quantiles from 1 to 2**20")
+            raise ValueError(f"{cls.name} needs either --q, or --quantiles from 1 to 2**20")
         return cls(first, q or 0.0, **fields, qs=count and contiguous([count], first.dtype))
 
     def other_inputs(self, first: Tensor) -> Sequence[Any]:
@@ -100,12 +108,12 @@ class QuantileCase(RankedCase, Quantile):
         return [self.qs and evenly.to(self.qs.dtype)]
 
     def ours(self, *inputs: Any) -> Sequence[Tensor]:
-        return [self._along_dim(quantile, *inputs)]
+        return [self._along_dim(nanquantile if self.nans == "skip" else quantile, *inputs)]
 
     def baseline(self, *inputs: Any) -> Sequence[Tensor]:
         """torch takes no 16-bit floats."""
         wide: list[Any] = [x if x is None else x.to(reference.wide_dtype(self.input.dtype)) for x in inputs]
-        return [self._along_dim(torch.quantile, *wide).to(self.input.dtype)]
+        return [self._along_dim(getattr(torch, self.name), *wide).to(self.input.dtype)]
 
     def _along_dim(self, function: Any, input: Tensor, qs: Tensor | None) -> Tensor:
         if qs is None:
@@ -114,17 +122,21 @@ class QuantileCase(RankedCase, Quantile):
 
     def expected(self, *inputs: Any) -> Sequence[Tensor]:
         input, qs = inputs
-        result, values, indices = super().expected(input.detach(), qs)
+        result, values, indices, *numbers = super().expected(input.detach(), qs)
         if input.requires_grad:  # the reference copies bits, which have no gradient
-            weights = self.positions(qs, input.device)[1]
+            weights = self.positions(qs, input.device, *numbers)[1]
             result = reference.interpolated(input.gather(self.dim, indices), weights, self.dim, self.pair)
-        return result, values, indices
+        return result, values, indices, *numbers
 
     def is_right(self, result: Tensor, expected: Tensor) -> bool:
         return verify.has_same_values(result, expected)
 
     def is_right_gradient(self, result: Tensor, expected: Tensor) -> bool:
         return verify.is_close(result, expected)
+
+
+class NanquantileCase(QuantileCase, Nanquantile):
+    pass
 
 
 class TopkMaskCase(OpCase, TopkMask):

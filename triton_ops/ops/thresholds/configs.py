@@ -1,23 +1,27 @@
-"""The problems, configs and heuristics of ranks and of top-p."""
+"""The problem, the configs and the heuristic of ranks."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from triton_ops.core.gpu import MAX_WARPS, WARP
-from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2, round_up
+from triton_ops.core.integers import ceil_div, ceil_pow2, clamp, floor_pow2, powers_of_2, round_up
 from triton_ops.core.plan import COPY_WARPS, Buffer, Scratch
-from triton_ops.core.tensors import VECTOR_BYTES, Rows
+from triton_ops.core.tensors import VECTOR_BYTES, Rows, packed_rows
 from triton_ops.device.keys import Order
+from triton_ops.ops.thresholds.kernels import sample as sampling
 from triton_ops.ops.thresholds.kernels.band import SLACK_OF_MEDIANS, spread_of_median
 from triton_ops.ops.thresholds.kernels.bit_planes import MOST_KEYS
 from triton_ops.ops.thresholds.kernels.listing import MARGIN, RECORD, SLACK
-from triton_ops.ops.topk.configs import SCRATCH_LIMIT, Radix
+from triton_ops.ops.thresholds.kernels.ranks import Placing
+from triton_ops.ops.topk.configs import Radix
 
 MOST_ENTRIES = 16384  # in one program's registers
+MOST_LISTED = 4608  # in a member's shared memory, of which a kernel may declare 48 KB
+SCRATCH_LIMIT = 0.5
 LONG_ROW = 2**15  # above this length, scratch memory is promised to stay under `SCRATCH_LIMIT` of the input
 
 
@@ -33,7 +37,11 @@ class Ranks:
     k: int | None = None  # or else the ranks are in a tensor, whose rows are `ks`
     ks: Rows | None = None
     pair: bool = False
-    nan_wins: bool = False
+    nans: str = "last"  # see `kernels/ranks.py`, also for the next two
+    placing: Placing | None = None
+    q: float | None = None  # the one quantile, of which `k` is then the rank in a row with no NaN
+    largest_cluster: int = 1
+    strided: Rows | None = None  # the input's own rows, if `src` is a copy
 
     @property
     def rows(self) -> int:
@@ -60,6 +68,13 @@ class Ranks:
     @property
     def most_scratch(self) -> float:
         return SCRATCH_LIMIT * self.rows * self.n * self.dtype.itemsize if self.n > LONG_ROW else math.inf
+
+    def with_any_copy(self) -> "Ranks":
+        """Copies strided rows, unless a program's registers hold so many that it uses most of each sector."""
+        wastes_sectors = self.src.lie_across and self.n > 1024 and self.rows * self.n >= 2**20
+        if self.src.is_contiguous or not (wastes_sectors or self.n > MOST_KEYS):
+            return self
+        return replace(self, src=packed_rows(self.rows, self.n, VECTOR_BYTES // self.dtype.itemsize), strided=self.src)
 
 
 @dataclass(frozen=True)
@@ -119,6 +134,37 @@ class Band:
         return scratch.nbytes
 
 
+@dataclass(frozen=True)
+class Sample:
+    """A cluster of so many `members`. Each samples `sample` elements in runs of `run`, and reads `block` at a time."""
+
+    members: int
+    sample: int
+    run: int
+    block: int
+    warps: int
+
+    def capacity(self, problem: Ranks) -> int:
+        """Returns the length of a member's list that serves all but a few rows."""
+        size, share = self.members * self.sample, min(problem.share, 1 - problem.share)
+        margin = sampling.MARGIN.value * math.sqrt(share * (1 - share) * size) + sampling.SLACK.value
+        margin *= 1 + sampling.LOOSENESS.value / 2
+        gaps = margin + min(margin, share * size) + self.run
+        listed = (gaps + sampling.MARGIN.value * math.sqrt(gaps)) * problem.n / size
+        # A band of ties lies in one stretch of the row, of which one member may get a further piece.
+        return round_up(math.ceil(listed / self.members) + (self.members > 1) * 256, 512)
+
+    def fits(self, problem: Ranks) -> bool:
+        has_entries = problem.dtype.itemsize <= 4 and problem.src.is_contiguous and self.run <= 32 <= problem.n <= 2**28
+        is_held = WARP * self.warps <= self.sample <= 32 * WARP * self.warps and self.capacity(problem) <= MOST_LISTED
+        return (
+            has_entries
+            and is_held
+            and self.members <= problem.largest_cluster
+            and suits_listing(self.block, self.warps)
+        )
+
+
 class BandPass(NamedTuple):
     """The sizes and the scratch memory of one pass of a `Band`."""
 
@@ -132,7 +178,7 @@ class BandPass(NamedTuple):
     lists: Buffer
 
 
-RanksConfig = Planes | Band | Radix
+RanksConfig = Planes | Sample | Band | Radix
 
 
 def suits_listing(block: int, warps: int) -> bool:
@@ -161,10 +207,36 @@ def choose_ranks_config(problem: Ranks) -> RanksConfig:
     if (planes := _default_planes(problem)).fits(problem):
         return planes
     bands = bands_for(problem, 4, 64) if problem.rows < problem.multiprocessors else bands_for(problem, 1, 32)
-    return next(
-        (each for each in bands if each.fits(problem) and each.scratch_bytes(problem) < problem.most_scratch),
-        radix_for(problem, waves=4),
-    )
+    band = next((x for x in bands if x.fits(problem) and x.scratch_bytes(problem) < problem.most_scratch), None)
+    if band and problem.groups > 3:  # they share its pass
+        return band
+    return default_sample(problem) or band or radix_for(problem, waves=4)
+
+
+def samples_for(problem: Ranks, members: int, warps: int) -> Iterator[Sample]:
+    """Yields those that fit, from the sample that takes least time together with the search of its band."""
+    part = problem.n / members
+    deviation = 2 * math.sqrt(problem.share * (1 - problem.share) / members)
+    best = max(floor_pow2(round(3 * (deviation * part) ** (2 / 3))), WARP * warps)
+    for size in (best << doublings for doublings in range(5)):
+        # Neighbours tell less than strangers, but each run costs 64 bytes of the memory's time.
+        run = clamp(ceil_pow2(math.ceil(1024 * size / (part * problem.dtype.itemsize))), 1, 8)
+        if (config := Sample(members, size, run, 32 * WARP * warps, warps)).fits(problem):
+            yield config
+
+
+def default_sample(problem: Ranks) -> Sample | None:
+    """Takes as few members as fill the GPU and hold the band, because each repeats the searches."""
+    clusters, size = problem.rows * problem.groups, problem.multiprocessors
+    filling = min(ceil_pow2(ceil_div(3 * size // 2, clusters)), ceil_pow2(problem.n) // 16384)
+    for members in powers_of_2(clamp(filling, 1, problem.largest_cluster), problem.largest_cluster):
+        part = problem.n // members
+        is_too_few = 3 * clusters * members < size and part * problem.dtype.itemsize > 2**19  # to use the memory's rate
+        warps = MAX_WARPS if clusters * members <= size and part > 2**16 else 8
+        config = next(samples_for(problem, members, warps), None)
+        if problem.largest_cluster > 1 and config and config.sample <= 16 * WARP * warps and not is_too_few:
+            return config
+    return None
 
 
 def _default_planes(problem: Ranks) -> Planes:
@@ -172,6 +244,9 @@ def _default_planes(problem: Ranks) -> Planes:
         return Planes(1, clamp(problem.bitmasks // WARP, 1, MAX_WARPS))
     is_large = problem.rows * problem.n >= 2**15 * problem.multiprocessors
     per_thread = 2 if is_large and problem.dtype.itemsize <= 2 else 1
+    is_long = problem.bitmasks > 256 or (problem.bitmasks == 256 and per_thread == 1 and not problem.src.is_aligned)
+    if is_large and is_long and problem.src.is_contiguous and problem.dtype.itemsize <= 4:
+        per_thread *= 2  # so that one row's loads hide another's search
     fewest = 4 if is_large and problem.src.lie_across else 1
     return planes_with(problem, clamp(problem.bitmasks // (WARP * per_thread), fewest, MAX_WARPS), per_thread)
 
@@ -195,68 +270,3 @@ def radix_for(problem: Ranks, waves: int, warps: int = 8) -> Radix:
     affordable = min(problem.most_scratch / (results * _TALLY_BYTES) - problem.dtype.itemsize, 512)
     segments = clamp(ceil_div(waves * problem.multiprocessors, results), 1, int(affordable))
     return Radix(max(segments, ceil_div(problem.n, 2**30)), warps)
-
-
-MOST_LISTED_K = 4096  # up to this, the k best are listed by `topk`, and the cut is searched for among them alone
-MOST_PER_THREAD = 16
-TOP_P_SAMPLES = (1024, 2048, 4096)
-
-
-@dataclass(frozen=True)
-class Nucleus:
-    """The rows that are searched for their cuts: the logits, or each row's k best."""
-
-    dtype: torch.dtype
-    src: Rows
-    multiprocessors: int
-    is_listed: bool = False
-
-    @property
-    def n(self) -> int:
-        return self.src.length
-
-    @property
-    def is_latency_bound(self) -> bool:
-        return self.src.total <= self.multiprocessors
-
-
-@dataclass(frozen=True)
-class Search:
-    """One program a row. It holds the first `held` of the row in registers, and reads the rest in each round."""
-
-    held: int
-    warps: int
-
-
-@dataclass(frozen=True)
-class Banded:
-    """A band from a `sample` in runs of `run`, a pass of `block` a program, and a `Search` of the list."""
-
-    sample: int
-    run: int
-    block: int
-    warps: int
-    held: int
-    search_warps: int
-
-
-TopPConfig = Search | Banded
-
-
-def search_of(length: int, per_thread: int) -> Search:
-    block = clamp(ceil_pow2(length), WARP, MOST_PER_THREAD * WARP * MAX_WARPS)
-    return Search(block, clamp(block // (per_thread * WARP), 1, MAX_WARPS))
-
-
-def choose_top_p_config(problem: Nucleus) -> TopPConfig:
-    if problem.n <= MOST_PER_THREAD * WARP * MAX_WARPS:
-        return search_of(problem.n, 4 if problem.is_latency_bound else MOST_PER_THREAD)
-    sample = clamp(ceil_pow2(problem.n) // 32, TOP_P_SAMPLES[0], TOP_P_SAMPLES[-1])
-    if not problem.is_latency_bound:  # reading a list again costs less than holding registers that it may not fill
-        search = search_of(min(problem.n // 32, 2048), MOST_PER_THREAD)
-        return Banded(sample, 4, 1024, 1, search.held, search.warps)
-    search = search_of(problem.n // 20, 8)
-    if problem.src.total > 8:
-        return Banded(sample, 4, 2048, 1, search.held, search.warps)
-    # No long pass hides the sort of the sample.
-    return Banded(clamp(floor_pow2(problem.n // 64), TOP_P_SAMPLES[0], sample), 4, 2048, 2, search.held, search.warps)

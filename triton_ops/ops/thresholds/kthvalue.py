@@ -1,4 +1,4 @@
-"""`kthvalue` and `median`."""
+"""`kthvalue`, `median` and `nanmedian`."""
 
 from collections.abc import Sequence
 from typing import Any, overload
@@ -18,6 +18,7 @@ from triton_ops.core.tensors import TensorSpec, one_for_each_row, without
 from triton_ops.ops.thresholds import reference
 from triton_ops.ops.thresholds.base import Ranked, as_rows
 from triton_ops.ops.thresholds.configs import Ranks, RanksConfig, choose_ranks_config
+from triton_ops.ops.thresholds.kernels.ranks import Placing
 from triton_ops.ops.thresholds.plan import RankBuffers, rank_steps
 from triton_ops.ops.topk.topk import scatter_into_zeros
 
@@ -59,22 +60,46 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out:
         keepdim: Whether the results keep `dim`, or with None every dimension, with size 1.
         out: With a `dim`, tensors to receive the values and the int64 indices. They are resized if need be.
     """
-    lined_up, along = as_rows("median", input, dim, keepdim)
+    return _median(Median, torch.return_types.median, input, dim, keepdim, out)
+
+
+@overload
+def nanmedian(input: Tensor, dim: None = None, keepdim: bool = False) -> Tensor: ...
+@overload
+def nanmedian(
+    input: Tensor, dim: int, keepdim: bool = False, *, out: Sequence[Tensor] | None = None
+) -> torch.return_types.nanmedian: ...
+def nanmedian(
+    input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Sequence[Tensor] | None = None
+) -> Any:
+    """The `median` of the elements that are no NaN. A row of nothing but NaNs gives its first.
+
+    Args:
+        input: A dense float or integer tensor of any rank and strides.
+        dim: The dimension to select along. With None, all elements that tie with the median share its gradient.
+        keepdim: Whether the results keep `dim`, or with None every dimension, with size 1.
+        out: With a `dim`, tensors to receive the values and the int64 indices. They are resized if need be.
+    """
+    return _median(Nanmedian, torch.return_types.nanmedian, input, dim, keepdim, out)
+
+
+def _median(op: type["Median"], pair_type: Any, input: Tensor, dim: Any, keepdim: bool, out: Any) -> Any:
+    lined_up, along = as_rows(op.name, input, dim, keepdim)
     if dim is None:
         if out is not None:
-            raise TypeError("median: out needs a dim, as it does in torch")
-        return _median_of_all(lined_up).reshape([1] * (input.ndim * keepdim))
+            raise TypeError(f"{op.name}: out needs a dim, as it does in torch")
+        return _median_of_all(op, lined_up).reshape([1] * (input.ndim * keepdim))
     if out is not None:
-        check_out_pair("median", out, input)
-    results = _reduced(call(Median, (lined_up,), (along, False)), input, along, keepdim)
-    return torch.return_types.median(results if out is None else write_out("median", results, out))
+        check_out_pair(op.name, out, input)
+    results = _reduced(call(op, (lined_up,), (along, False)), input, along, keepdim)
+    return pair_type(results if out is None else write_out(op.name, results, out))
 
 
-def _median_of_all(flat: Tensor) -> Tensor:
+def _median_of_all(op: type["Median"], flat: Tensor) -> Tensor:
     if is_known(flat.numel() == 0) and flat.is_floating_point():  # torch gives NaN
-        check_dtype("median", "input", flat.dtype, REAL_DTYPES)
+        check_dtype(op.name, "input", flat.dtype, REAL_DTYPES)
         return flat.sum(dtype=flat.dtype) + torch.nan
-    return call(Median, (flat,), (0, True))[0]
+    return call(op, (flat,), (0, True))[0]
 
 
 def _reduced(results: Sequence[Tensor], input: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
@@ -88,7 +113,7 @@ class OneRank(Ranked):
     def plan(self, problem: Ranks, config: RanksConfig | None) -> Plan:
         config, scratch = config or choose_ranks_config(problem), Scratch()
         ks = self.buffer("ks") if problem.ks else None
-        buffers = RankBuffers(self.buffer("input", problem.src), ks, **self.pointers("values", "indices"))
+        buffers = RankBuffers(self.ref("input", wide=True)[0], ks, **self.pointers("values", "indices"))
         return Plan(config, tuple(with_pdl(rank_steps(problem, config, buffers, scratch))), scratch.nbytes)
 
     def saved(self) -> Sequence[str | None]:
@@ -127,7 +152,7 @@ class Kthvalue(OneRank):
 
     def problem(self, gpu: Gpu) -> Ranks:
         wanted = {"ks": one_for_each_row(self.ks, self.input, self.dim)} if self.ks else {"k": self.k}
-        return self.ranks(gpu.multiprocessors, **wanted)
+        return self.ranks(gpu, **wanted)
 
 
 @register
@@ -150,7 +175,7 @@ class Median(OneRank):
         return reference.at_ranks(input, rank, self.dim, nan_wins=True)
 
     def problem(self, gpu: Gpu) -> Ranks:
-        return self.ranks(gpu.multiprocessors, k=(self.n + 1) // 2, nan_wins=self.input.dtype.is_floating_point)
+        return self.ranks(gpu, k=(self.n + 1) // 2, nans="win" if self.input.dtype.is_floating_point else "last")
 
     def saved(self) -> Sequence[str | None]:
         return ("input", "values") if self.shares_gradient else ("indices",)
@@ -168,6 +193,19 @@ class Median(OneRank):
             ties = are_equal(saved.input, saved.values)
             shares = share_of(tangents.input, ties.sum(self.dim, keepdim=True))
             return (shares.where(ties, 0).sum(self.dim, keepdim=True, dtype=shares.dtype),)
+
+
+@register
+class Nanmedian(Median):
+    name = "nanmedian"
+
+    def reference(self, input: Tensor) -> Sequence[Tensor]:
+        return reference.at_ranks(input, (reference.numbers_in(input, self.dim) + 1) // 2, self.dim)
+
+    def problem(self, gpu: Gpu) -> Ranks:
+        if not self.input.dtype.is_floating_point:
+            return super().problem(gpu)
+        return self.ranks(gpu, k=(self.n + 1) // 2, nans="skip", placing=Placing("lower", in_float32=False), q=0.5)
 
 
 def are_equal(input: Tensor, value: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Turns a problem of ranks or of top-p, and a config, into launches."""
+"""Turns a problem of ranks, and a config, into launches."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,20 +8,24 @@ import torch
 from triton_ops.core.gpu import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Buffer, Scratch, Step, launch
-from triton_ops.core.tensors import VECTOR_BYTES, packed_rows
+from triton_ops.core.scalars import Encoder
+from triton_ops.core.tensors import packed_rows
+from triton_ops.device.bucket_search import TABLE_BYTES
+from triton_ops.ops.common.clear import clear_step
 from triton_ops.ops.thresholds import configs
-from triton_ops.ops.thresholds.configs import Band, Banded, Nucleus, Planes, Ranks, RanksConfig, TopPConfig
-from triton_ops.ops.thresholds.kernels import mass_band
-from triton_ops.ops.thresholds.kernels.band import agree_kernel, band_kernel, bounds_kernel, draw_kernel, pick_kernel
+from triton_ops.ops.thresholds.configs import Band, Planes, Ranks, RanksConfig, Sample
+from triton_ops.ops.thresholds.kernels import band, sample
 from triton_ops.ops.thresholds.kernels.bit_planes import MOST_KEYS, bit_planes_kernel
-from triton_ops.ops.thresholds.kernels.listing import RECORD
+from triton_ops.ops.thresholds.kernels.cluster_list import HEADER_BYTES
 from triton_ops.ops.thresholds.kernels.locate import locate_kernel
-from triton_ops.ops.thresholds.kernels.ranks import every_rank_kernel
-from triton_ops.ops.thresholds.kernels.top_p import top_p_kernel
+from triton_ops.ops.thresholds.kernels.ranks import count_numbers_kernel, every_rank_kernel
 from triton_ops.ops.topk.algorithms import tallying_steps
-from triton_ops.ops.topk.arguments import TopkBuffers
+from triton_ops.ops.topk.arguments import TopkBuffers, smem_of
 from triton_ops.ops.topk.configs import Radix
+from triton_ops.ops.topk.plan import pack_step
 from triton_ops.ops.topk.problem import Selection
+
+float64_bits = Encoder("quantile", torch.float64)
 
 
 class RankBuffers(NamedTuple):
@@ -31,27 +35,57 @@ class RankBuffers(NamedTuple):
     ks_ptr: Buffer | None
     values_ptr: Buffer | None
     indices_ptr: Buffer
+    numbers_ptr: Buffer | None = None
 
 
 def rank_steps(
     problem: Ranks, config: RanksConfig, buffers: RankBuffers, scratch: Scratch, unset: int = 0
 ) -> list[Step]:
-    """Returns launches that may follow each other with PDL, but not a launch that writes the input.
+    """Returns launches that may follow each other with PDL.
 
     A row whose own rank is 0 or less takes the rank `unset`, which is clamped to the row as any other is.
     """
-    common = {**buffers._asdict(), "k": problem.k or unset, "src": problem.src, "ks": problem.ks, "dst": problem.dst}
-    common |= {"ORDER": problem.order, "PAIR": problem.pair, "NAN_WINS": problem.nan_wins}
+    steps = []
+    if problem.strided:
+        layout = (problem.dtype, problem.strided, problem.dst, problem.order, False, problem.multiprocessors)
+        selection = Selection(*layout, is_input_aligned=bool(buffers.input_ptr.alignment))
+        packing, _, copy = pack_step(
+            selection, TopkBuffers(buffers.input_ptr, buffers.indices_ptr, buffers.indices_ptr), scratch
+        )
+        steps, buffers = [packing], buffers._replace(input_ptr=copy)
+    common = buffers._replace(input_ptr=buffers.input_ptr.aligned_for(problem.src))._asdict()
+    common |= {"k": (problem.k or unset) if problem.q is None else float64_bits(problem.q)}
+    common |= {"src": problem.src, "ks": problem.ks, "dst": problem.dst}
+    common |= {"ORDER": problem.order, "PAIR": problem.pair, "NANS": problem.nans, "PLACING": problem.placing}
     if isinstance(config, Planes):
-        return [_planes(problem, config, common)]
+        return [*steps, _planes(problem, config, common)]
+    if isinstance(config, Sample):
+        return [*steps, _sample(problem, config, common, scratch)]
     if isinstance(config, Band):
-        return _band(problem, config, common, scratch)
-    return _radix(problem, config, common, scratch)
+        return steps + _band(problem, config, common, scratch)
+    return steps + _radix(problem, config, common, scratch)
+
+
+def cluster_arguments(config: Any, clusters: int, tables: int, capacity: int, scratch: Scratch) -> dict[str, Any]:
+    """Returns the sizes and the shared memory of a kernel that lists a band as `kernels/cluster_list.py` does."""
+    smem = smem_of(tables * TABLE_BYTES.value + HEADER_BYTES.value + 8 * capacity, clusters, scratch)
+    return smem | {"BLOCK": config.block, "CLUSTER": config.members}
+
+
+def _sample(problem: Ranks, config: Sample, common: dict[str, Any], scratch: Scratch) -> Step:
+    clusters = problem.rows * problem.groups
+    common = common | cluster_arguments(config, clusters, sample.TABLES.value, config.capacity(problem), scratch)
+    # ptxas would spend more registers on the paths for a miss. Aligned 16-bit elements stay two to a register.
+    fewest = 64 if problem.dtype.itemsize <= 2 and problem.src.is_aligned else 80
+    registers = fewest if config.block == 32 * WARP * config.warps else None
+    common |= {"SAMPLE": config.sample, "RUN": config.run}
+    return launch(sample.sample_rank_kernel, clusters, config.warps, common, max_registers=registers)
 
 
 def scratch_bytes(problem: Ranks, config: RanksConfig) -> int:
+    """Leaves out any copy of the input."""
     unplaced, scratch = Buffer(problem.dtype), Scratch()
-    rank_steps(problem, config, RankBuffers(unplaced, unplaced, unplaced, unplaced), scratch)
+    rank_steps(replace(problem, strided=None), config, RankBuffers(unplaced, unplaced, unplaced, unplaced), scratch)
     return scratch.nbytes
 
 
@@ -71,16 +105,17 @@ def _band(problem: Ranks, first: Band, common: dict[str, Any], scratch: Scratch)
         reading |= {"groups": groups, "capacity": capacity, "blocks": blocks}
         reading |= {"SAMPLES": config.samples, "SAMPLE": config.sample, "RUN": config.run, "SHARED": groups > 1}
         steps += [
-            launch(draw_kernel, sampled // COPY_BLOCK, COPY_WARPS, reading, BLOCK=COPY_BLOCK),
-            launch(bounds_kernel, bands * config.samples, configs.warps_for(config.sample), reading),
-            *[launch(agree_kernel, bands, COPY_WARPS, reading)] * (config.samples > 1),
-            launch(band_kernel, rows * blocks, config.warps, reading, BLOCK=config.block),
+            launch(band.draw_kernel, sampled // COPY_BLOCK, COPY_WARPS, reading, BLOCK=COPY_BLOCK),
+            launch(band.bounds_kernel, bands * config.samples, configs.warps_for(config.sample), reading),
+            *[launch(band.agree_kernel, bands, COPY_WARPS, reading)] * (config.samples > 1),
+            launch(band.band_kernel, rows * blocks, config.warps, reading, BLOCK=config.block),
+            *[launch(band.rank_among_numbers_kernel, bands, 1, reading)] * (reading["NANS"] == "skip"),
         ]
         common, listed = {"first_records_ptr": records} | common, packed_rows(bands, capacity, vector=2)
-        reading |= {"source_ptr": lists, "earlier_ptr": records, "src": listed, "NAN_WINS": False}
+        reading |= {"source_ptr": lists, "earlier_ptr": records, "src": listed, "NANS": "last"}
     block = max(ceil_pow2(capacity), 1024 if problem.n < 2**18 else 4096)  # a long row that is read again needs warps
     last = {"records_ptr": records, "lists_ptr": lists, "lists": listed, "BLOCK": block}
-    return [*steps, launch(pick_kernel, bands, configs.warps_for(block), common | last)]
+    return [*steps, launch(band.pick_kernel, bands, configs.warps_for(block), common | last)]
 
 
 def _radix(problem: Ranks, config: Radix, common: dict[str, Any], scratch: Scratch) -> list[Step]:
@@ -92,48 +127,18 @@ def _radix(problem: Ranks, config: Radix, common: dict[str, Any], scratch: Scrat
     )
     ranks = scratch.take(torch.int32 if problem.n < 2**31 else torch.int64, results, vectors=False)
     buffers = TopkBuffers(common["input_ptr"], common["values_ptr"], common["indices_ptr"])
-    steps, tallies = tallying_steps(selection, config, buffers, scratch, ranks=ranks, notes_nans=problem.nan_wins)
+    steps, tallies = tallying_steps(selection, config, buffers, scratch, ranks=ranks, notes_nans=problem.nans == "win")
+    counting = []
+    if problem.nans == "skip":
+        common = common | {"numbers_ptr": (numbers := common["numbers_ptr"] or scratch.take(torch.int64, problem.rows))}
+        blocks = problem.rows * ceil_div(problem.n, 8 * COPY_BLOCK)
+        counting = [
+            clear_step(numbers, problem.rows),
+            launch(count_numbers_kernel, blocks, COPY_WARPS, common, BLOCK=8 * COPY_BLOCK),
+        ]
     return [
+        *counting,
         launch(every_rank_kernel, ceil_div(results, COPY_BLOCK), COPY_WARPS, common, ranks_ptr=ranks, BLOCK=COPY_BLOCK),
         *steps,
         launch(locate_kernel, results, MAX_WARPS if selection.is_latency_bound else config.warps, tallies | common),
-    ]
-
-
-_BYTES_PER_THREAD = 128
-_WIDENING = 1.5  # where the masses in a sample differ, its band is wider than that of a rank
-
-
-def cut_steps(problem: Nucleus, config: TopPConfig, given: dict[str, Any], scratch: Scratch) -> list[Step]:
-    """Returns the launches that find the cuts of a top-p in contiguous rows. The first must run without PDL.
-
-    `given` has the kernels' arguments that come from the call.
-    """
-    rows = problem.src.total
-    narrow = {"logits_ptr": replace(given["logits_ptr"], alignment=0)}  # see `by_thread`
-    if not isinstance(config, Banded):
-        unbanded = {"records_ptr": None, "lists_ptr": None, "capacity": 0, "BLOCK": config.held}
-        return [launch(top_p_kernel, rows, config.warps, given | unbanded | narrow)]
-    extent = problem.n + (not given["src"].is_aligned) * VECTOR_BYTES
-    capacity = configs.band_capacity(int(problem.n * _WIDENING), config.sample, config.run)
-    peak_block = COPY_WARPS * WARP * _BYTES_PER_THREAD // problem.dtype.itemsize // (1 + problem.is_latency_bound)
-    peak_blocks, blocks = ceil_div(extent, peak_block), ceil_div(extent, config.block)
-    common = given | {
-        "samples_ptr": scratch.take(torch.uint64, rows * config.sample // mass_band.STRIDE.value, vectors=False),
-        "peaks_ptr": scratch.take(torch.uint32, rows * peak_blocks, vectors=False),
-        "sums_ptr": scratch.take(torch.float32, rows * peak_blocks, vectors=False),
-        "records_ptr": scratch.take(torch.int64, rows * RECORD.value),
-        "lists_ptr": scratch.take(torch.uint64, rows * capacity, vectors=False),
-        "capacity": capacity,
-    }
-    common |= {"BLOCKS": max(ceil_pow2(peak_blocks), 128), "SAMPLE": config.sample, "RUN": config.run}
-    sorting_warps = clamp(config.sample // (WARP * (4 if problem.is_latency_bound else 16)), 1, MAX_WARPS)
-    listing = {"blocks": blocks, "BLOCK": config.block}
-    registers = 64 if config.block == 32 * WARP * config.warps else None  # ptxas would take 96, which costs a fifth
-    return [
-        launch(mass_band.sorted_sample_kernel, rows, sorting_warps, common),
-        launch(mass_band.peaks_kernel, rows * peak_blocks, COPY_WARPS, common, blocks=peak_blocks, BLOCK=peak_block),
-        launch(mass_band.mass_bounds_kernel, rows, COPY_WARPS, common, blocks=peak_blocks),
-        launch(mass_band.mass_band_kernel, rows * blocks, config.warps, common | listing, max_registers=registers),
-        launch(top_p_kernel, rows, config.search_warps, common | narrow, BLOCK=config.held),
     ]

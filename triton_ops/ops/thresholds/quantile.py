@@ -1,7 +1,7 @@
-"""`quantile`."""
+"""`quantile` and `nanquantile`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,18 +11,18 @@ from triton_ops.core.checks import FLOAT_DTYPES, as_number, check_dtype, check_t
 from triton_ops.core.compat import carrying_tangents, is_watched
 from triton_ops.core.entry import call
 from triton_ops.core.gpu import Gpu
-from triton_ops.core.integers import ceil_div
 from triton_ops.core.memory import keys_of
 from triton_ops.core.op import Named, Options, one_of, rows, table
 from triton_ops.core.out import check_writable, refuse_autograd, write_out
-from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Buffer, Plan, Scratch, Step, TorchCall, View, launch, with_pdl
+from triton_ops.core.plan import COPY_WARPS, Plan, Scratch, TorchCall, View, launch, with_pdl
 from triton_ops.core.registration import register
-from triton_ops.core.tensors import TensorSpec, as_bits, make_rows, positions_grid, rows_of
+from triton_ops.core.tensors import TensorSpec, make_rows, positions_grid, rows_of
 from triton_ops.ops.thresholds import reference
 from triton_ops.ops.thresholds.base import Ranked, as_rows
 from triton_ops.ops.thresholds.configs import LONG_ROW, Ranks, RanksConfig, choose_ranks_config
-from triton_ops.ops.thresholds.kernels.quantile import interpolate_kernel, positions_kernel
-from triton_ops.ops.thresholds.plan import RankBuffers, rank_steps
+from triton_ops.ops.thresholds.kernels.quantile import interpolate_kernel
+from triton_ops.ops.thresholds.kernels.ranks import Placing
+from triton_ops.ops.thresholds.plan import RankBuffers, float64_bits, rank_steps
 
 INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
 _HOST = torch.device("cpu")
@@ -50,37 +50,65 @@ def quantile(
         interpolation: "linear", "lower", "higher", "nearest" or "midpoint", for a q that falls between two elements.
         out: A tensor to receive the result. It is resized if need be.
     """
-    lined_up, along = as_rows("quantile", input, dim, keepdim)
+    return _quantile(Quantile, input, q, dim, keepdim, interpolation, out)
+
+
+def nanquantile(
+    input: Tensor,
+    q: float | Tensor,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+    out: Tensor | None = None,
+) -> Tensor:
+    """The `quantile` of the elements that are no NaN, as `torch.nanquantile` gives it. A row of only NaNs gives NaN.
+
+    Args:
+        input: A dense float tensor of any rank and strides.
+        q: A number from 0 to 1, or a float tensor of them with at most one dimension, which becomes the result's first.
+        dim: The dimension to select along, or None for all elements.
+        keepdim: Whether the result keeps `dim`, or with None every dimension, with size 1.
+        interpolation: "linear", "lower", "higher", "nearest" or "midpoint", for a q that falls between two elements.
+        out: A tensor to receive the result. It is resized if need be.
+    """
+    return _quantile(Nanquantile, input, q, dim, keepdim, interpolation, out)
+
+
+def _quantile(
+    op: type["Quantile"], input: Tensor, q: Any, dim: Any, keepdim: bool, interpolation: str, out: Any
+) -> Tensor:
+    lined_up, along = as_rows(op.name, input, dim, keepdim)
     if out is not None:
-        _check_out(out, input, q)
+        _check_out(op.name, out, input, q)
     if not isinstance(q, Tensor):
-        if not 0 <= (q := as_number("quantile", "q", q, "a Python number or a Tensor")) <= 1:
-            raise RuntimeError(f"quantile: q must be from 0 to 1, but it is {q}")
-        result = call(Quantile, (lined_up, None), (float(q), along, interpolation))[0].squeeze(along)
+        if not 0 <= (q := as_number(op.name, "q", q, "a Python number or a Tensor")) <= 1:
+            raise RuntimeError(f"{op.name}: q must be from 0 to 1, but it is {q}")
+        result = call(op, (lined_up, None), (float(q), along, interpolation))[0].squeeze(along)
     else:
-        _check_qs(q)
-        result = call(Quantile, (lined_up, q.reshape(-1)), (0.0, along, interpolation))[0].movedim(along, 0)
+        _check_qs(op.name, q)
+        result = call(op, (lined_up, q.reshape(-1)), (0.0, along, interpolation))[0].movedim(along, 0)
         result = result if q.ndim else result.squeeze(0)
     if keepdim and input.ndim:
         result = result[(..., *[None] * input.ndim)] if dim is None else result.unsqueeze(along - input.ndim)
-    return result if out is None else write_out("quantile", [result], [out])[0]
+    return result if out is None else write_out(op.name, [result], [out])[0]
 
 
-def _check_out(out: Tensor, input: Tensor, q: Any) -> None:
-    check_tensor("quantile", "out", out)
+def _check_out(function: str, out: Tensor, input: Tensor, q: Any) -> None:
+    check_tensor(function, "out", out)
     if out.dtype != input.dtype:
-        raise RuntimeError(f"quantile: out must have dtype {input.dtype}, but it has {out.dtype}")
-    check_writable("quantile", "out", out, input.device)
-    refuse_autograd("quantile", (input, q, out))
+        raise RuntimeError(f"{function}: out must have dtype {input.dtype}, but it has {out.dtype}")
+    check_writable(function, "out", out, input.device)
+    refuse_autograd(function, (input, q, out))
 
 
-def _check_qs(q: Tensor) -> None:
-    check_tensor("quantile", "q", q)
-    check_dtype("quantile", "q", q.dtype, FLOAT_DTYPES)
+def _check_qs(function: str, q: Tensor) -> None:
+    check_tensor(function, "q", q)
+    check_dtype(function, "q", q.dtype, FLOAT_DTYPES)
     if q.ndim > 1:
-        raise RuntimeError(f"quantile: q must have at most one dimension, but it has shape {list(q.shape)}")
+        raise RuntimeError(f"{function}: q must have at most one dimension, but it has shape {list(q.shape)}")
     if q.device.type == "cpu" and not is_watched() and keys_of([q]) and not ((q >= 0) & (q <= 1)).all():
-        raise RuntimeError(f"quantile: q must be from 0 to 1, but it holds {q[~((q >= 0) & (q <= 1))].flatten()[0]}")
+        raise RuntimeError(f"{function}: q must be from 0 to 1, but it holds {q[~((q >= 0) & (q <= 1))].flatten()[0]}")
 
 
 @register
@@ -97,6 +125,7 @@ class Quantile(Ranked):
     schema = "(Tensor input, float q, int dim, str interpolation, Tensor? qs=None) -> (Tensor, Tensor, Tensor)"
     dtypes, empty_error = FLOAT_DTYPES, RuntimeError
     result_names = ("result", "values", "indices")
+    nans: ClassVar[str] = "win"
 
     @property
     def count(self) -> int:
@@ -117,17 +146,35 @@ class Quantile(Ranked):
         elements = self.count * (1 + self.pair)
         return [self.found(self.count), self.found(elements), self.found(elements, torch.int64)]
 
-    def positions(self, qs: Tensor | None, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Returns the ranks and the weights. As torch does, it takes a number in the dtype of the interpolation."""
+    @property
+    def placing(self) -> Placing:
+        return Placing(self.interpolation, reference.rounds_positions(self.input.dtype, self.n))
+
+    def positions(
+        self, qs: Tensor | None, device: torch.device, numbers: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the ranks among all elements or so many `numbers`, and the weights. Both broadcast to the result.
+
+        As torch does, it takes a number in the dtype of the interpolation.
+        """
         if qs is None:
             qs = torch.full([1], self.q, dtype=reference.wide_dtype(self.input.dtype), device=device)
-        return reference.positions(qs, self.n, self.input.dtype, self.interpolation)
+        qs = reference.along(qs, self.dim, len(self.input.shape))
+        n = self.n if numbers is None else numbers.clamp(min=1)
+        return reference.positions(qs, n, self.placing.in_float32, self.interpolation)
+
+    def wanted(self, qs: Tensor | None, device: torch.device, numbers: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Returns the `positions`, with both neighbours' ranks where a quantile is interpolated."""
+        ranks, weights = self.positions(qs, device, numbers)
+        following = ranks + (ranks < (self.n if numbers is None else numbers))
+        return reference.paired(ranks, following, self.dim) if self.pair else ranks, weights
 
     def reference(self, input: Tensor, qs: Tensor | None) -> Sequence[Tensor]:
-        ranks, weights = self.positions(qs, input.device)
-        ranks = reference.along(reference.with_following(ranks) if self.pair else ranks, self.dim, input.ndim)
-        values, indices = reference.at_ranks(input, ranks, self.dim, nan_wins=True)
-        return reference.interpolated(values, weights, self.dim, self.pair), values, indices
+        numbers = reference.numbers_in(input, self.dim).contiguous() if self.nans == "skip" else None
+        ranks, weights = self.wanted(qs, input.device, numbers)
+        values, indices = reference.at_ranks(input, ranks, self.dim, nan_wins=numbers is None)
+        results = reference.interpolated(values, weights, self.dim, self.pair), values, indices
+        return results if numbers is None else (*results, numbers)
 
     def takes_config(self) -> bool:
         """With so many quantiles, one sort takes less time than finding them one by one."""
@@ -135,37 +182,38 @@ class Quantile(Ranked):
 
     def problem(self, gpu: Gpu) -> Ranks:
         if self.qs:
-            wanted: dict[str, Any] = {"ks": make_rows(self.count, 1, [1], [0])}
+            wanted: dict[str, Any] = {
+                "ks": make_rows(self.count, self.qs.strides[0], [1], [0]),
+                "placing": self.placing,
+            }
         else:
             wanted = {"k": self.positions(None, _HOST)[0].item()}
-        return self.ranks(gpu.multiprocessors, self.count * (1 + self.pair), pair=self.pair, nan_wins=True, **wanted)
+            if self.nans == "skip":  # the rank then depends on the row, so the kernel works it out
+                wanted |= {"placing": self.placing, "q": self.rounded_q}
+        return self.ranks(gpu, self.count * (1 + self.pair), pair=self.pair, nans=self.nans, **wanted)
+
+    @property
+    def rounded_q(self) -> float:
+        return torch.tensor(self.q, dtype=reference.wide_dtype(self.input.dtype), device=_HOST).item()
 
     def plan(self, problem: Ranks, config: RanksConfig | None) -> Plan:
         if not self.takes_config():
             tensors = map(self.ref, (*self.operand_names, *self.result_names))
             views = [View(buffer, spec.shape, spec.strides) for buffer, spec in tensors]
             return Plan(None, (TorchCall(self._by_sorting, tuple(views)),), 0)
-        config, scratch = config or choose_ranks_config(problem), Scratch()
-        steps, ranks, weights = self._placing(scratch)
-        buffers = RankBuffers(self.buffer("input", problem.src), ranks, None, self.buffer("indices"))
-        steps += rank_steps(problem, config, buffers, scratch)
+        config, scratch, skips = config or choose_ranks_config(problem), Scratch(), self.nans == "skip"
+        numbers = scratch.take(torch.int64, problem.rows) if skips else None
+        buffers = RankBuffers(self.ref("input", wide=True)[0], self.buffer("qs"), None, self.buffer("indices"), numbers)
+        steps = rank_steps(problem, config, buffers, scratch)
         dst = rows_of(self.result, self.dim, like=self.input, wide=False)
         programs, sizes = positions_grid(dst)
-        given = buffers._asdict() | weights | sizes | self.pointers("result", "values")
-        given |= {"src": problem.src, "found": problem.dst, "dst": dst, "PAIR": self.pair}
+        given = buffers._asdict() | sizes | self.pointers("result", "values", "qs")
+        given |= {"src": rows_of(self.input, self.dim), "found": problem.dst, "dst": dst, "qs": problem.ks}
+        given |= {"q": float64_bits(self.rounded_q), "PAIR": self.pair, "PLACING": self.placing}
+        given["counts_ptr"] = self.buffer("numbers") if skips else None
+        given["counts"] = rows_of(self.found(), self.dim, like=self.input, wide=False) if skips else None
         steps.append(launch(interpolate_kernel, programs, COPY_WARPS, given))
         return Plan(config, tuple(with_pdl(steps)), scratch.nbytes)
-
-    def _placing(self, scratch: Scratch) -> tuple[list[Step], Buffer | None, dict[str, Any]]:
-        """Returns any launch that works out the positions, its ranks, and the arguments that give the weights."""
-        if not self.qs:
-            return [], None, {"weights_ptr": None, "weight": as_bits(self.positions(None, _HOST)[1]).item()}
-        ranks, weights = (scratch.take(each, self.count, vectors=False) for each in (torch.int64, torch.float64))
-        given = {"qs_ptr": self.buffer("qs"), "qs": rows_of(self.qs, wide=False), "n": self.n}
-        given |= {"ranks_ptr": ranks, "weights_ptr": weights, "INTERPOLATION": self.interpolation}
-        given |= {"IN_FLOAT32": reference.rounds_positions(self.input.dtype, self.n), "BLOCK": COPY_BLOCK}
-        step = launch(positions_kernel, ceil_div(self.count, COPY_BLOCK), COPY_WARPS, given)
-        return [step], ranks, {"weights_ptr": weights, "weight": 0}
 
     def _by_sorting(self, input: Tensor, qs: Tensor, *results: Tensor) -> None:
         for result, found in zip(results, self.reference(input, qs), strict=True):
@@ -181,14 +229,16 @@ class Quantile(Ranked):
 
     def backward(self, saved: Named, grads: Named) -> Sequence[Tensor | None]:
         """The elements' own gradient arises only in a second derivative, through that of q."""
-        qs, values, indices = saved.qs, saved.values, saved.indices
+        qs, indices = saved.qs, saved.indices
         grad, of_values, of_qs = grads.result, grads.values, None
         if grad is not None:
-            weights = self._weights(qs, grad)
-            shares = self._paired(grad * (1 - weights), grad * weights).to(grad.dtype) if self.pair else grad
+            weights = self._weights(qs, saved)
+            shares = (
+                reference.paired(grad * (1 - weights), grad * weights, self.dim).to(grad.dtype) if self.pair else grad
+            )
             of_values = shares if of_values is None else shares + of_values
             if self.qs and self.qs.requires_grad and self.interpolation == "linear":
-                of_qs = (grad * self._slopes(values, weights)).movedim(self.dim, -1)
+                of_qs = (grad * self._slopes(saved, weights)).movedim(self.dim, -1)
                 of_qs = of_qs.sum_to_size(self.count).to(qs.dtype)
         of_input = of_values.new_zeros(self.input.shape)
         # Terms may meet in one element, and a GPU adds those of one scatter in any order. That changes no bit only for
@@ -205,24 +255,39 @@ class Quantile(Ranked):
             if not self.pair:
                 return of_values.clone(), of_values
             qs = qs if qs is None else unpack_dual(qs).primal
-            weights, (low, high) = self._weights(qs, values), reference.neighbours(of_values, self.dim)
+            weights, (low, high) = self._weights(qs, saved), reference.neighbours(of_values, self.dim)
             tangent = (1 - weights) * low + weights * high
             if of_qs is not None and self.interpolation == "linear":
-                tangent = tangent + reference.along(of_qs, self.dim, values.ndim) * self._slopes(values, weights)
+                tangent = tangent + reference.along(of_qs, self.dim, values.ndim) * self._slopes(saved, weights)
             return tangent.to(values.dtype), of_values
 
-    def _weights(self, qs: Tensor | None, like: Tensor) -> Tensor:
-        weights = self.positions(qs, like.device)[1]
-        return reference.along(weights, self.dim, like.ndim).to(reference.wide_dtype(like.dtype))
+    def _numbers(self, saved: Named) -> Tensor | None:
+        return saved.numbers if self.nans == "skip" else None
 
-    def _paired(self, low: Tensor, high: Tensor) -> Tensor:
-        dim = self.dim % low.ndim
-        return torch.stack([low, high], dim + 1).reshape(self.found(2 * self.count).shape)
+    def _weights(self, qs: Tensor | None, saved: Named) -> Tensor:
+        weights = self.positions(qs, saved.values.device, self._numbers(saved))[1]
+        return weights.to(reference.wide_dtype(self.input.dtype))
 
-    def _slopes(self, values: Tensor, weights: Tensor) -> Tensor:
+    def _slopes(self, saved: Named, weights: Tensor) -> Tensor:
         """Returns the derivatives by q. As in torch, they are 0 where q falls on an element."""
-        low, high = reference.neighbours(values.to(weights.dtype), self.dim)
-        return ((high - low) * (self.n - 1)).where(weights != 0, 0)
+        low, high = reference.neighbours(saved.values.to(weights.dtype), self.dim)
+        n = self.n if (numbers := self._numbers(saved)) is None else numbers
+        return ((high - low) * (n - 1)).where(weights != 0, 0)
+
+
+@register
+class Nanquantile(Quantile):
+    """Its last result counts the elements of each row that are no NaN."""
+
+    name, nans = "nanquantile", "skip"
+    schema = Quantile.schema.removesuffix(")") + ", Tensor)"
+    result_names = ("result", "values", "indices", "numbers")  # type: ignore[assignment]
+
+    def outputs(self) -> list[TensorSpec]:
+        return [*super().outputs(), self.found(dtype=torch.int64)]
+
+    def saved(self) -> Sequence[str | None]:
+        return *super().saved(), "numbers"
 
 
 def _added_at(total: Tensor, dim: int, indices: Tensor, terms: Tensor) -> Tensor:

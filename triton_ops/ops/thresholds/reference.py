@@ -27,6 +27,11 @@ def at_ranks(
     return as_bits(input).gather(dim, indices).view(input.dtype), indices
 
 
+def numbers_in(input: Tensor, dim: int) -> Tensor:
+    """Counts what is no NaN, and keeps `dim`."""
+    return (input == input).sum(dim, keepdim=True)
+
+
 def along(vector: Tensor, dim: int, ndim: int) -> Tensor:
     """Puts a vector's one axis at `dim`, so that it broadcasts."""
     return vector.reshape([vector.numel() if axis == dim % ndim else 1 for axis in range(ndim)])
@@ -42,9 +47,12 @@ def rounds_positions(dtype: torch.dtype, n: int) -> bool:
     return ROUNDS_QUANTILE_POSITIONS and dtype != torch.float64 and n <= 2**24
 
 
-def positions(q: Tensor, n: int, dtype: torch.dtype, interpolation: str) -> tuple[Tensor, Tensor]:
-    """Gives each q a rank and the float64 weight of the next. The weight of a q outside [0, 1] is NaN."""
-    q = q.to(torch.float32 if rounds_positions(dtype, n) else torch.float64)
+def positions(q: Tensor, n: int | Tensor, in_float32: bool, interpolation: str) -> tuple[Tensor, Tensor]:
+    """Gives each q a rank and the float64 weight of the next. The weight of a q outside [0, 1] is NaN.
+
+    `n` is at least 1, and broadcasts with `q`.
+    """
+    q = q.to(torch.float32 if in_float32 else torch.float64)
     is_valid = (q >= 0) & (q <= 1)
     position = (q.where(is_valid, 0) * (n - 1)).double()
     below = {"higher": position.ceil, "nearest": position.round}.get(interpolation, position.floor)().detach()
@@ -52,8 +60,11 @@ def positions(q: Tensor, n: int, dtype: torch.dtype, interpolation: str) -> tupl
     return below.long() + 1, weights.double().where(is_valid, torch.nan)
 
 
-def with_following(ranks: Tensor) -> Tensor:
-    return torch.stack([ranks, ranks + 1], -1).flatten(-2)
+def paired(first: Tensor, second: Tensor, dim: int) -> Tensor:
+    """Makes the two take turns along `dim`."""
+    dim %= first.ndim
+    shape = [2 * size if axis == dim else size for axis, size in enumerate(first.shape)]
+    return torch.stack([first, second], dim + 1).reshape(shape)  # `is_grads_batched` has no rule for `flatten`
 
 
 def neighbours(found: Tensor, dim: int) -> tuple[Tensor, ...]:
@@ -63,7 +74,7 @@ def neighbours(found: Tensor, dim: int) -> tuple[Tensor, ...]:
 
 def interpolated(found: Tensor, weights: Tensor, dim: int, pair: bool) -> Tensor:
     """Interpolates as `torch.lerp` does, except where the distance is not finite and that would give NaN."""
-    weights = along(weights, dim, found.ndim).to(wide_dtype(found.dtype))
+    weights = weights.to(wide_dtype(found.dtype))
     if not pair:
         return found.where(weights == weights, torch.nan).contiguous()
     low, high = neighbours(found.to(weights.dtype), dim)

@@ -15,17 +15,19 @@ from triton_ops.core.op import Role, per_row, rows, runtime
 from triton_ops.core.plan import Buffer, Plan, Scratch, Step, with_pdl
 from triton_ops.core.registration import register
 from triton_ops.core.scalars import Encoder, fill_encoder
-from triton_ops.core.tensors import TensorSpec, contiguous, one_for_each_row, packed_rows, rows_of
+from triton_ops.core.tensors import VECTOR_BYTES, TensorSpec, contiguous, one_for_each_row, packed_rows, rows_of
 from triton_ops.device.keys import Order
 from triton_ops.ops.common.softmax import scaling_operands
-from triton_ops.ops.thresholds import configs, reference
+from triton_ops.ops.thresholds import reference
 from triton_ops.ops.thresholds.base import Cutting
-from triton_ops.ops.thresholds.configs import Nucleus, Ranks, TopPConfig
+from triton_ops.ops.thresholds.configs import Ranks, choose_ranks_config
 from triton_ops.ops.thresholds.kernels.mass import MOST_CLASSES
-from triton_ops.ops.thresholds.plan import RankBuffers, cut_steps, rank_steps
+from triton_ops.ops.thresholds.plan import RankBuffers, rank_steps
 from triton_ops.ops.thresholds.space import NUCLEI
+from triton_ops.ops.thresholds.top_p_configs import MOST_LISTED_K, Histogram, Nucleus, TopPConfig, choose_top_p_config
+from triton_ops.ops.thresholds.top_p_plan import cut_steps
 from triton_ops.ops.topk.arguments import TopkBuffers
-from triton_ops.ops.topk.configs import choose_config
+from triton_ops.ops.topk.heuristic import choose_config
 from triton_ops.ops.topk.plan import pack_step, topk_steps
 from triton_ops.ops.topk.problem import Selection
 from triton_ops.tuning.tunable import Tunable
@@ -104,7 +106,7 @@ class TopPMask(Cutting, Tunable):
 
     @property
     def is_listed(self) -> bool:
-        return self.has_one_limit and self.k <= configs.MOST_LISTED_K
+        return self.has_one_limit and self.k <= MOST_LISTED_K
 
     def outputs(self) -> list[TensorSpec]:
         checks.check_has_rows(self.name, "logits", self.logits, _DTYPES)
@@ -145,18 +147,24 @@ class TopPMask(Cutting, Tunable):
     def problem(self, gpu: Gpu) -> Nucleus:
         src = rows_of(self.logits)
         searched = packed_rows(src.total, self.k) if self.is_listed else src
-        return Nucleus(self.logits.dtype, searched, gpu.multiprocessors, self.is_listed)
+        return Nucleus(self.logits.dtype, searched, gpu.multiprocessors, self.is_listed, gpu.largest_cluster)
 
     def plan(self, problem: Nucleus, config: TopPConfig | None) -> Plan:
-        config, scratch = config or configs.choose_top_p_config(problem), Scratch()
+        config, scratch = config or choose_top_p_config(problem), Scratch()
         steps, given = self._searched_rows(problem, self.buffer("logits", rows_of(self.logits)), scratch)
         given |= {name: self.number(name, _AS_FLOAT64) for name in ("p", "temperature")}
         given |= {name: (x := self.spec(name)) and one_for_each_row(x, self.logits) for name in ("ps", "temperatures")}
         given |= self.pointers("ps", "temperatures", "cuts")
         given["dst"] = rows_of(self.spec("cuts"), like=self.logits, wide=False)
         fill = self.number("fill", fill_encoder(self.name, problem.dtype))
-        keeping = self.keep_step(self.ref("logits"), None, fill, problem.multiprocessors)
-        steps += with_pdl([*cut_steps(problem, config, given, scratch), keeping])
+        if isinstance(config, Histogram):
+            vector = 1 if rows_of(self.result).is_aligned else VECTOR_BYTES // problem.dtype.itemsize
+            keeping = self.keeping(self.ref("logits"), None, vector, like=self.logits)
+            given = keeping | {"masked": keeping["dst"], "fill": fill, "VECTOR": vector} | given
+            last = []
+        else:
+            last = [self.keep_step(self.ref("logits"), None, fill, problem.multiprocessors)]
+        steps += with_pdl([*cut_steps(problem, config, given, scratch), *last])
         return Plan(config, tuple(steps), scratch.nbytes)
 
     def _searched_rows(self, problem: Nucleus, logits: Buffer, scratch: Scratch) -> tuple[list[Step], dict[str, Any]]:
@@ -174,8 +182,10 @@ class TopPMask(Cutting, Tunable):
             steps.append(packing)
         if limits:
             ks, of_ks = self.buffer("ks"), self.ks and one_for_each_row(self.ks, self.logits)
-            ranks = Ranks(dtype, src, dst, Order(), size, None if ks else self.k, of_ks)
+            ranks = Ranks(
+                dtype, src, dst, Order(), size, None if ks else self.k, of_ks, largest_cluster=problem.largest_cluster
+            )
             with scratch.borrowed():
                 found = RankBuffers(logits, ks, None, limits)
-                steps += with_pdl(rank_steps(ranks, configs.choose_ranks_config(ranks), found, scratch, unset=self.n))
+                steps += with_pdl(rank_steps(ranks, choose_ranks_config(ranks), found, scratch, unset=self.n))
         return steps, {"logits_ptr": logits, "src": src, "columns_ptr": None, "limits_ptr": limits}

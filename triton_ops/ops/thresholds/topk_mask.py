@@ -27,7 +27,8 @@ from triton_ops.ops.thresholds.kernels.masks import KEEPS_NONE, keep_kernel, kee
 from triton_ops.ops.thresholds.plan import RankBuffers, rank_steps
 from triton_ops.ops.topk import reference as topk_reference
 from triton_ops.ops.topk.arguments import TopkBuffers
-from triton_ops.ops.topk.configs import Config, choose_config
+from triton_ops.ops.topk.configs import Config
+from triton_ops.ops.topk.heuristic import choose_config
 from triton_ops.ops.topk.plan import topk_steps
 from triton_ops.ops.topk.problem import Selection
 from triton_ops.ops.topk.reference import ranking, reaches
@@ -234,11 +235,11 @@ class TopkMaskPerRow(Cutting, Ranked):
         return self.kept(input, input, cuts, fill), cuts
 
     def problem(self, gpu: Gpu) -> Ranks:
-        return self.ranks(gpu.multiprocessors, order=self.order, ks=one_for_each_row(self.ks, self.input, self.dim))
+        return self.ranks(gpu, order=self.order, ks=one_for_each_row(self.ks, self.input, self.dim))
 
     def plan(self, problem: Ranks, config: RanksConfig | None) -> Plan:
         config, scratch = config or choose_ranks_config(problem), Scratch()
-        buffers = RankBuffers(self.buffer("input", problem.src), self.buffer("ks"), None, self.buffer("cuts"))
+        buffers = RankBuffers(self.ref("input", wide=True)[0], self.buffer("ks"), None, self.buffer("cuts"))
         fill = self.number("fill", fill_encoder("topk_mask", problem.dtype))
         marking = {"ks": problem.ks, "cuts": problem.dst, "BLOCK": COPY_BLOCK} | self.pointers("ks", "cuts")
         steps = [

@@ -1,4 +1,4 @@
-"""The launches of the algorithms that select by themselves: Tile, Block, Prune, Sample and Radix."""
+"""The launches of the algorithms that select by themselves: Tile, Block, Cluster, Prune, Sample and Radix."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,12 +12,14 @@ from triton_ops.core.gpu import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2, clamp
 from triton_ops.core.plan import COPY_WARPS, Buffer, Scratch, Step, launch
 from triton_ops.core.tensors import packed_rows
+from triton_ops.device.bucket_search import TABLE_BYTES
 from triton_ops.device.histogram import BUCKETS
 from triton_ops.device.radix import GRAIN, OWN_KEYS, TALLY_SIZE
 from triton_ops.ops.common.clear import clear_step
-from triton_ops.ops.topk.arguments import MOST_SHARED_BYTES, TopkBuffers, common_arguments, smem_arguments
-from triton_ops.ops.topk.configs import Block, Nested, Prune, Radix, Sample, Tile
+from triton_ops.ops.topk.arguments import MOST_SHARED_BYTES, TopkBuffers, common_arguments, smem_arguments, smem_of
+from triton_ops.ops.topk.configs import Block, Cluster, Nested, Prune, Radix, Sample, Tile
 from triton_ops.ops.topk.kernels.block import block_kernel
+from triton_ops.ops.topk.kernels.cluster import cluster_kernel
 from triton_ops.ops.topk.kernels.listing import SUPERBLOCK, list_kernel, mark_kernel, threshold_kernel
 from triton_ops.ops.topk.kernels.maxima import maxima_across_kernel, maxima_along_kernel
 from triton_ops.ops.topk.kernels.prune import prune_kernel
@@ -68,6 +70,15 @@ def block_steps(problem: Selection, config: Block, buffers: TopkBuffers, scratch
     common["ONLY_WINNERS"] = problem.lists_only_winners
     limit = None if problem.lists_only_winners else _block_registers(problem, block // threads, config.warps)
     return [launch(block_kernel, problem.rows, config.warps, common, max_registers=limit)]
+
+
+def cluster_steps(problem: Selection, config: Cluster, buffers: TopkBuffers, scratch: Scratch) -> list[Step]:
+    block = config.block(problem)
+    width = min(block, ceil_pow2(problem.k))
+    smem = smem_of(TABLE_BYTES.value + 2 * width, problem.rows, scratch)
+    common = common_arguments(problem, buffers, **smem, BLOCK=block, WIDTH=width, CLUSTER=config.members)
+    registers = 64 if block <= 32 * WARP * config.warps else None  # so that the next call fits beside this one
+    return [launch(cluster_kernel, problem.rows, config.warps, common, max_registers=registers)]
 
 
 def take_maxima(problem: Selection, chunk: int, scratch: Scratch) -> Buffer:
@@ -191,7 +202,7 @@ def _listing(problem: Selection, config: Sample, common: dict[str, Any], scratch
         threshold_kernel, rows, warps, common, superblocks=superblocks, SAMPLE=config.size, RUN=config.run
     )
     return [
-        replace(guessing, forbids_pdl=True),  # so that the input is complete for `mark_kernel`, which reads it early
+        guessing,
         launch(mark_kernel, rows * segments, COPY_WARPS, common, groups=segment // config.group, GROUP=config.group),
         launch(list_kernel, listing_programs, COPY_WARPS, common, BITMASKS=per_segment, STEP=2 * per_segment),
     ]

@@ -8,9 +8,10 @@ from triton_ops.core.gpu import WARP
 from triton_ops.core.integers import ceil_div, ceil_pow2
 from triton_ops.core.plan import COPY_BLOCK, COPY_WARPS, Buffer, Plan, Scratch, Step, launch, with_pdl
 from triton_ops.core.tensors import VECTOR_BYTES, Rows, packed_rows, positions_grid
-from triton_ops.ops.topk import configs
+from triton_ops.ops.topk import configs, heuristic
 from triton_ops.ops.topk.algorithms import (
     block_steps,
+    cluster_steps,
     maxima_step,
     prune_steps,
     radix_steps,
@@ -19,7 +20,7 @@ from triton_ops.ops.topk.algorithms import (
     tile_steps,
 )
 from triton_ops.ops.topk.arguments import TopkBuffers, common_arguments, unfilled_bits
-from triton_ops.ops.topk.configs import Block, Config, Drop, Nested, Prune, Radix, Sample, Tile
+from triton_ops.ops.topk.configs import Block, Cluster, Config, Drop, Nested, Prune, Radix, Sample, Tile
 from triton_ops.ops.topk.kernels.drop import drop_kernel
 from triton_ops.ops.topk.kernels.nested import gather_kernel, renumber_kernel
 from triton_ops.ops.topk.kernels.pack import pack_kernel
@@ -35,7 +36,8 @@ def plan_topk(problem: Selection, config: Config, buffers: TopkBuffers, starts_p
     if problem.starts:
         clamping, problem, buffers = _clamp_windows(problem, problem.starts, starts_ptr, buffers, scratch)
         steps.append(clamping)
-    return Plan(config, tuple(with_pdl([*steps, *topk_steps(problem, config, buffers, scratch)])), scratch.nbytes)
+    steps += topk_steps(problem, config, buffers, scratch)
+    return Plan(config, tuple(with_pdl(steps, first_too=problem.is_latency_bound)), scratch.nbytes)
 
 
 def scratch_bytes(problem: Selection, config: Config) -> int:
@@ -80,7 +82,9 @@ def _ends_with_a_program_a_row(problem: Selection, config: Config) -> bool:
 
 def takes_partials(problem: Selection, config: Config) -> bool:
     """Whether the algorithm can take a softmax's partials as it reads a row. A `Prune` must be split."""
-    return isinstance(config, Tile | Block) or not (isinstance(config, Sample | Radix | Drop) or problem.src.lie_across)
+    return isinstance(config, Tile | Block) or not (
+        isinstance(config, Cluster | Sample | Radix | Drop) or problem.src.lie_across
+    )
 
 
 def _padding(problem: Selection, buffers: TopkBuffers) -> Step:
@@ -103,6 +107,8 @@ def _steps(problem: Selection, config: Config, buffers: TopkBuffers, scratch: Sc
         return _select_then_sort(problem, config, buffers, scratch)
     if isinstance(config, Block):
         return block_steps(problem, config, buffers, scratch)
+    if isinstance(config, Cluster):
+        return cluster_steps(problem, config, buffers, scratch)
     if isinstance(config, Prune):
         return prune_steps(problem, config, buffers, scratch)
     if isinstance(config, Sample):
@@ -111,8 +117,8 @@ def _steps(problem: Selection, config: Config, buffers: TopkBuffers, scratch: Sc
 
 
 def _packs(problem: Selection, config: Config) -> bool:
-    """Whether strided rows are first copied to contiguous ones. `Sample` reads no others."""
-    if isinstance(config, Sample):
+    """Whether strided rows are first copied to contiguous ones. `Cluster` and `Sample` read no others."""
+    if isinstance(config, Cluster | Sample):
         return not problem.src.is_contiguous
     pays = problem.src.lie_across and problem.rows * problem.n >= 2**20
     return pays and isinstance(config, Block | Radix) and not problem.has_scratch_limit
@@ -147,9 +153,9 @@ def _nested(problem: Selection, config: Nested, buffers: TopkBuffers, scratch: S
     gathering = rows * ceil_div(width, COPY_BLOCK)
     return [
         maxima_step(problem, config, buffers, maxima),
-        *_steps(among_maxima, configs.choose_config(among_maxima), TopkBuffers(maxima, best_maxima, chosen), scratch),
+        *_steps(among_maxima, heuristic.choose_config(among_maxima), TopkBuffers(maxima, best_maxima, chosen), scratch),
         launch(gather_kernel, gathering, COPY_WARPS, common, candidates_ptr=candidates, candidates=width),
-        *_steps(among_candidates, configs.choose_config(among_candidates), final, scratch),
+        *_steps(among_candidates, heuristic.choose_config(among_candidates), final, scratch),
         launch(renumber_kernel, rows * ceil_div(k, COPY_BLOCK), COPY_WARPS, common),
     ]
 
@@ -160,7 +166,7 @@ def _drop(problem: Selection, config: Drop, buffers: TopkBuffers, scratch: Scrat
         worst = problem.among_losers()
         values, losers = (scratch.take(dtype, worst.rows * worst.k) for dtype in (problem.dtype, torch.int32))
         last_column = replace(buffers.input_ptr.after(problem.n - 1), alignment=0)
-        steps = _steps(worst, configs.choose_config(worst), TopkBuffers(last_column, values, losers), scratch)
+        steps = _steps(worst, heuristic.choose_config(worst), TopkBuffers(last_column, values, losers), scratch)
     elif problem.src.lie_across:
         rows = min(ceil_pow2(problem.rows), 2 * WARP, config.block)
     else:
@@ -178,7 +184,7 @@ def _select_then_sort(problem: Selection, config: Config, buffers: TopkBuffers, 
         return merge_sort_steps(problem, None, buffers, scratch)
     values, columns = winners = take_winners(problem, scratch)
     unsorted = replace(problem, dst=packed_rows(problem.rows, problem.k), sorted=False)
-    config = configs.choose_config(unsorted) if unsorted.has_few_losers and not keeps_config else config
+    config = heuristic.choose_config(unsorted) if unsorted.has_few_losers and not keeps_config else config
     with scratch.borrowed():
         selecting = _steps(unsorted, config, buffers._replace(values_ptr=values, indices_ptr=columns), scratch)
     return selecting + (merge_sort_steps if merges(problem) else torch_sort_steps)(problem, winners, buffers, scratch)

@@ -26,6 +26,7 @@ class Selection:
     spare_positions: int = 0  # that follow the k of `dst`, where more are asked for than a row has elements
     is_input_aligned: bool = False  # whether the first row is known to start on a 16-byte boundary
     finishes_windows: bool = False  # whether the selecting kernel calls `finish_window`
+    largest_cluster: int = 1
 
     @property
     def rows(self) -> int:

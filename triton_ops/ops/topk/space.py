@@ -10,8 +10,8 @@ from triton_ops.core.gpu import MAX_WARPS, WARP
 from triton_ops.core.integers import ceil_pow2, clamp, powers_of_2
 from triton_ops.core.plan import COPY_WARPS
 from triton_ops.core.tensors import dtype_name
-from triton_ops.ops.topk import configs
-from triton_ops.ops.topk.configs import Block, Config, Drop, Nested, Prune, Radix, Sample, Tile
+from triton_ops.ops.topk import configs, heuristic
+from triton_ops.ops.topk.configs import Block, Cluster, Config, Drop, Nested, Prune, Radix, Sample, Tile
 from triton_ops.ops.topk.plan import scratch_bytes
 from triton_ops.ops.topk.problem import Selection
 from triton_ops.tuning.space import Key, Space, why_malformed, why_overloaded
@@ -62,6 +62,8 @@ def _shares(config: Config, problem: Selection) -> Iterator[tuple[int, int]]:
         yield config.rows * ceil_pow2(problem.n), config.warps
     elif isinstance(config, Block):
         yield ceil_pow2(problem.n), config.warps
+    elif isinstance(config, Cluster):
+        yield 2 * config.block(problem), config.warps  # a bucket takes a register too
     elif isinstance(config, Drop):
         yield 4 * config.block, COPY_WARPS  # a column takes several registers
     elif isinstance(config, Nested):
@@ -77,8 +79,10 @@ def _shares(config: Config, problem: Selection) -> Iterator[tuple[int, int]]:
 
 def _may_borrow(config: Config, problem: Selection) -> bool:
     """Refuses a neighbour's config across the cliffs that lie between close shapes."""
-    if configs.sampling_windows(problem):
+    if heuristic.sampling_windows(problem):
         return False  # most neighbours were measured on whole rows
+    if isinstance(config, Cluster) or heuristic.cluster_for(problem):
+        return config == heuristic.cluster_for(problem)  # it beats what the neighbours were measured against
     if isinstance(config, Tile):
         return max(WARP * config.warps // config.rows, 1) >= Tile.fewest_threads(problem)
     if isinstance(config, Nested | Drop):
@@ -87,13 +91,13 @@ def _may_borrow(config: Config, problem: Selection) -> bool:
         return False
     if isinstance(config, Block):
         has_enough_warps = problem.n <= 64 * WARP * config.warps
-        return problem.n <= configs.most_keys(problem) and (has_enough_warps or not problem.is_latency_bound)
+        return problem.n <= heuristic.most_keys(problem) and (has_enough_warps or not problem.is_latency_bound)
     if isinstance(config, Radix):
         return True
     if not config.split and problem.rows < problem.multiprocessors:
         return False
     if isinstance(config, Prune):
-        fits_a_program = config.split or config.keys(problem) <= configs.most_keys(problem)
+        fits_a_program = config.split or config.keys(problem) <= heuristic.most_keys(problem)
         return 2 * problem.k * config.chunk <= problem.n and fits_a_program
     held = min(config.capacity(problem), problem.max_candidates)
     return problem.suits_sampling and held <= 32 * WARP * config.warps
@@ -103,24 +107,27 @@ def _candidates(problem: Selection) -> Iterator[Config]:
     yield from map(Drop, (512, 1024, 2048) if problem.has_few_losers else ())
     yield from _tiles(problem)
     yield from map(Block, _warps(problem, ceil_pow2(problem.n)))
+    if problem.is_latency_bound and problem.k >= 128:
+        clusters = itertools.starmap(Cluster, itertools.product(powers_of_2(1, problem.largest_cluster), (8, 16)))
+        yield from (each for each in clusters if 2048 <= each.block(problem) < 2 * problem.n // each.members)
     yield from _prunes(problem)
     if problem.k >= 512 and problem.suits_sampling and problem.n > 8192:
         yield from _samples(problem)
     # These take many launches, and have a chance only where one program a row has much to do, or cannot do it.
-    if isinstance(configs.choose_config(problem), Nested | Sample | Radix):
+    if isinstance(heuristic.choose_config(problem), Nested | Sample | Radix):
         for chunk in _chunks(problem):
             yield Nested(chunk, _groups(problem, chunk, COPY_WARPS)[0])
     if problem.k > 512:
         for waves, warps in itertools.product((4, 32), (4, 8)):
-            yield Radix(configs.radix_segments(problem, waves), warps)
+            yield Radix(heuristic.radix_segments(problem, waves), warps)
 
 
 def _samples(problem: Selection) -> Iterator[Sample]:
     if problem.has_few_waves:
-        for config in (configs.sampling(problem, size, split=True) for size in (4096, 8192)):
+        for config in (heuristic.sampling(problem, size, split=True) for size in (4096, 8192)):
             yield from (replace(config, warps=warps) for warps in (8, 16))
     if problem.rows >= problem.multiprocessors:
-        for config in (configs.sampling(problem, size, split=False) for size in (2048, 4096)):
+        for config in (heuristic.sampling(problem, size, split=False) for size in (2048, 4096)):
             yield from (config, replace(config, group=config.group // 2), replace(config, warps=config.warps // 2))
 
 
@@ -143,15 +150,15 @@ def _warps(problem: Selection, keys: int) -> list[int]:
 
 
 def _chunks(problem: Selection) -> list[int]:
-    balanced = configs.balanced_chunk(problem, ceil_pow2(problem.n + problem.max_skew))
+    balanced = heuristic.balanced_chunk(problem, ceil_pow2(problem.n + problem.max_skew))
     return [chunk for chunk in (balanced // 2, balanced, balanced * 2) if 2 * problem.k * chunk <= problem.n]
 
 
 def _groups(problem: Selection, chunk: int, warps: int) -> list[int]:
     """Returns a group size for each number of bytes that a thread has in flight."""
-    is_small = problem.rows * problem.n * problem.dtype.itemsize <= configs.SMALL_INPUT_BYTES
+    is_small = problem.rows * problem.n * problem.dtype.itemsize <= heuristic.SMALL_INPUT_BYTES
     choices = (32, 128) if is_small else (128, 256)
-    return [configs.group_of(chunk, warps, nbytes // problem.dtype.itemsize) for nbytes in choices]
+    return [heuristic.group_of(chunk, warps, nbytes // problem.dtype.itemsize) for nbytes in choices]
 
 
 def _prunes(problem: Selection) -> Iterator[Prune]:
@@ -169,7 +176,7 @@ def _prunes(problem: Selection) -> Iterator[Prune]:
                 yield Prune(chunk, _groups(problem, chunk, warps)[0], 1, warps, False)
 
 
-_ALGORITHMS = (Tile, Block, Prune, Nested, Sample, Radix, Drop)
+_ALGORITHMS = (Tile, Block, Cluster, Prune, Nested, Sample, Radix, Drop)
 _WEIGHTS = (0.5, 1, 1)  # rows only decide how full the GPU is
 _CALLBACKS = (_key_of, _why_illegal, _candidates, _may_borrow)
 TOPK = Space(3, _ALGORITHMS, _WEIGHTS, *_CALLBACKS, lender="topk", still_serving=(2,), outline=_outline)

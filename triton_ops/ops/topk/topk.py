@@ -19,7 +19,8 @@ from triton_ops.core.tensors import TensorSpec, contiguous, one_for_each_row, ro
 from triton_ops.device.keys import Order
 from triton_ops.ops.topk import reference
 from triton_ops.ops.topk.arguments import TopkBuffers
-from triton_ops.ops.topk.configs import Config, choose_config
+from triton_ops.ops.topk.configs import Config
+from triton_ops.ops.topk.heuristic import choose_config
 from triton_ops.ops.topk.plan import plan_topk
 from triton_ops.ops.topk.problem import Selection
 from triton_ops.ops.topk.space import TOPK
@@ -141,7 +142,7 @@ class Topk(Tunable):
         return values, indices.to(self.index_dtype or torch.int64)
 
     def problem(self, gpu: Gpu) -> Selection:
-        return self.selection(gpu.multiprocessors)
+        return replace(self.selection(gpu.multiprocessors), largest_cluster=gpu.largest_cluster)
 
     def selection(self, multiprocessors: int) -> Selection:
         if not self.input.shape:  # one row of one element, which torch gives back even for k = 0

@@ -85,6 +85,7 @@ def gather_linear_kernel(
     input_ptr: tl.tensor,
     table_ptr: tl.tensor,
     indices_ptr: tl.tensor,
+    slot_rows_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     result_ptr: tl.tensor,
     src: Rows,
@@ -101,18 +102,22 @@ def gather_linear_kernel(
     """input (rows, d), table (n, d), indices (rows, k), bias (n,) -> result (parts * rows, k).
 
     Here a column tile holds slots, and the loop goes over d. A thread keeps one sum for each vector that it loads. One
-    for each element would leave registers for half the programs.
+    for each element would leave registers for half the programs. Each ragged slot counts as a row with k = 1, and
+    slot_rows (rows,) says which of the input's it belongs to.
     """
     VECTOR: tl.constexpr = min(table.align, WIDTH)
     row, column_tile = tile_of(chosen.total, ROWS)
     slot, is_row = widened(column_tile, chosen.length) * SLOTS + tl.arange(0, SLOTS)[None, :, None], row < chosen.total
     index, is_real = load_indices(indices_ptr, chosen, row, slot, is_row & (slot < chosen.length), table.total)
+    source, has_source = row, is_row
+    if slot_rows_ptr is not None:
+        source, has_source = tl.load(slot_rows_ptr + row, is_row, other=0), is_real
     total = tl.zeros((ROWS, SLOTS, WIDTH // VECTOR), tl.float32)
     done, end = _own_terms(table.length, share, WIDTH)
     while done < end:
         columns = columns_in_tile(table, done // WIDTH, WIDTH)
         terms = load_factors(table_ptr, table, index, columns, is_real, DTYPE)
-        terms *= load_factors(input_ptr, src, row, columns, is_row, DTYPE)
+        terms *= load_factors(input_ptr, src, source, columns, has_source, DTYPE)
         total += tl.sum(tl.reshape(terms, (ROWS, SLOTS, WIDTH // VECTOR, VECTOR)), 3)
         done += WIDTH
     scores = tl.sum(total, 2, keep_dims=True)

@@ -25,6 +25,7 @@ PIECE = tl.constexpr(64)
 def terms_kernel(
     values_ptr: tl.tensor,
     order_ptr: tl.tensor,
+    slot_rows_ptr: tl.tensor,
     sources_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     weights: Rows,
@@ -34,14 +35,15 @@ def terms_kernel(
 ) -> None:
     """values (rows, k), order (slots,) -> sources, scales (slots,): each sorted slot's row and value.
 
-    That spares every column tile a division and a dependent load.
+    That spares every column tile a division and a dependent load. Ragged slots are one row of values, and have
+    their own rows in slot_rows (slots,).
     """
     pdl_wait()
     position = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = position < slots
     slot = tl.load(order_ptr + position, mask, other=0)
     row = slot // weights.length
-    tl.store(sources_ptr + position, row, mask)
+    tl.store(sources_ptr + position, row if slot_rows_ptr is None else tl.load(slot_rows_ptr + slot), mask)
     value = load_factors(values_ptr, weights, row, slot - row * weights.length, mask, DTYPE)
     tl.store(scales_ptr + position, value, mask)
 
@@ -59,14 +61,17 @@ def _add_slots(
     DTYPE: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> tl.tensor:
-    """With no input it adds the values alone, which gives a bias's gradient. With no scales, it adds the rows alone."""
+    """With no input it adds the values alone, which gives a bias's gradient. With no scales, it adds the rows alone.
+
+    The source -1 stands for a row of zeros.
+    """
     done, longest = 0, tl.max(count)
     while done < longest:
         slot = done + tl.arange(0, SLOTS)[None, :, None]
         terms = 1.0 if scales_ptr is None else tl.load(scales_ptr + first + slot, slot < count, other=0.0)
         if input_ptr is not None:
-            row = tl.load(sources_ptr + first + slot, slot < count, other=0)
-            terms = terms * load_factors(input_ptr, src, row, columns, slot < count, DTYPE)
+            row = tl.load(sources_ptr + first + slot, slot < count, other=-1)
+            terms = terms * load_factors(input_ptr, src, row, columns, row >= 0, DTYPE)
         total += tl.sum(terms, 1, keep_dims=True)
         done += SLOTS
     return total

@@ -17,7 +17,6 @@ from triton_ops.device.bitmasks import count_bits
 from triton_ops.device.entries import best_entry, column_in, entry_of, key_in
 from triton_ops.device.loads import sampled_columns
 from triton_ops.device.pdl import pdl_wait
-from triton_ops.device.portable import half_to_float32
 from triton_ops.device.reductions import sums_and_maxima
 from triton_ops.device.rows import Winners, row_and_part, row_offset
 from triton_ops.ops.thresholds.kernels import listing
@@ -27,6 +26,7 @@ from triton_ops.ops.thresholds.kernels.locate import locate_alone
 from triton_ops.ops.thresholds.kernels.ranks import ranks_of, store_found
 
 SLACK_OF_MEDIANS = tl.constexpr(2)
+_LAST_NUMBER = tl.constexpr(2**32)  # an entry that no element has, below those of all numbers and above those of NaNs
 
 
 @triton.constexpr_function
@@ -39,7 +39,8 @@ def spread_of_median(samples: int) -> float:
 def _in_list(record_ptr: tl.tensor, lists: Rows, PAIR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The wanted rank in a step's list, and the list's length. Both are 0 if the band has missed."""
     rank, listed = tl.load(record_ptr + RANK) - tl.load(record_ptr + ABOVE), tl.load(record_ptr + LISTED)
-    has_next = (rank < listed) | (tl.load(record_ptr + LOW) == 0)  # or there is none, and the last stands in for it
+    is_last = (tl.load(record_ptr + LOW) | _LAST_NUMBER) == _LAST_NUMBER  # so the last stands in for the next
+    has_next = (rank < listed) | is_last
     holds = (rank > 0) & (rank <= listed) & (listed <= lists.length) & (has_next if PAIR else True)
     return tl.where(holds, rank, 0).to(tl.int32), tl.where(holds, listed, 0).to(tl.int32)
 
@@ -110,6 +111,8 @@ def bounds_kernel(
     groups: tl.tensor,
     capacity: tl.tensor,
     PAIR: tl.constexpr,
+    NANS: tl.constexpr,
+    PLACING: tl.constexpr,
     SAMPLES: tl.constexpr,
     SAMPLE: tl.constexpr,
 ) -> None:
@@ -121,18 +124,21 @@ def bounds_kernel(
     record, sample = row_and_part(SAMPLES)
     row = (record // groups).to(tl.int64)
     if earlier_ptr is None:
-        rank, length = ranks_of(k, ks_ptr, ks, row, record % groups, src.length)[0], src.length
+        rank, length = ranks_of(k, ks_ptr, ks, row, record % groups, src.length, PLACING)[0], src.length
     else:
         rank, length = _in_list(earlier_ptr + row * RECORD, src, PAIR)
-    low, high = tl.zeros((), tl.uint64), best_entry()
+    low, high = tl.full((), _LAST_NUMBER if NANS == "skip" else 0, tl.uint64), best_entry()
     if length > capacity:
-        share = rank.to(tl.float32) / length
-        margin = tl.sqrt(tl.abs(share * (1 - share)) * SAMPLE) * (MARGIN * spread_of_median(SAMPLES))
+        samples_ptr += (row * SAMPLES + sample) * SAMPLE
+        share, size = rank.to(tl.float32) / length, tl.full((), SAMPLE, tl.int32)
+        if NANS == "skip":
+            size = tl.sum((key_in(tl.load(samples_ptr + tl.arange(0, SAMPLE))) != 0).to(tl.int32))
+        margin = tl.sqrt(tl.abs(share * (1 - share)) * size) * (MARGIN * spread_of_median(SAMPLES))
         margin += SLACK if SAMPLES == 1 else SLACK_OF_MEDIANS
-        first, last = (share * SAMPLE - margin).to(tl.int32), (share * SAMPLE + margin).to(tl.int32) + 1
+        first, last = (share * size - margin).to(tl.int32), (share * size + margin).to(tl.int32) + 1
         ranks = tl.maximum(first, 1), tl.minimum(last, SAMPLE)
-        bounds = _select_entries(samples_ptr + (row * SAMPLES + sample) * SAMPLE, SAMPLE, ranks, SAMPLE)
-        low, high = tl.where(last <= SAMPLE, bounds[1], low), tl.where(first >= 1, bounds[0], high)
+        bounds = _select_entries(samples_ptr, SAMPLE, ranks, SAMPLE)
+        low, high = tl.where(last <= size, bounds[1], low), tl.where(first >= 1, bounds[0], high)
     listing.open_record(proposals_ptr + tl.program_id(0).to(tl.int64) * RECORD, low, high, RANK, rank)
 
 
@@ -154,15 +160,6 @@ def agree_kernel(proposals_ptr: tl.tensor, records_ptr: tl.tensor, SAMPLES: tl.c
 
 
 @triton.jit
-def _note_first_nan(x: tl.tensor, first: tl.tensor, length: tl.tensor, nan_ptr: tl.tensor) -> None:
-    nans = listing.as_bitmasks(half_to_float32(x) != half_to_float32(x)) & listing.bitmasks_in_row(x, first, length)
-    entry = tl.max(
-        tl.where(nans != 0, (first + first_items(nans, listing.vector_of(x.dtype))).to(tl.uint32) ^ 0xFFFFFFFF, 0)
-    )
-    tl.atomic_max(nan_ptr, entry.to(tl.int64), entry != 0, sem="relaxed")
-
-
-@triton.jit
 def band_kernel(
     source_ptr: tl.tensor,
     earlier_ptr: tl.tensor,
@@ -174,14 +171,14 @@ def band_kernel(
     blocks: tl.tensor,
     ORDER: tl.constexpr,
     PAIR: tl.constexpr,
-    NAN_WINS: tl.constexpr,
+    NANS: tl.constexpr,
     SHARED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """source (rows, n) -> lists (rows, groups, capacity), and the counts in records (rows, groups, RECORD).
 
     A program takes one block. The pass is `SHARED` if a row has several groups. The input is read while the bounds are
-    still being chosen, so no launch that these follow with PDL may write it.
+    still being chosen.
     """
     row, block = row_and_part(blocks)
     row_start, record = source_ptr + row_offset(src, row), row.to(tl.int64) * groups
@@ -194,8 +191,12 @@ def band_kernel(
         first, length = block * BLOCK, _in_list(earlier_ptr + record * RECORD, src, PAIR)[1]
         x, origin = _load_list(row_start + first, length - first, BLOCK), row_start + first
     bounds = listing.load_bounds(records_ptr + record * RECORD)
-    if NAN_WINS:
-        _note_first_nan(x, first, length, records_ptr + record * RECORD + NAN)
+    if NANS == "win":
+        nan = listing.first_nan(x, first, length)
+        tl.atomic_max(records_ptr + record * RECORD + NAN, nan.to(tl.int64), nan != 0, sem="relaxed")
+    elif NANS == "skip":
+        numbers = tl.sum(count_bits(listing.bitmasks_of_numbers(x)))
+        tl.atomic_add(records_ptr + record * RECORD + NAN, numbers.to(tl.int64), sem="relaxed")
     group = 0
     while group < (groups if SHARED else 1):
         record_ptr = records_ptr + (record + group) * RECORD
@@ -205,6 +206,26 @@ def band_kernel(
         tl.atomic_add(record_ptr + ABOVE, tl.sum(count_bits(above)).to(tl.int64), sem="relaxed")
         listing.list_band(in_band, origin, first, record_ptr, lists_ptr + (record + group) * capacity, capacity, ORDER)
         group += 1
+
+
+@triton.jit
+def rank_among_numbers_kernel(
+    ks_ptr: tl.tensor,
+    numbers_ptr: tl.tensor,
+    records_ptr: tl.tensor,
+    k: tl.tensor,
+    ks: Rows,
+    groups: tl.tensor,
+    PLACING: tl.constexpr,
+) -> None:
+    """Where NaNs are skipped, only the first pass tells the ranks. This puts them in records (rows, groups, RECORD)."""
+    pdl_wait()
+    row, group = row_and_part(groups)
+    records_ptr += row.to(tl.int64) * groups * RECORD
+    numbers = tl.load(records_ptr + NAN)
+    tl.store(records_ptr + group * RECORD + RANK, ranks_of(k, ks_ptr, ks, row, group, numbers, PLACING)[0])
+    if numbers_ptr is not None:
+        tl.store(numbers_ptr + row, numbers, group == 0)
 
 
 @triton.jit
@@ -223,6 +244,8 @@ def pick_kernel(
     dst: Rows,
     ORDER: tl.constexpr,
     PAIR: tl.constexpr,
+    NANS: tl.constexpr,
+    PLACING: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """lists (rows, groups, capacity) -> values, indices (rows, groups * (1 + PAIR)).
@@ -234,6 +257,9 @@ def pick_kernel(
     row, group = row_and_part(dst.length // (1 + PAIR))
     row_start, winners = input_ptr + row_offset(src, row), Winners(values_ptr, indices_ptr, row)
     nan, first_position = tl.load(first_records_ptr + (record - group) * RECORD + NAN), group * (1 + PAIR)
+    n = src.length
+    if NANS == "skip":  # a row with no numbers gives its first NaN, as if that had won
+        n, nan = nan.to(tl.int32), tl.where(nan == 0, 0xFFFFFFFF, 0).to(tl.int64)
     rank, length = _in_list(records_ptr + record * RECORD, lists, PAIR)
     first, second = column_in(nan), column_in(nan)
     if (nan == 0) & (rank > 0):
@@ -241,7 +267,7 @@ def pick_kernel(
         entries = _select_entries(lists_ptr + row_offset(lists, record), length, in_list, BLOCK)
         first, second = column_in(entries[0]), column_in(entries[len(entries) - 1])
     elif nan == 0:
-        ranks = ranks_of(k, ks_ptr, ks, row, group, src.length)
+        ranks = ranks_of(k, ks_ptr, ks, row, group, n, PLACING)
         first = locate_alone(row_start, src, ranks[0], ORDER)
         if PAIR:
             second = locate_alone(row_start, src, ranks[1], ORDER)

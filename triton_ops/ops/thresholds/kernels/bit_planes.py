@@ -24,7 +24,7 @@ from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.portable import interleaved, prefetch
 from triton_ops.device.reductions import sums_and_maxima
 from triton_ops.device.rows import Winners, row_length, start_of, widened
-from triton_ops.ops.thresholds.kernels.ranks import ranks_of, store_found
+from triton_ops.ops.thresholds.kernels.ranks import ranks_among, store_found
 
 MOST_KEYS = 2**15  # in a row, because two searches share the 32 bits of one sum
 
@@ -210,13 +210,15 @@ def bit_planes_kernel(
     ks_ptr: tl.tensor,
     values_ptr: tl.tensor,
     indices_ptr: tl.tensor,
+    numbers_ptr: tl.tensor,
     k: tl.tensor,
     src: Rows,
     ks: Rows,
     dst: Rows,
     ORDER: tl.constexpr,
     PAIR: tl.constexpr,
-    NAN_WINS: tl.constexpr,
+    NANS: tl.constexpr,
+    PLACING: tl.constexpr,
     ROWS: tl.constexpr,
     BITMASKS: tl.constexpr,
     ACROSS: tl.constexpr,
@@ -224,9 +226,9 @@ def bit_planes_kernel(
 ) -> None:
     """input (rows, n), perhaps ks (rows, groups) -> values, indices (rows, groups * (1 + PAIR)).
 
-    One program holds whole rows. With `NAN_WINS`, a row that has a NaN gives the first one, whatever the rank. Where
-    rows are few, the programs along the grid's second axis share out a row's groups of ranks. A row that fills a
-    multiprocessor leaves it nothing to load meanwhile, so it prefetches the one so many `AHEAD`.
+    One program holds whole rows. Where rows are few, the programs along the grid's second axis share out a row's groups
+    of ranks. A row that fills a multiprocessor leaves it nothing to load meanwhile, so it prefetches the one so many
+    `AHEAD`.
     """
     pdl_wait()
     first_row, n = widened(tl.program_id(0), src.total) * ROWS, src.length
@@ -237,18 +239,18 @@ def bit_planes_kernel(
     if x.dtype.is_floating() and ORDER == smallest():
         planes = bit_planes_of(by_bitmask(as_key(x), ROWS, src.align, ACROSS), x.dtype.primitive_bitwidth)
         planes, is_number = _smallest_floats(planes, x.dtype)
-        if NAN_WINS:
-            numbers = count_in_rows(is_number)  # padding is a NaN
+        numbers = n if NANS == "last" else count_in_rows(is_number)  # padding is a NaN
     else:
+        numbers = n
         planes = bit_planes_of(by_bitmask(to_key(x, ORDER), ROWS, src.align, ACROSS), x.dtype.primitive_bitwidth)
 
     row = first_row + tl.arange(0, ROWS)[:, None]
     row_start, winners = start_of(input_ptr, src, row), Winners(values_ptr, indices_ptr, row)
+    if numbers_ptr is not None:
+        tl.store(numbers_ptr + row, numbers, (row < src.total) & (tl.program_id(1) == 0))
     position = tl.program_id(1) * (1 + PAIR)
     while position < dst.length:
-        rank, following = ranks_of(k, ks_ptr, ks, row, position // (1 + PAIR), n)
-        if NAN_WINS:
-            rank, following = tl.where(numbers < n, numbers + 1, rank), tl.where(numbers < n, numbers + 1, following)
+        rank, following = ranks_among(numbers, k, ks_ptr, ks, row, position // (1 + PAIR), n, NANS, PLACING)
         searches = (among_all(planes, rank), among_all(planes, following)) if PAIR else (among_all(planes, rank),)
         columns = items_by_order(narrow(planes, searches), src.align)
         store_found(row_start, src, columns, winners, dst, position, PAIR)

@@ -6,16 +6,17 @@ The launches speak through a *record* for each row, of 64-bit integers:
 
 `listed` counts the entries from `low` to `high`, and `above` is the number or the mass of those above them. For a rank,
 `rank` is the wanted one in what the pass reads, or 0 once a band has missed, and `nan` is the entry of the row's first
-NaN, or 0. For a top-p, `total` is the row's mass and `scale` that of `mass.py`.
+NaN, or 0. Where NaNs are skipped, it counts the others. For a top-p, `total` is the row's mass and `scale` that of
+`mass.py`.
 """
 
 import triton
 import triton.language as tl
 
 from triton_ops.core.tensors import Rows
-from triton_ops.device.bitmasks import count_bits, low_bits
+from triton_ops.device.bitmasks import bitmask_of_each_row, count_bits, low_bits
 from triton_ops.device.entries import column_in, entry_of, key_in
-from triton_ops.device.keys import exceeds
+from triton_ops.device.keys import smallest
 from triton_ops.device.loads import load_group
 from triton_ops.device.rows import aligned_start, row_length
 from triton_ops.ops.thresholds.kernels.bit_planes import by_bitmask, first_items
@@ -77,8 +78,21 @@ def bitmasks_in_row(x: tl.tensor, first: tl.tensor, length: tl.tensor) -> tl.ten
 
 @triton.jit
 def _bitmasks_exceeding(x: tl.tensor, key: tl.tensor, or_ties: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
-    mask, is_possible = exceeds(x, key - or_ties.to(tl.uint32), ORDER)
-    return tl.where(or_ties & (key == 0), 0xFFFFFFFF, tl.where(is_possible, as_bitmasks(mask), 0))
+    bitmasks = bitmask_of_each_row(tl.reshape(x, (x.shape[1], 32)), key - or_ties.to(tl.uint32), ORDER)
+    return tl.where(or_ties & (key == 0), 0xFFFFFFFF, tl.reshape(bitmasks, (1, x.shape[1])))
+
+
+@triton.jit
+def bitmasks_of_numbers(x: tl.tensor) -> tl.tensor:
+    """Marks what is no NaN. Among the smallest, a NaN has the key 0, as padding does."""
+    return _bitmasks_exceeding(x, tl.zeros((), tl.uint32), tl.zeros((), tl.int1), smallest())
+
+
+@triton.jit
+def first_nan(x: tl.tensor, first: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Returns the entry of the block's first NaN among the smallest, which fits in 32 bits, or else 0."""
+    nans = (bitmasks_of_numbers(x) ^ 0xFFFFFFFF) & bitmasks_in_row(x, first, length)
+    return tl.max(tl.where(nans != 0, (first + first_items(nans, vector_of(x.dtype))).to(tl.uint32) ^ 0xFFFFFFFF, 0))
 
 
 @triton.jit
@@ -106,9 +120,9 @@ def mark_band(
     if x.dtype == tl.uint64:
         above, reaching = as_bitmasks(x > high), as_bitmasks(x > below)
     else:
-        exists = bitmasks_in_row(x, first, length)
-        above = bitmasks_above(x, first, high, ORDER) & exists
-        reaching = bitmasks_above(x, first, below, ORDER) & exists
+        above, reaching = bitmasks_above(x, first, high, ORDER), bitmasks_above(x, first, below, ORDER)
+        if (first < 0) | (first + x.numel > length):
+            above, reaching = above & bitmasks_in_row(x, first, length), reaching & bitmasks_in_row(x, first, length)
     return above, reaching & (above ^ 0xFFFFFFFF)
 
 

@@ -165,15 +165,54 @@ def keep_to_cut_kernel(
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """ranked and perhaps source (rows, n), cuts (rows, 1) -> result (rows, n).
-
-    It keeps what is better than the element at the cut, or ties up to it. With `IN_STEP`, all the rows are aligned
-    alike.
-    """
+    """ranked and perhaps source (rows, n), cuts (rows, 1) -> result (rows, n)."""
     pdl_wait(LAUNCH_DEPENDENTS=False)
+    cut = tl.load(start_of(cuts_ptr, cuts, segment_of(result_ptr, dst, segments, blocks, ROWS, BLOCK, VECTOR).row))
+    keep_segment(
+        cut,
+        ranked_ptr,
+        source_ptr,
+        result_ptr,
+        fill,
+        ranked,
+        src,
+        dst,
+        segments,
+        blocks,
+        ORDER,
+        KEEP_TIES,
+        IN_STEP,
+        BLOCK,
+        VECTOR,
+    )
+
+
+@triton.jit
+def keep_segment(
+    cut: tl.tensor,
+    ranked_ptr: tl.tensor,
+    source_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    fill: tl.tensor,
+    ranked: Rows,
+    src: Rows,
+    dst: Rows,
+    segments: tl.tensor,
+    blocks: tl.tensor,
+    ORDER: tl.constexpr,
+    KEEP_TIES: tl.constexpr,
+    IN_STEP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    """Keeps what is better than the element at each row's `cut`, or ties up to it. `cut` has the shape (ROWS, 1).
+
+    With `IN_STEP`, all the rows are aligned alike.
+    """
+    ROWS: tl.constexpr = cut.shape[0]
     segment = segment_of(result_ptr, dst, segments, blocks, ROWS, BLOCK, VECTOR)
     exists, fill = segment.row < dst.total, fill_value(fill, result_ptr.dtype.element_ty)
-    cut, ranked_row = tl.load(start_of(cuts_ptr, cuts, segment.row)), start_of(ranked_ptr, ranked, segment.row)
+    ranked_row = start_of(ranked_ptr, ranked, segment.row)
     last = _comparable(tl.load(at(ranked_row, ranked, tl.maximum(cut, 0))), ORDER)
     worst, best = worst_value(last.dtype, largest()), worst_value(last.dtype, smallest())
     last = tl.where(cut >= 0, last, tl.where(cut == KEEPS_ALL, worst, best))

@@ -36,14 +36,20 @@ def setting_of(number: tl.tensor, tensor_ptr: tl.tensor, rows: Rows, row: tl.ten
 
 
 @triton.jit
+def bits_per_logit_at(temperature: tl.tensor) -> tl.tensor:
+    """A temperature of 0 or less, or NaN, counts as the lowest there is."""
+    temperature = temperature.to(tl.float32)
+    temperature = tl.minimum(tl.where(temperature > 1e-30, temperature, 1e-30), 1e30).to(tl.float64)
+    return (tl.full((), _LOG2_E, tl.float64) / temperature).to(tl.float32)
+
+
+@triton.jit
 def scale_of(best_key: tl.tensor, temperature: tl.tensor, DTYPE: tl.constexpr) -> Scale:
-    """A NaN weighs as +inf does. A temperature of 0 or less, or NaN, counts as the lowest there is."""
+    """A NaN weighs as +inf does."""
     peak = portable.minimum(
         convert(float_of_key(best_key, DTYPE), tl.float32), tl.full((), math.inf, tl.float32), False
     )
-    temperature = temperature.to(tl.float32)
-    temperature = tl.minimum(tl.where(temperature > 1e-30, temperature, 1e-30), 1e30).to(tl.float64)
-    return Scale(tl.maximum(peak, -_MOST_FLOAT), (tl.full((), _LOG2_E, tl.float64) / temperature).to(tl.float32))
+    return Scale(tl.maximum(peak, -_MOST_FLOAT), bits_per_logit_at(temperature))
 
 
 @triton.jit

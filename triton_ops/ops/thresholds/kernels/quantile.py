@@ -1,4 +1,4 @@
-"""What a quantile adds to a selection: its position before it, and the interpolation after it."""
+"""The interpolation that follows a quantile's selection."""
 
 import triton
 import triton.language as tl
@@ -8,34 +8,7 @@ from triton_ops.device import portable
 from triton_ops.device.conversion import convert
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.rows import at, start_of, tile_positions
-
-
-@triton.jit
-def positions_kernel(
-    qs_ptr: tl.tensor,
-    ranks_ptr: tl.tensor,
-    weights_ptr: tl.tensor,
-    qs: Rows,
-    n: tl.tensor,
-    INTERPOLATION: tl.constexpr,
-    IN_FLOAT32: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """qs (count,) -> ranks, weights (count,). The weight is that of the next rank, or NaN for a q outside [0, 1]."""
-    number = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    q = convert(tl.load(at(qs_ptr, qs, number), number < qs.length), tl.float32 if IN_FLOAT32 else tl.float64)
-    is_valid = (q >= 0) & (q <= 1)
-    position = (tl.where(is_valid, q, 0) * (n - 1).to(q.dtype)).to(tl.float64)
-    below = position.to(tl.int64)
-    weight = position - below.to(tl.float64)
-    if INTERPOLATION == "midpoint":
-        weight = tl.where(weight > 0, 0.5, weight)
-    elif INTERPOLATION == "higher":
-        below += (weight > 0).to(tl.int64)
-    elif INTERPOLATION == "nearest":
-        below += ((weight > 0.5) | ((weight == 0.5) & (below % 2 == 1))).to(tl.int64)
-    tl.store(ranks_ptr + number, below + 1, number < qs.length)
-    tl.store(weights_ptr + number, tl.where(is_valid, weight, float("nan")), number < qs.length)
+from triton_ops.ops.thresholds.kernels.ranks import place_quantile
 
 
 @triton.jit
@@ -52,29 +25,35 @@ def interpolate_kernel(
     input_ptr: tl.tensor,
     indices_ptr: tl.tensor,
     values_ptr: tl.tensor,
-    weights_ptr: tl.tensor,
+    qs_ptr: tl.tensor,
+    numbers_ptr: tl.tensor,
     result_ptr: tl.tensor,
-    weight: tl.tensor,
+    counts_ptr: tl.tensor,
+    q: tl.tensor,
     src: Rows,
+    qs: Rows,
+    counts: Rows,
     found: Rows,
     dst: Rows,
     PAIR: tl.constexpr,
+    PLACING: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """input (rows, n), indices (rows, count * (1 + PAIR)) -> values of that shape, result (rows, count).
 
-    Reading the values here holds up no selection. Without weights (count,), the one `weight` is the bits of a float64.
+    Reading the values here holds up no selection. Without qs (count,), the one `q` is the bits of a float64. Any
+    numbers (rows,) are also copied to counts (rows, 1), which has the result's layout.
     """
     pdl_wait()
     DTYPE: tl.constexpr = result_ptr.dtype.element_ty
     WIDE: tl.constexpr = tl.float64 if DTYPE == tl.float64 else tl.float32
     row, number = tile_positions(dst, ROWS, WIDTH)
     exists = (row < dst.total) & (number < dst.length)
-    if weights_ptr is None:
-        weights = tl.zeros(number.shape, tl.float64) + weight.to(tl.int64).to(tl.float64, bitcast=True)
-    else:
-        weights = tl.load(weights_ptr + number, number < dst.length)
+    n = src.length if numbers_ptr is None else tl.load(numbers_ptr + row, row < dst.total)
+    if numbers_ptr is not None:
+        tl.store(start_of(counts_ptr, counts, row) + 0 * number, n, exists & (number == 0))
+    weights = place_quantile(q, qs_ptr, qs, row, number, n, PLACING)[1] + tl.zeros(exists.shape, tl.float64)
     elements: tl.tuple = ()
     for each in tl.static_range(1 + PAIR):
         column = tl.load(at(start_of(indices_ptr, found, row), found, number * (1 + PAIR) + each), exists)

@@ -7,7 +7,7 @@ from triton_ops.core.tensors import Rows
 from triton_ops.device.bitonic import best_first
 from triton_ops.device.keys import to_key
 from triton_ops.device.loads import load_between, load_padded
-from triton_ops.device.pdl import pdl_wait
+from triton_ops.device.pdl import FEW_PROGRAMS, pdl_wait
 from triton_ops.device.rows import Winners, readable_length, row_offset, store_winners
 from triton_ops.device.smem import program_smem
 from triton_ops.device.softmax import PART_WIDTH, capped, of_row, partials_of, store_partials
@@ -46,7 +46,8 @@ def block_kernel(
     searches on until the list fits. Where too many win for that to pay, the whole row is sorted, by the network if
     there are no `SMEM_BYTES`. Or, in index order, it is searched until the list has `ONLY_WINNERS`.
     """
-    pdl_wait(LAUNCH_DEPENDENTS=(lengths_ptr is not None and positions is None) or partials_ptr is not None)
+    IS_FOLLOWED: tl.constexpr = (lengths_ptr is not None and positions is None) or partials_ptr is not None
+    pdl_wait(LAUNCH_DEPENDENTS=IS_FOLLOWED or tl.num_programs(0) <= FEW_PROGRAMS)
     row, k = tl.program_id(0), dst.length
     length = readable_length(src, lengths_ptr, lengths, row)
     row_start, winners = input_ptr + row_offset(src, row), Winners(values_ptr, indices_ptr, row)

@@ -66,8 +66,8 @@ def mark_kernel(
     """input (rows, n) -> bitmasks (rows, n / 32), counts (rows, segments), superblock_counts (rows, superblocks).
 
     It marks and counts what passes in a segment of `groups`. It reads the input while the threshold is still being
-    chosen, which is safe as `threshold_kernel` is launched without PDL. The input leaves the cache first, so that the
-    bitmasks stay there.
+    chosen, which is safe as all launches before `threshold_kernel` have ended. The input leaves the cache first, so
+    that the bitmasks stay there.
     """
     row, segment = row_and_part(segments)
     origin, skew = aligned_start(input_ptr + row_offset(src, row), src)

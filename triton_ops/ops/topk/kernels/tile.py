@@ -7,7 +7,7 @@ from triton_ops.core.tensors import Rows
 from triton_ops.device.keys import best_key, order_bits
 from triton_ops.device.layout import log2, pinned, spread
 from triton_ops.device.loads import load_across, load_padded
-from triton_ops.device.pdl import pdl_wait
+from triton_ops.device.pdl import FEW_PROGRAMS, pdl_wait
 from triton_ops.device.rounds import best_among, columns_of, missed_any, rank, tile_coordinates
 from triton_ops.device.rows import Winners, readable_length, start_of, store_winners, widened
 from triton_ops.device.softmax import capped, of_row, partials_of, store_partials
@@ -94,7 +94,8 @@ def tile_kernel(
 
     With a `CHUNK` above 1 it prunes as `prune_kernel` does: first the k best chunks, and then the k best in them.
     """
-    pdl_wait(LAUNCH_DEPENDENTS=lengths_ptr is not None or partials_ptr is not None)
+    IS_FOLLOWED: tl.constexpr = lengths_ptr is not None or partials_ptr is not None
+    pdl_wait(LAUNCH_DEPENDENTS=IS_FOLLOWED or tl.num_programs(0) <= FEW_PROGRAMS)
     k, first_row = dst.length, widened(tl.program_id(0), src.total) * ROWS
 
     if SIDE > 1:  # strided rows are read in vectors across the rows, and change threads in shared memory

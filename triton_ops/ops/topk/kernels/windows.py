@@ -27,6 +27,7 @@ def windows_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """starts, lengths (rows,) -> the same, clamped to what lies both in each row's window and in the tensor."""
+    pdl_wait()
     row = widened(tl.program_id(0), starts.total) * BLOCK + tl.arange(0, BLOCK)
     first, length = load_window(starts_ptr, starts, lengths_ptr, lengths, row, n)
     tl.store(clamped_starts_ptr + row, first, row < starts.total)

@@ -60,10 +60,10 @@ class Autoencoder(Subject):
         return self.decoder.outputs()
 
     def make_inputs(self, kind: str, device: torch.device) -> list[Any]:
-        return [*self.encoder.make_inputs(kind, device), self.decoder.make_inputs(kind, device)[-1]]
+        return [*self.encoder.make_inputs(kind, device), self.decoder.make_inputs(kind, device)[2]]
 
     def ours(self, *inputs: Any) -> Sequence[Tensor]:
-        return self.decoder.ours(*self.encoder.ours(*inputs[:3]), inputs[3])
+        return self.decoder.ours(*self.encoder.ours(*inputs[:3]), inputs[3], None)
 
     def baseline(self, *inputs: Any) -> Sequence[Tensor]:
         values, indices = self.encoder.baseline(*inputs[:3])
@@ -71,7 +71,7 @@ class Autoencoder(Subject):
         return (code @ inputs[3].to(code.dtype),)
 
     def expected(self, *inputs: Any) -> Sequence[Tensor]:
-        return self.decoder.expected(*self.encoder.expected(*inputs[:3]), inputs[3])
+        return self.decoder.expected(*self.encoder.expected(*inputs[:3]), inputs[3], None)
 
     def is_right(self, result: Tensor, expected: Tensor) -> bool:
         return self.decoder.is_right(result, expected)
@@ -97,7 +97,7 @@ def _fused(name: str, formula: str, rows: int, n: int, k: int, dtype: str, line:
 def _matmul(name: str, op: str, rows: int, d: int, n: int, k: int, flags: str = "", data: str = USUAL_DATA) -> Workload:
     is_layer, is_policy = name.startswith("autoencoder"), op == _POLICY
     formula, ops = (
-        "sparse_matmul of linear_topk" if is_layer else op,
+        "sparse_matmul of linear_topk" if is_layer else op + " with offsets" * ("--ragged" in flags),
         [op, *["linear_log_softmax_backward"] * is_policy],
     )
     lines = [f"{each} --shape {rows}x{d} --n {n} --k {k} --dtype bfloat16 {flags}" for each in ops]
@@ -172,6 +172,12 @@ WORKLOADS = {
         _threshold("kth-1k", "kthvalue --k 512", 16384, 1024, "bfloat16"),
         _threshold("kth-whole", f"kthvalue --k {2**25}", 1, 2**26, "float32"),
         _threshold("median-vocabulary", "median", 1024, 151936, "float32"),
+        *(
+            _threshold(f"median-{n}", "median", rows, n, dtype)
+            for rows, n, dtype in ((2048, 65536, "float32"), (300, 50001, "float32"), (256, 262144, "bfloat16"))
+        ),
+        _threshold("nanmedian-65536", "nanmedian", 2048, 65536, "float32"),
+        _threshold("nanquantile-32k", "nanquantile --q 0.99", 4096, 32768, "float32"),
         _threshold("clip-rows", "quantile --q 0.99", 4096, 32768, "float32"),
         _threshold("clip-whole", "quantile --q 0.99", 1, 2**24, "float32"),
         _threshold("quartiles", "quantile --quantiles 3", 1, 2**24, "float32"),
@@ -192,6 +198,11 @@ WORKLOADS = {
         _matmul("search-768", "linear_topk", 1024, 768, 2**20, 100),
         _matmul("search-graph", "linear_topk", 16384, 64, 16384, 20),
         *(_matmul(f"autoencoder-{name}", "linear_topk", *_TABLES[name], _ENCODER) for name in ("32k", "128k")),
+        _matmul("batch-topk-32k", "linear_batch_topk", *_TABLES["32k"], "--float32-table --bias"),
+        *(
+            _matmul("decode-ragged-32k", "sparse_matmul", *_TABLES["32k"], "--ragged", data)
+            for data in (USUAL_DATA, "clustered")
+        ),
     ),
     "head": (
         _loss("loss-gpt2", 4096, 768, 50257),
