@@ -70,14 +70,26 @@ def test_links_lead_to_a_file_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], file
 
 
-@pytest.mark.parametrize("page", [PAGES[0], *sorted(ROOT.glob("docs/guides/*.md"))], ids=lambda page: page.name)
-def test_the_gains_that_a_page_repeats_are_the_reports(page):
-    report = (ROOT / "bench" / "report" / "h100.md").read_text(encoding="utf-8")
-    row = r"((?:\| \d+\.\d\dx (?:\(slower\) )?)+\|)( \d+% \|)?$"
-    gains = re.findall(row, page.read_text(encoding="utf-8"), re.MULTILINE)
+def gains_of_patched_models():
+    """Returns the table of steps in `performance.md`, in the form in which other pages repeat it."""
+
+    def compared(theirs, ours):
+        if not (theirs and ours):
+            return "| |"
+        (their_ms, their_gb), (our_ms, our_gb) = theirs.split(", "), ours.split(", ")
+        return f"{float(their_ms) / float(our_ms):.2f}x | {our_gb} / {their_gb} |"
+
+    section = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8").split("\n## ")[1]
+    rows = [list(map(str.strip, line.split("|")[2:6])) for line in re.findall(r"^\|.*\d \|.*", section, re.MULTILINE)]
+    return "\n".join(f"| {compared(*row[:2])} {compared(*row[2:])}" for row in rows)
+
+
+def test_the_gains_that_the_readme_and_the_guides_repeat_are_the_measured_ones():
+    measured = (ROOT / "bench" / "report" / "h100.md").read_text(encoding="utf-8") + gains_of_patched_models()
+    pages = [page.read_text(encoding="utf-8") for page in (PAGES[0], *ROOT.glob("docs/guides/*.md"))]
+    gains = re.findall(r"\| \d+\.\d\dx .*", "\n".join(pages))
     assert gains
-    for speeds, memory in gains:
-        assert re.search(f"{re.escape(speeds)}.*{re.escape(memory)}", report), speeds
+    assert [each for each in gains if each not in measured] == []
 
 
 def test_the_reference_has_an_entry_for_each_public_name():

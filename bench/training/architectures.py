@@ -28,7 +28,12 @@ class Architecture:
     has_indexers: bool = False  # such a model has checkpointed layers, and its small head is not compiled
     ignores_labels: bool = False
 
-    STEPS, TAKES_TURNS = 40, False
+    TAKES_TURNS = False
+
+    @property
+    def STEPS(self) -> int:
+        """A long sequence takes seconds a step, and its times hardly vary."""
+        return max(12 * 8192 // self.batch[1], 6) if self.has_indexers else 40
 
     @property
     def LAST_VERSIONS(self) -> dict[str, Any]:
@@ -99,7 +104,7 @@ _QWEN4 = Architecture(
 )
 ARCHITECTURES = {
     **{f"glm5_{tokens}k": replace(_GLM5, batch=(1, 1024 * tokens)) for tokens in (8, 16, 32)},
-    **{f"qwen4_{tokens}k": replace(_QWEN4, batch=(1, 1024 * tokens)) for tokens in (8, 32)},
+    **{f"qwen4_{tokens}k": replace(_QWEN4, batch=(1, 1024 * tokens)) for tokens in (8, 16, 32)},
     "qwen3": _QWEN3,
     "qwen3_prompts": replace(_QWEN3, ignores_labels=True),
     "qwen3_moe": _QWEN3_MOE,

@@ -38,11 +38,11 @@ class Task(NamedTuple):
 
 def train(
     task: Any, steps: int, device: torch.device, tiny: bool, graph: bool, compiled: bool, only: Collection[str] = ()
-) -> dict[str, TrainingRun]:
+) -> dict[str, TrainingRun | None]:
     """The versions take turns on each batch, so that a change in the host's speed hits all alike.
 
     A task whose versions would not fit on the GPU together sets `TAKES_TURNS` to False, and they run one after another.
-    One of those that runs out of memory is left out.
+    One that runs out of memory gives None.
     """
     versions = _VERSIONS | getattr(task, "MORE_VERSIONS", {}) | (_COMPILED_VERSIONS if compiled else {})
     versions = {
@@ -68,12 +68,12 @@ def train(
 
     if takes_turns and versions:
         trainer_of(groups[0][0]).step()  # so that no version pays for cuBLAS's workspace
-    runs = {}
+    runs: dict[str, TrainingRun | None] = {}
     for group in filter(None, groups):
         try:
             runs |= side_by_side(group)
         except torch.OutOfMemoryError:
-            print(f"{', '.join(group)}: out of memory", flush=True)
+            runs |= dict.fromkeys(group)
     return runs
 
 

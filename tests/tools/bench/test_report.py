@@ -83,18 +83,43 @@ def test_the_opening_gives_the_gain_over_eager_and_over_compiled_torch():
     Path("steps.json").write_text(json.dumps(training))
     assert report("my run.json", "--training", "steps.json", "--output", "page.md").exit_code == 0
     opening = Path("page.md").read_text(encoding="utf-8").partition("A time is")[0]
-    assert re.findall(r"(\S+) times as fast(.*)\.", opening) == [
-        ("2.00", " as in eager torch"),
-        ("0.80", " as under torch.compile"),
-        ("4.00", ""),
+    assert re.findall(r"Added to (.*?), .*? (\S+) times", opening) == [
+        ("torch.compile", "4.00"),
+        ("eager torch", "2.00"),
     ]
+
+
+def test_real_steps_open_the_report_with_a_chart_of_where_memory_runs_out():
+    def run(step_ms, gigabytes):
+        return {"losses": [1.0], "step_ms": step_ms, "peak_mb": 1000 * gigabytes}
+
+    training = json.loads(Path("steps.json").read_text())
+    ours = {OURS: run(300, 17), "triton_ops compiled": run(200, 16)}
+    training["tasks"] |= {
+        "glm5_8k": {TORCH: run(600, 40), "torch compiled": run(500, 20), **ours},
+        "glm5_16k": {"torch compiled": run(2000, 79), **ours},
+        "glm5_32k": {},
+        "qwen4_8k": ours,
+    }
+    training["out_of_memory"] = {"glm5_16k": [TORCH], "glm5_32k": [TORCH, "torch compiled", HOSTILE]}
+    Path("steps.json").write_text(json.dumps(training))
+    assert report("my run.json", "--training", "steps.json", "--output", "page.md").exit_code == 0
+    real, made_up = Path("page.md").read_text(encoding="utf-8").split("\n## ")[1:3]
+    assert "Added to torch.compile, our ops make a whole step 2.50 to 10.00 times as fast" in real
+    assert "GLM-5, 8192 tokens | 2.50x | 16.0 / 20.0 | 2.00x | 17.0 / 40.0 |" in real
+    assert "GLM-5, 16384 tokens | 10.00x | 16.0 / 79.0 |  | 17.0 / out of memory |" in real
+    assert "| Eager torch |  |  | out of memory |" in real
+    assert ("autoencoder" in real, "autoencoder" in made_up, real.count("![")) == (False, True, 1)
+    assert not re.search(r"(?<!\\)<script|\x07", real)
+    words = list(ElementTree.parse("page-1.svg").getroot().itertext())
+    assert {"Eager torch is out of memory", "torch.compile is out of memory", "32768"} <= set(words)
 
 
 def test_training_steps_come_first_with_their_losses():
     assert report("my run.json", "--training", "steps.json", "--output", "page.md").exit_code == 0
     page = Path("page.md").read_text(encoding="utf-8")
     assert re.match(
-        r"Whole training steps.*\| 5\.00 \| 2\.00x \| 0\.80x \(slower\) \| 25 \| 25% \|",
+        r"Steps of made-up models.*\| 5\.00 \| 0\.80x \(slower\) \| 2\.00x \| 25 \|",
         page.split("\n## ")[1],
         re.DOTALL,
     )

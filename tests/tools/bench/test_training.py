@@ -25,6 +25,7 @@ from triton_ops.tools.bench.results_file import load_training
         ),
         ("moe", 4),
         ("sae --compiled", 5),
+        ("sae_skewed", 3),
         ("distill", 4),
         ("policy", 4),
         pytest.param("sae --graph", 3, marks=pytest.mark.gpu),
@@ -57,6 +58,23 @@ def test_versions_that_run_one_after_another_get_the_same_batches(monkeypatch):
     assert others == [plain] * 3
 
 
+def test_a_version_that_runs_out_of_memory_is_recorded_and_the_others_go_on(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench" / "training")
+    from architectures import Architecture
+
+    def build(task, uses_ops, tiny, build=Architecture.build):
+        if not uses_ops:
+            raise torch.OutOfMemoryError
+        return build(task, uses_ops, tiny)
+
+    monkeypatch.setattr(Architecture, "build", build)
+    words = ["--tiny", "--steps", "1", "--task", "qwen3", "--version", "torch", "--version", "triton_ops", "--output"]
+    monkeypatch.setattr(sys, "argv", ["training", *words, str(tmp_path / "runs.json")])
+    runpy.run_path(str(ROOT / "bench" / "training"), run_name="__main__")
+    training = load_training(tmp_path / "runs.json")
+    assert (list(training.tasks["qwen3"]), training.out_of_memory) == (["triton_ops"], {"qwen3": ["torch"]})
+
+
 def test_the_example(capsys):
     runpy.run_path(str(ROOT / "examples" / "lines_to_change.py"))
     assert "the same" in capsys.readouterr().out
@@ -64,13 +82,24 @@ def test_the_example(capsys):
 
 def test_the_autoencoder_example_sends_its_auxiliary_loss_to_the_dead_latents_alone():
     example = runpy.run_path(str(ROOT / "examples" / "gpt2_autoencoder.py"))
-    model, x = example["Autoencoder"](8, 12, 1).to(DEVICE), torch.randn(3, 8, device=DEVICE)
+    model, x = example["Autoencoder"](8, 12, 1, False).to(DEVICE), torch.randn(3, 8, device=DEVICE)
     model.idle_steps[:6] = 100
     model(x)[1].backward()
     for parameter in model.parameters():
         assert parameter.grad[model.idle_steps > 100].any()
         assert not parameter.grad[model.idle_steps < 100].any()
     assert all(0 < each < 1 for each in example["train"](x, latents=12, k=2, rows=3, steps=1))
+
+
+def test_the_autoencoder_example_scales_its_batch_top_k_by_the_decoders_norms():
+    example = runpy.run_path(str(ROOT / "examples" / "gpt2_autoencoder.py"))
+    model, x = example["Autoencoder"](8, 12, 2, True).to(DEVICE), torch.randn(3, 8, device=DEVICE)
+    model.decoder.data *= torch.rand(12, 1, device=DEVICE) * 9
+    scores = x @ model.encoder.T
+    scaled = scores * model.decoder.norm(dim=1)
+    expected = (scores.relu() * (scaled >= scaled.flatten().topk(6).values[-1])) @ model.decoder
+    torch.testing.assert_close(model.reconstruct_batch(x)[0], expected)
+    assert all(0 < each < 1 for each in example["train"](x, latents=12, k=2, rows=3, steps=1, batch_topk=True))
 
 
 def test_the_neighbours_example():

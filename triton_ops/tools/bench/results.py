@@ -126,3 +126,4 @@ class Training:
     versions: Mapping[str, str]
     tasks: Mapping[str, Mapping[str, TrainingRun]]  # by task and version
     graph: bool = False
+    out_of_memory: Mapping[str, Sequence[str]] = field(default_factory=dict)  # such versions of each task

@@ -125,6 +125,9 @@ _TRAINING_FIELDS: dict[str, _Kind] = {
     "gpu": _RUN_FIELDS["gpu"],
     "versions": _RUN_FIELDS["versions"],
     "graph": ("true or false", lambda value: isinstance(value, bool)),
+    "out_of_memory": _by_name(
+        ("a list of versions", lambda value: isinstance(value, list) and all(map(_TEXT[1], value)))
+    ),
 }
 _LOOP_FIELDS: dict[str, _Kind] = {
     "losses": ("a list of numbers", _are_losses),
@@ -133,7 +136,7 @@ _LOOP_FIELDS: dict[str, _Kind] = {
 }
 # Earlier releases wrote format 1 without these.
 _OPTIONAL = {"peak_bytes", "noise_us", "error", "wall_us", "default_us", "plans", "baseline_errors"}
-_OPTIONAL |= {"copy_tb_per_s", "unfinished", "graph"}
+_OPTIONAL |= {"copy_tb_per_s", "unfinished", "graph", "out_of_memory"}
 
 
 def _check_version(document: Any) -> None:

@@ -59,7 +59,7 @@ def run(
         bool, typer.Option("--patch", help="Also patch each model of transformers that it loads.")
     ] = False,
 ) -> None:
-    """Run an unchanged script with torch's topk, kthvalue and median sent through our kernels."""
+    """Run an unchanged script with torch's topk, kthvalue, median and nanmedian sent through our kernels."""
     check_script(script, record)
     if patch and not importlib.util.find_spec("transformers"):
         raise typer.BadParameter("the transformers library is not installed", param_hint="--patch")

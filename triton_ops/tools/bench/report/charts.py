@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-_GAIN, _LOSS, _PALE = "#2b6cb0", "#c53030", "#bcd6f0"
+_GAIN, _LOSS, _PALE, _BASELINE = "#2b6cb0", "#c53030", "#bcd6f0", "#718096"
 _WIDTH = 9  # inches
 _STYLE: Any = {
     "text.parse_math": False,  # a label with $ in it stays text
@@ -31,6 +31,15 @@ class Panel(NamedTuple):
     title: str
     x_label: str
     lines: Mapping[str, tuple[Points, Points]]  # ours and the baseline's
+
+
+class StepLine(NamedTuple):
+    label: str
+    is_ours: bool
+    is_compiled: bool
+    ms: Points  # by sequence length
+    gb: Points
+    out_of_memory: Sequence[int]  # the sequence lengths at which it was
 
 
 class Bar(NamedTuple):
@@ -71,6 +80,32 @@ def speedup_bars(bars: Sequence[Bar], x_label: str) -> str:
     axes.set_axisbelow(True)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    return _svg(figure)
+
+
+@_styled()
+def step_costs(title: str, lines: Sequence[StepLine]) -> str:
+    """The figure is narrow, so that it stays legible on a phone. A cross above the memory's axes marks a failure."""
+    figure = Figure((_WIDTH / 2, 5.5), layout="constrained")
+    time, memory = figure.subplots(2, sharex=True)
+    failed = [line for line in lines if line.out_of_memory]
+    for line in lines:
+        style: Any = {"color": _GAIN if line.is_ours else _BASELINE, "label": line.label, "marker": "o", "ms": 5}
+        style |= {} if line.is_compiled else {"linestyle": "--", "markerfacecolor": "white"}
+        for axes, points in ((time, line.ms), (memory, line.gb)):
+            axes.plot([x for x, _ in points], [y for _, y in points], **style)
+        if line.out_of_memory:
+            height, above = 1.06 + 0.1 * failed.index(line), memory.get_xaxis_transform()
+            heights = [height] * len(line.out_of_memory)
+            memory.plot(line.out_of_memory, heights, "x", color=_LOSS, transform=above, clip_on=False)
+            words = f"{line.label} is out of memory"
+            place: Any = {"xycoords": above, "textcoords": "offset points", "xytext": (-7, 0), "size": 8}
+            memory.annotate(words, (min(line.out_of_memory), height), ha="right", va="center", color=_LOSS, **place)
+    lengths = sorted({x for line in lines for x in (*(x for x, _ in line.ms), *line.out_of_memory)})
+    time.set(title=title, ylabel="ms a step", ylim=(0, None))
+    memory.set(xlabel="tokens in the sequence", ylabel="peak GB", ylim=(0, None), xticks=lengths)
+    memory.set_xlim(0, max(lengths, default=1) * 1.04)
+    figure.legend(*time.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     return _svg(figure)
 
 

@@ -29,7 +29,8 @@ def sections_of(run: Run, training: Training | None = None, other: Run | None = 
     timed = [result for results in groups.values() for result in results]
     cells = grid.cells_of(timed)
     sections = {
-        "Whole training steps": steps.steps(training) if training else (),
+        "Whole training steps": steps.real_steps(training) if training else (),
+        "Steps of made-up models": steps.made_up_steps(training) if training else (),
         "Verdict": _verdict(run, timed, groups),
         "Speed-up for each workload": _speedups(groups),
         "Beside another GPU": beside.side_by_side(run, other) if other else (),

@@ -4,73 +4,87 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 from triton_ops.tools.bench.report.blocks import Block, Table
-from triton_ops.tools.bench.results import (
-    COMPILED_LOOP,
-    OURS,
-    OURS_COMPILED_LOOP,
-    TORCH,
-    Training,
-    TrainingRun,
-    label_of,
-)
+from triton_ops.tools.bench.report.sequence_lengths import against_the_length
+from triton_ops.tools.bench.report.titles import REAL_ARCHITECTURES, REPEATED, title_of
+from triton_ops.tools.bench.results import COMPILED_LOOP, OURS, OURS_COMPILED_LOOP, TORCH, Training, TrainingRun
 
-_REPEATED = "torch again"
-_REAL_ARCHITECTURES = {
-    **{f"glm5_{tokens}k": f"3 layers of GLM-5, on {1024 * tokens} tokens" for tokens in (8, 16, 32)},
-    **{f"qwen4_{tokens}k": f"3 attention layers of Qwen4, on {1024 * tokens} tokens" for tokens in (8, 32)},
-    "qwen3": "Qwen3-0.6B",
-    "qwen3_prompts": "Qwen3-0.6B, with 60% of the labels ignored",
-    "qwen3_moe": "6 layers of Qwen3-30B-A3B",
-}
-_TITLES = {  # of the tasks, and of their versions
-    **_REAL_ARCHITECTURES,
-    "liger": "Liger",
-    "moe": "A small mixture of experts",
-    "sae": "A small sparse autoencoder",
-    "sae_large": "A large sparse autoencoder",
-    "distill": "Top-k distillation, with no attention",
-    "policy": "A GRPO update, with no attention",
-    TORCH: "Eager torch",
-    _REPEATED: "Eager torch again",
-    COMPILED_LOOP: "torch.compile",
-    "enabled": "No code change",
-    "torch with our experts": "Our experts alone",
-    OURS: "Our ops",
-    "no logits": "Our ops, with no logits",
-    OURS_COMPILED_LOOP: "Our ops under torch.compile",
-}
-_INTRODUCTIONS = {
-    True: "The Qwen3 models are real architectures, with random weights.",
-    False: "The made-up models consist largely of the lines that our ops replace, so a real model gains less.",
-}
-_SUMMARIES = {  # by the version and its baseline
-    (OURS, TORCH): "With our ops, a whole step is {} times as fast as in eager torch.",
-    (OURS, COMPILED_LOOP): "With our ops and no compiler, it is {} times as fast as under torch.compile.",
-    (OURS_COMPILED_LOOP, COMPILED_LOOP): "Where both sides use torch.compile, ours is {} times as fast.",
-}
+_OUT_OF_MEMORY = "out of memory"
+_COMPARISONS = {"torch.compile": (OURS_COMPILED_LOOP, COMPILED_LOOP), "eager torch": (OURS, TORCH)}
 
 
-def steps(training: Training) -> Iterator[Block]:
-    for is_real, introduction in _INTRODUCTIONS.items():
-        if tasks := [runs for task, runs in training.tasks.items() if (task in _REAL_ARCHITECTURES) == is_real]:
-            yield introduction
-            yield from _summaries(tasks)
+def real_steps(training: Training) -> Iterator[Block]:
+    if tasks := [task for task in REAL_ARCHITECTURES if task in training.tasks]:
+        yield from _overview(training, tasks, "These are real architectures, with random weights.")
+        yield from against_the_length(training)
+        yield from (_versions(training, task) for task in tasks)
+
+
+def made_up_steps(training: Training) -> Iterator[Block]:
+    if tasks := [task for task in training.tasks if task not in REAL_ARCHITECTURES]:
+        caveat = "These models consist largely of the lines that our ops replace, so a real model gains less."
+        yield from _overview(training, tasks, caveat)
+        yield from (_versions(training, task) for task in tasks)
+
+
+def _overview(training: Training, tasks: Sequence[str], introduction: str) -> Iterator[Block]:
+    summaries = []
+    for baseline, (ours, theirs) in _COMPARISONS.items():
+        compared = [runs for task in tasks if {ours, theirs} <= (runs := training.tasks[task]).keys()]
+        if leads := sorted(runs[theirs].step_ms / runs[ours].step_ms for runs in compared):
+            span = " to ".join(dict.fromkeys(f"{lead:.2f}" for lead in (leads[0], leads[-1])))
+            summaries.append(f"Added to {baseline}, our ops make a whole step {span} times as fast.")
+    yield from filter(None, (" ".join(summaries), introduction))
+    figures = [heading for baseline in _COMPARISONS for heading in (f"Over {baseline}", "Peak GB, ours / its")]
+    rows = [
+        [title_of(task), *(cell for pair in _COMPARISONS.values() for cell in _compared(training, task, *pair))]
+        for task in tasks
+    ]
+    yield Table(["Model"], figures, rows)
     versions = ", ".join(f"{name} {version}" for name, version in training.versions.items())
     manner = "replayed from a CUDA graph" if training.graph else "with the host's work and the optimiser"
-    yield f"A time is a step's median wall time, {manner}. It was taken on {training.gpu or 'no GPU'}, with {versions}."
-    if not any(COMPILED_LOOP in runs for runs in training.tasks.values()):
-        yield "These steps were not run under torch.compile."
-    for task, runs in training.tasks.items():
-        figures = ["ms", "Over eager", *["Over compiled"] * (COMPILED_LOOP in runs), "Peak, MB", "Of eager's"]
-        rows = [[_title(name), *_costs(runs, name)] for name in runs if name != _REPEATED]
-        yield Table([_title(task)], figures, rows)
+    yield (
+        "Against torch.compile, our side is compiled too. A cell is empty where a side has no figure. A time is a"
+        f" step's median wall time, {manner}. It was taken on {training.gpu or 'no GPU'}, with {versions}."
+    )
 
 
-def _summaries(tasks: Sequence[Mapping[str, TrainingRun]]) -> Iterator[str]:
-    for (version, baseline), summary in _SUMMARIES.items():
-        compared = [runs for runs in tasks if version in runs and baseline in runs]
-        if leads := sorted(runs[baseline].step_ms / runs[version].step_ms for runs in compared):
-            yield summary.format(" to ".join(dict.fromkeys(f"{lead:.2f}" for lead in (leads[0], leads[-1]))))
+def _compared(training: Training, task: str, ours: str, theirs: str) -> list[str]:
+    """Returns the cells of the speed-up and of both sides' memory."""
+    runs = training.tasks[task]
+
+    def gigabytes(version: str) -> str:
+        if version in training.out_of_memory.get(task, ()):
+            return _OUT_OF_MEMORY
+        return f"{peak / 1000:.1f}" if version in runs and (peak := runs[version].peak_mb) else ""
+
+    memory = [gigabytes(ours), gigabytes(theirs)]
+    return [_speedup(runs, ours, theirs), " / ".join(memory) if all(memory) else ""]
+
+
+def _speedup(runs: Mapping[str, TrainingRun], name: str, other: str) -> str:
+    if name == other or name not in runs or other not in runs:
+        return ""
+    lead = runs[other].step_ms / runs[name].step_ms
+    return f"{lead:.2f}x" + " (slower)" * (round(lead, 2) < 1)
+
+
+def _versions(training: Training, task: str) -> Table:
+    runs = training.tasks[task]
+    baselines = {"Over compiled": COMPILED_LOOP, "Over eager": TORCH}
+    baselines = {heading: other for heading, other in baselines.items() if other in runs}
+    rows = [
+        [
+            title_of(name),
+            f"{run.step_ms:.2f}",
+            *(_speedup(runs, name, other) for other in baselines.values()),
+            f"{run.peak_mb:.0f}" if run.peak_mb else "",
+        ]
+        for name, run in runs.items()
+        if name != REPEATED
+    ]
+    failed = [name for name in training.out_of_memory.get(task, ()) if name != REPEATED]
+    rows += [[title_of(name), "", *[""] * len(baselines), _OUT_OF_MEMORY] for name in failed]
+    return Table([title_of(task)], ["ms", *baselines, "Peak, MB"], rows)
 
 
 def curves(training: Training) -> Iterator[Block]:
@@ -80,8 +94,8 @@ def curves(training: Training) -> Iterator[Block]:
     )
     rows = [
         [
-            _title(task),
-            _title(name),
+            title_of(task),
+            title_of(name),
             str(len(run.losses)),
             *(f"{loss:.4f}" for loss in _samples(run)),
             *_gaps(run, runs),
@@ -91,24 +105,6 @@ def curves(training: Training) -> Iterator[Block]:
     ]
     losses = ["Loss after a quarter", "After half", "At the end"]
     yield Table(["Job", "Version"], ["Steps", *losses, "Mean gap", "Largest gap"], rows)
-
-
-def _title(name: str) -> str:
-    return label_of(_TITLES.get(name, name))
-
-
-def _costs(runs: Mapping[str, TrainingRun], name: str) -> list[str]:
-    run, eager = runs[name], runs.get(TORCH)
-
-    def over(other: str) -> str:
-        lead = runs[other].step_ms / run.step_ms if other in runs and other != name else None
-        return f"{lead:.2f}x" + " (slower)" * (round(lead, 2) < 1) if lead else ""
-
-    memory = [f"{run.peak_mb:.0f}" if run.peak_mb else ""]
-    memory += [
-        f"{run.peak_mb / eager.peak_mb:.0%}" if run.peak_mb and eager and eager.peak_mb and name != TORCH else ""
-    ]
-    return [f"{run.step_ms:.2f}", over(TORCH), *[over(COMPILED_LOOP)] * (COMPILED_LOOP in runs), *memory]
 
 
 def _samples(run: TrainingRun) -> list[float]:
