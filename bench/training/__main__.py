@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import json
 from pathlib import Path
 
 import torch
@@ -10,7 +9,10 @@ from architectures import ARCHITECTURES
 from loop import largest_gap, train
 from sae import AUTOENCODERS
 
-from triton_ops.tools.bench.results_file import keep_earlier_results, load_training
+from triton_ops.tools.bench.peers import imported_versions
+from triton_ops.tools.bench.results import Training
+from triton_ops.tools.bench.results_file import check_writable, keep_earlier_results, load_training, save_training
+from triton_ops.tools.bench.resuming import identity_of, interrupted
 
 USUAL_TASKS = (*ARCHITECTURES, "moe", *AUTOENCODERS)
 HEAD_TASKS = ("distill", "policy")  # they check the head's ops in a loop, and their times say little of a real model
@@ -37,36 +39,55 @@ def main() -> None:
         parser.error("there is no GPU; --tiny runs without one")
     if device.type == "cpu" and arguments.graph:
         parser.error("--graph needs a GPU")
+
+    tasks = list(dict.fromkeys(arguments.task or USUAL_TASKS))
     try:
-        if copy := keep_earlier_results(arguments.output, load_training):
-            print(f"The earlier results of {arguments.output} are kept in {copy}")
+        check_writable(arguments.output)
+        training = _begun(tasks, arguments, device)
     except ValueError as error:
         parser.error(str(error))
-
-    versions = {
-        name: importlib.import_module(name).__version__ for name in ("triton_ops", "torch", "triton", "transformers")
-    }
-    gpu = torch.cuda.get_device_name() if device.type == "cuda" else None
-    document = {"format_version": 1, "versions": versions, "gpu": gpu, "graph": arguments.graph}
-    document |= {"tasks": {}, "out_of_memory": {}}
-    for task in arguments.task or USUAL_TASKS:
+    for task in tasks[len(training.tasks) :]:
         manner = (arguments.tiny, arguments.graph, arguments.compiled, arguments.version or ())
         module = (ARCHITECTURES | AUTOENCODERS).get(task) or importlib.import_module(task)
         outcomes = train(module, arguments.steps or getattr(module, "STEPS", 200), device, *manner)
         if not outcomes:
             parser.error(f"{task} has none of the versions that --version names")
-        runs = {version: run for version, run in outcomes.items() if run}
-        if failed := [version for version in outcomes if version not in runs]:
-            document["out_of_memory"][task] = failed
-            print(f"{task}, {', '.join(failed)}: out of memory", flush=True)
-        for version, run in runs.items():
-            costs = f"{run.step_ms:.2f} ms a step" + (f", {run.peak_mb:.0f} MB" if run.peak_mb else "")
-            curve = f"loss {run.losses[0]:.4f} to {run.losses[-1]:.4f}"
-            if "torch" in runs:
-                curve += f", always within {largest_gap(run, runs['torch']):.2%} of torch's"
-            print(f"{task}, {version}: {costs}, {curve}", flush=True)
-        document["tasks"][task] = {version: vars(run) for version, run in runs.items()}
-        arguments.output.write_text(json.dumps(document) + "\n", encoding="utf-8")
+        training.tasks[task] = {version: run for version, run in outcomes.items() if run}
+        if failed := [version for version, run in outcomes.items() if not run]:
+            training.out_of_memory[task] = failed
+        training.versions |= imported_versions()
+        if task == tasks[-1]:
+            training.unfinished = None
+        _print_task(training, task)
+        save_training(training, arguments.output)
+
+
+def _begun(tasks: list[str], arguments: argparse.Namespace, device: torch.device) -> Training:
+    """Returns the results so far, which are none unless the same command was interrupted."""
+    versions = {
+        name: importlib.import_module(name).__version__ for name in ("triton_ops", "torch", "triton", "transformers")
+    }
+    training = Training(torch.cuda.get_device_name() if device.type == "cuda" else None, versions, {}, arguments.graph)
+    scripts = [each.read_bytes() for each in sorted(Path(__file__).parent.glob("*.py"))]
+    training.unfinished = identity_of(training, vars(arguments) | {"output": None}, scripts)
+    if earlier := interrupted(arguments.output, training, load_training):
+        print(f"Resuming after {len(earlier.tasks)} of {len(tasks)} tasks. To start again, delete {arguments.output}")
+        return earlier
+    if copy := keep_earlier_results(arguments.output, load_training):
+        print(f"The earlier results of {arguments.output} are kept in {copy}")
+    return training
+
+
+def _print_task(training: Training, task: str) -> None:
+    if failed := training.out_of_memory.get(task):
+        print(f"{task}, {', '.join(failed)}: out of memory", flush=True)
+    runs = training.tasks[task]
+    for version, run in runs.items():
+        costs = f"{run.step_ms:.2f} ms a step" + (f", {run.peak_mb:.0f} MB" if run.peak_mb else "")
+        curve = f"loss {run.losses[0]:.4f} to {run.losses[-1]:.4f}"
+        if "torch" in runs:
+            curve += f", always within {largest_gap(run, runs['torch']):.2%} of torch's"
+        print(f"{task}, {version}: {costs}, {curve}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Real architectures from transformers, with random bfloat16 weights, on Zipfian tokens. `patch` is the one change."""
 
+import contextlib
 import importlib
 import importlib.util
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 from language import QWEN_VOCABULARY, zipfian_tokens
 from loop import Task
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 import triton_ops
 from triton_ops.tuning.data import with_ignored_labels
@@ -36,10 +38,20 @@ class Architecture:
         return max(12 * 8192 // self.batch[1], 6) if self.has_indexers else 40
 
     @property
-    def LAST_VERSIONS(self) -> dict[str, Any]:
-        """Liger changes the library's classes, so no other version may follow it."""
+    def MORE_VERSIONS(self) -> dict[str, Any]:
         has_liger = not self.has_indexers and importlib.util.find_spec("liger_kernel") and torch.cuda.is_available()
         return {"liger": {"uses_ops": False, "uses_liger": True}} if has_liger else {}
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Liger replaces classes and functions of the model's module, which every later model would get too."""
+        model_class = MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[self.kind]]
+        names = vars(sys.modules[model_class.__module__])
+        before = dict(names)
+        try:
+            yield
+        finally:
+            names.update(before)
 
     def build(self, uses_ops: bool, tiny: bool, uses_liger: bool = False) -> Task:
         config = AutoConfig.for_model(self.kind, use_cache=False, **self.sizes | (_TINY | self.tiny if tiny else {}))

@@ -42,12 +42,10 @@ def train(
     """The versions take turns on each batch, so that a change in the host's speed hits all alike.
 
     A task whose versions would not fit on the GPU together sets `TAKES_TURNS` to False, and they run one after another.
-    One that runs out of memory gives None.
+    Each then runs in the task's context `restoring`, if it has one. One that runs out of memory gives None.
     """
     versions = _VERSIONS | getattr(task, "MORE_VERSIONS", {}) | (_COMPILED_VERSIONS if compiled else {})
-    versions = {
-        name: x for name, x in (versions | getattr(task, "LAST_VERSIONS", {})).items() if name in only or not only
-    }
+    versions = {name: arguments for name, arguments in versions.items() if name in only or not only}
     takes_turns = getattr(task, "TAKES_TURNS", True)
     groups = [list(versions)] if takes_turns else [[version] for version in versions]
     kept: dict[int, Tensor] = {}  # for later groups, because one seed need not give the same draws on a GPU
@@ -71,7 +69,8 @@ def train(
     runs: dict[str, TrainingRun | None] = {}
     for group in filter(None, groups):
         try:
-            runs |= side_by_side(group)
+            with getattr(task, "restoring", contextlib.nullcontext)():
+                runs |= side_by_side(group)
         except torch.OutOfMemoryError:
             runs |= dict.fromkeys(group)
     return runs

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from tests.support import DEVICE
 from tests.tools.bench.unruly import case_of, crash, crash_once, hang, refuse
 from tests.tuning.support import store
+from triton_ops.tools.bench import resuming
 from triton_ops.tools.bench.measurement import measure
 from triton_ops.tools.bench.report.content import sections_of
 from triton_ops.tools.bench.results import OURS, Run
@@ -118,7 +119,7 @@ def test_a_run_goes_on_with_a_copy_of_its_configs(bench, folder, tmp_path, monke
 def test_parts_that_differ_are_not_joined(bench, change, folder, monkeypatch):
     bench(stop_at=2)
     if change == "code":
-        monkeypatch.setattr(bench_run, "source_digest", lambda: "another")
+        monkeypatch.setattr(resuming, "source_digest", lambda: "another")
     elif change == "configs":
         store(folder, "topk --shape 2x900 --k 1", None)
     elif change == "damage":

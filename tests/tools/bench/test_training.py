@@ -11,7 +11,14 @@ import torch
 
 from tests.integrations.patch.support import needs_known_attention
 from tests.support import DEVICE, ROOT
+from triton_ops.tools.bench.report.content import sections_of
+from triton_ops.tools.bench.results import Run
 from triton_ops.tools.bench.results_file import load_training
+
+
+def run_training(monkeypatch, words, output):
+    monkeypatch.setattr(sys, "argv", ["training", "--tiny", *words.split(), "--output", str(output)])
+    runpy.run_path(str(ROOT / "bench" / "training"), run_name="__main__")
 
 
 @pytest.mark.parametrize(
@@ -32,10 +39,8 @@ from triton_ops.tools.bench.results_file import load_training
     ],
 )
 def test_every_version_has_the_same_loss_curve(words, other_versions, tmp_path, monkeypatch):
-    output, (task, *flags) = tmp_path / "runs.json", words.split()
-    arguments = ["--tiny", "--steps", "8", "--task", task, *flags, "--output", str(output)]
-    monkeypatch.setattr(sys, "argv", ["training", *arguments])
-    runpy.run_path(str(ROOT / "bench" / "training"), run_name="__main__")
+    output, task = tmp_path / "runs.json", words.split()[0]
+    run_training(monkeypatch, f"--steps 8 --task {words}", output)
     plain, *others = (run["losses"] for run in json.loads(output.read_text())["tasks"][task].values())
     assert len(set(plain)) == 8
     assert others == [pytest.approx(plain, rel=1e-5)] * other_versions
@@ -68,11 +73,55 @@ def test_a_version_that_runs_out_of_memory_is_recorded_and_the_others_go_on(tmp_
         return build(task, uses_ops, tiny)
 
     monkeypatch.setattr(Architecture, "build", build)
-    words = ["--tiny", "--steps", "1", "--task", "qwen3", "--version", "torch", "--version", "triton_ops", "--output"]
-    monkeypatch.setattr(sys, "argv", ["training", *words, str(tmp_path / "runs.json")])
-    runpy.run_path(str(ROOT / "bench" / "training"), run_name="__main__")
+    run_training(monkeypatch, "--steps 1 --task qwen3 --version torch --version triton_ops", tmp_path / "runs.json")
     training = load_training(tmp_path / "runs.json")
     assert (list(training.tasks["qwen3"]), training.out_of_memory) == (["triton_ops"], {"qwen3": ["torch"]})
+
+
+def test_what_a_version_replaces_in_transformers_reaches_no_later_one(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench" / "training")
+    from architectures import Architecture
+    from transformers.models.qwen3 import modeling_qwen3
+
+    found, norm = [], modeling_qwen3.Qwen3RMSNorm
+
+    def build_as_liger_does(task, uses_ops, tiny, build=Architecture.build):
+        found.append(modeling_qwen3.Qwen3RMSNorm)
+        monkeypatch.setattr(modeling_qwen3, "Qwen3RMSNorm", type("Theirs", (norm,), {}))
+        return build(task, uses_ops, tiny)
+
+    monkeypatch.setattr(Architecture, "build", build_as_liger_does)
+    run_training(monkeypatch, "--steps 1 --task qwen3 --task qwen3_prompts --version torch", tmp_path / "runs.json")
+    assert found == [norm, norm]
+
+
+@pytest.mark.parametrize(("more", "trained_again"), [("", 1), ("--version enabled", 2)])
+def test_only_the_same_command_goes_on_after_an_interruption(more, trained_again, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench" / "training")
+    import loop
+
+    def train(*arguments, train=loop.train):
+        if next(calls) == 1:
+            raise KeyboardInterrupt
+        return train(*arguments)
+
+    calls, output = itertools.count(), tmp_path / "runs.json"
+    monkeypatch.setattr(loop, "train", train)
+    words = "--steps 1 --task sae --task sae_batch --version torch"
+    with pytest.raises(KeyboardInterrupt):
+        run_training(monkeypatch, words, output)
+    assert "training run was interrupted" in repr(sections_of(Run(None), load_training(output)))
+    run_training(monkeypatch, f"{words} {more}", output)
+    training = load_training(output)
+    assert (next(calls) - 2, list(training.tasks), training.unfinished) == (trained_again, ["sae", "sae_batch"], None)
+    assert (tmp_path / "runs.1.json").exists() == bool(more)
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_any_training(tmp_path, monkeypatch, capsys):
+    with pytest.raises(SystemExit):
+        run_training(monkeypatch, "--task sae", tmp_path / "no folder" / "runs.json")
+    printed = capsys.readouterr()
+    assert (printed.out, "--output: cannot write" in printed.err) == ("", True)
 
 
 def test_the_example(capsys):

@@ -118,12 +118,13 @@ class TrainingRun:
     peak_mb: float | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Training:
     """What `python bench/training` found."""
 
     gpu: str | None
-    versions: Mapping[str, str]
-    tasks: Mapping[str, Mapping[str, TrainingRun]]  # by task and version
+    versions: dict[str, str]
+    tasks: dict[str, dict[str, TrainingRun]]  # by task and version
     graph: bool = False
-    out_of_memory: Mapping[str, Sequence[str]] = field(default_factory=dict)  # such versions of each task
+    out_of_memory: dict[str, list[str]] = field(default_factory=dict)  # such versions of each task
+    unfinished: str | None = None  # as in a `Run`

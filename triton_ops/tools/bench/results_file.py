@@ -22,11 +22,26 @@ def save_run(run: Run, path: Path) -> None:
     fields: dict[str, Any] = {"format_version": FORMAT_VERSION, **vars(run)}
     cases = ",\n".join(json.dumps(vars(result)) for result in fields.pop("results"))
     lines = "".join(f'"{name}": {json.dumps(value)},\n' for name, value in fields.items())
+    _write(f'{{\n{lines}"results": [\n{cases}\n]\n}}\n', path)
+
+
+def save_training(training: Training, path: Path) -> None:
+    _write(json.dumps({"format_version": FORMAT_VERSION, **vars(training)}, default=vars) + "\n", path)
+
+
+def _write(text: str, path: Path) -> None:
     # A draft replaces the file in one step, so that a kill loses nothing. A device such as /dev/null must stay.
     draft = draft_of(path) if path.is_file() and os.access(path.resolve().parent, os.W_OK) else path
-    draft.write_text(f'{{\n{lines}"results": [\n{cases}\n]\n}}\n', encoding="utf-8")
+    draft.write_text(text, encoding="utf-8")
     if draft != path:
         draft.replace(path.resolve())
+
+
+def check_writable(path: Path) -> None:
+    try:
+        path.open("a").close()
+    except OSError as error:
+        raise ValueError(f"--output: cannot write {path}: {error.strerror}") from None
 
 
 def keep_earlier_results(path: Path, load: Callable[[Path], object]) -> Path | None:
@@ -122,8 +137,7 @@ _RESULT_FIELDS: dict[str, _Kind] = {
 }
 _TRAINING_FIELDS: dict[str, _Kind] = {
     "tasks": _by_name(("an object", lambda value: isinstance(value, dict))),
-    "gpu": _RUN_FIELDS["gpu"],
-    "versions": _RUN_FIELDS["versions"],
+    **{name: _RUN_FIELDS[name] for name in ("gpu", "versions", "unfinished")},
     "graph": ("true or false", lambda value: isinstance(value, bool)),
     "out_of_memory": _by_name(
         ("a list of versions", lambda value: isinstance(value, list) and all(map(_TEXT[1], value)))

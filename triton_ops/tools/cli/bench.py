@@ -15,6 +15,7 @@ from rich.text import Text
 
 from triton_ops.tools.bench.case import BASELINES
 from triton_ops.tools.bench.results import Result, Run, mean_lead
+from triton_ops.tools.bench.results_file import check_writable
 from triton_ops.tools.cli import gpus
 from triton_ops.tools.cli.bench_cases import built_in_cases, own_cases, saved_cases, with_baselines
 from triton_ops.tools.cli.bench_run import run_cases
@@ -171,7 +172,4 @@ def _check_output(output: Path, sources: dict[str, list[Path]]) -> None:
     for option, paths in sources.items():
         if output.exists() and any(map(output.samefile, paths)):
             raise ValueError(f"--output {output} is the {option} file")
-    try:
-        output.open("a").close()
-    except OSError as error:
-        raise ValueError(f"--output: cannot write {output}: {error.strerror}") from None
+    check_writable(output)

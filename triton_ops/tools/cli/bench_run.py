@@ -1,8 +1,6 @@
 """Takes `triton-ops bench` through its cases, from where an interrupted run of them stopped."""
 
 import contextlib
-import hashlib
-import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -11,16 +9,15 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
-from triton_ops.core.compat import source_digest
 from triton_ops.tools.bench.case import Case
 from triton_ops.tools.bench.measurement import measure
 from triton_ops.tools.bench.peers import imported_versions
 from triton_ops.tools.bench.results import OURS, Run, printable
 from triton_ops.tools.bench.results_file import keep_earlier_results, load_run, save_run
+from triton_ops.tools.bench.resuming import identity_of, interrupted
 from triton_ops.tools.bench.runner import Runner, StepError
 from triton_ops.tools.cli.bench_cases import tiny_calls
 from triton_ops.tools.cli.terminal import new_console, refusing_bad_input, say
-from triton_ops.tuning.folders import stored_files
 from triton_ops.tuning.timing import copy_tb_per_s, wall_microseconds
 
 
@@ -28,8 +25,9 @@ def run_cases(cases: Sequence[Case], device: torch.device, output: Path, timeout
     """With no GPU no baseline runs, so nothing needs a worker."""
     timed, log = device.type == "cuda", new_console(stderr=True)
     run = Run(torch.cuda.get_device_name(device) if timed else None)
-    run.unfinished = _identity(run, cases, input)
-    if earlier := _interrupted(output, run.unfinished):
+    tensor = input and (str(input), input.stat().st_size, input.stat().st_mtime_ns)
+    run.unfinished = identity_of(run, tensor, [(case.about, sorted(case.baselines)) for case in cases])
+    if earlier := interrupted(output, run, load_run):
         run = earlier
         say(log, f"Resuming after {len(run.results)} of {len(cases)} cases. To start again, delete {output}")
     else:
@@ -49,23 +47,6 @@ def run_cases(cases: Sequence[Case], device: torch.device, output: Path, timeout
     run.unfinished = None
     save_run(run, output)
     return run
-
-
-def _identity(run: Run, cases: Sequence[Case], input: Path | None) -> str:
-    """Sums up what two parts of one run must share: the cases, the code, the configs and the GPU."""
-    # By their content, so that a run can go on in a fresh clone after its machine was lost.
-    readable = [each for each in stored_files() if each.is_file() and os.access(each, os.R_OK)]
-    configs = [(each.parts[-2:], each.read_bytes()) for each in readable]
-    tensor = input and (str(input), input.stat().st_size, input.stat().st_mtime_ns)
-    listed = [(case.about, sorted(case.baselines)) for case in cases]
-    return hashlib.sha256(repr((run.gpu, run.versions, source_digest(), configs, tensor, listed)).encode()).hexdigest()
-
-
-def _interrupted(output: Path, identity: str) -> Run | None:
-    with contextlib.suppress(ValueError):
-        if output.is_file() and (run := load_run(output)).unfinished == identity:
-            return run
-    return None
 
 
 def _measure_the_rest(run: Run, cases: Sequence[Case], device: torch.device, runner: Runner, output: Path) -> None:
