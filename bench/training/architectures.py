@@ -57,7 +57,7 @@ class Architecture:
         config = AutoConfig.for_model(self.kind, use_cache=False, **self.sizes | (_TINY | self.tiny if tiny else {}))
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32 if tiny else torch.bfloat16).train()
         if self.has_indexers:
-            model.gradient_checkpointing_enable()
+            model.activation_checkpointing_enable()
         if uses_ops and any((patched := triton_ops.patch(model)).left.values()):
             raise RuntimeError(f"patch has left a part of the model:\n{patched}")
         if uses_liger:

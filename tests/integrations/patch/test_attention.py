@@ -112,7 +112,7 @@ def test_lora_on_every_linear_layer(dropout, calls, tmp_path):
 @each_kind
 def test_checkpointing(kind):
     (theirs, ours), batch = pair(kind), padded_batch()
-    ours.gradient_checkpointing_enable()
+    ours.activation_checkpointing_enable()
     assert_alike(loss_and_gradients(ours, **batch), loss_and_gradients(theirs, **batch))
 
 
