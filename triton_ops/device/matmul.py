@@ -12,7 +12,7 @@ from triton_ops.core.tensors import Rows
 from triton_ops.device.conversion import convert
 from triton_ops.device.keys import best_float, by_value, worst_value
 from triton_ops.device.layout import column_pieces
-from triton_ops.device.portable import dot_accumulate, flushing_exp2, pipelined_range, rounded_to_half
+from triton_ops.device.portable import dot_accumulate, flushing_exp2, opaque, pipelined_range, rounded_to_half
 from triton_ops.device.rows import load_factors
 from triton_ops.device.softmax import capped, exponent_of, of_row, partials_below, peak_exponent, store_partials
 from triton_ops.device.target import has_tensor_memory
@@ -143,6 +143,8 @@ def reduce_scores_kernel(
                 store_tile(stored_desc, row_tile * ROWS, column_tile * COLUMNS, scores)
             logits = capped(as_logits(scores, DTYPE, ROUNDS), exists, softcap)
             if softcap is not None:
+                if IS_RAGGED and has_tensor_memory():  # or Triton 3.9 would take minutes to optimise this for a B200
+                    logits = opaque(logits)
                 peak = best_float(logits, 1, ORDER)
             else:
                 # Rounding keeps the order, so it can wait for the exponentials, which leave time for it. After a bias
