@@ -181,7 +181,7 @@ def rounded_to_half(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def opaque(x: tl.tensor) -> tl.tensor:
-    """Returns a float32 as it is, through a line of PTX that LLVM cannot see through. It needs an NVIDIA GPU."""
+    """Returns a float32 unchanged, but hides its origin from LLVM's optimiser. It needs an NVIDIA GPU."""
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
 
 

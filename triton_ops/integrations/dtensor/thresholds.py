@@ -87,11 +87,12 @@ def kthvalue(call: Kthvalue, rows: ShardedRows, ks: Tensor | None) -> Sequence[T
 
 
 def median(call: Median, rows: ShardedRows) -> Sequence[Tensor]:
-    ordered, middle = _Ordered(rows), rows.local.new_full([1], (call.n + 1) // 2, dtype=torch.int64)
+    ordered = _Ordered(rows)
     if isinstance(call, Nanmedian):
-        value, index = ordered.element((ordered.numbers().clamp(min=1) + 1) // 2)
+        middle = (ordered.numbers().clamp(min=1) + 1) // 2
     else:
-        value, index = ordered.element(ordered.unless_nan(middle, call.n))
+        middle = ordered.unless_nan(rows.local.new_full([1], (call.n + 1) // 2, dtype=torch.int64), call.n)
+    value, index = ordered.element(middle)
     if not (call.shares_gradient and value.requires_grad):
         return value, index
     ties = are_equal(rows.local.detach(), value.detach())

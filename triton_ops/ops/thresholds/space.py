@@ -64,10 +64,10 @@ def _ranks_candidates(problem: Ranks) -> Iterator[RanksConfig]:
     for warps, bitmasks in itertools.product((1, 2, 4, 8, 16), (1, 2, 4)):
         if _is_full(planes := configs.planes_with(problem, warps, bitmasks), problem):
             yield planes
-    if problem.n > configs.MOST_ENTRIES and (default := configs.default_sample(problem)):
-        for members, warps in itertools.product(_around(default.members), (4, 8, 16)):
-            yield from itertools.islice(configs.samples_for(problem, members, warps), 1)
     if problem.n > configs.MOST_ENTRIES:
+        if default := configs.default_sample(problem):
+            for members, warps in itertools.product(_around(default.members), (4, 8, 16)):
+                yield from itertools.islice(configs.samples_for(problem, members, warps), 1)
         for warps, per_thread in ((4, 32), (4, 64), (1, 32), (1, 64)):
             yield from itertools.islice(
                 (x for x in configs.bands_for(problem, warps, per_thread) if x.fits(problem)), 3

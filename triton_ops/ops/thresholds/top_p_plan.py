@@ -60,7 +60,7 @@ def cut_steps(problem: Nucleus, config: TopPConfig, given: dict[str, Any], scrat
 def _histogram(problem: Nucleus, config: Histogram, given: dict[str, Any], scratch: Scratch) -> Step:
     rows = problem.src.total
     given = given | cluster_arguments(config, rows, mass_histogram.TABLES.value, config.capacity(problem), scratch)
-    # With fewer registers it spills, which only long 16-bit rows make up for with a further program.
+    # Below 96 registers it spills. That pays only on long 16-bit rows, where one more program then fits.
     fewest = 80 if problem.dtype.itemsize == 2 and config.warps == 8 else 96
     registers = fewest if config.block == 32 * WARP * config.warps else None
     return launch(mass_histogram.mass_histogram_kernel, rows, config.warps, given, max_registers=registers)

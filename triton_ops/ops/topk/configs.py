@@ -57,7 +57,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Cluster:
-    """One row a cluster of so many `members`, whole in their registers."""
+    """A cluster of so many `members` holds a whole row in its registers."""
 
     members: int
     warps: int

@@ -27,7 +27,7 @@ def choose_config(problem: Selection) -> Config:
 
 
 def cluster_for(problem: Selection) -> Cluster | None:
-    """Serves few rows of floats with many unsorted winners. For a smaller k, a bound or pruning leaves little."""
+    """Serves few rows of floats with many unsorted winners. For a smaller k, other algorithms are faster."""
     rows, n, k, capacity = problem.rows, problem.n, problem.k, ceil_pow2(problem.n)
     is_plain = (
         problem.dtype.is_floating_point and problem.src.is_contiguous and not (problem.sorted or problem.has_windows)

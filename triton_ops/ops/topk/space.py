@@ -81,8 +81,8 @@ def _may_borrow(config: Config, problem: Selection) -> bool:
     """Refuses a neighbour's config across the cliffs that lie between close shapes."""
     if heuristic.sampling_windows(problem):
         return False  # most neighbours were measured on whole rows
-    if isinstance(config, Cluster) or heuristic.cluster_for(problem):
-        return config == heuristic.cluster_for(problem)  # it beats what the neighbours were measured against
+    if (cluster := heuristic.cluster_for(problem)) or isinstance(config, Cluster):
+        return config == cluster  # most neighbours' sweeps did not try a cluster
     if isinstance(config, Tile):
         return max(WARP * config.warps // config.rows, 1) >= Tile.fewest_threads(problem)
     if isinstance(config, Nested | Drop):

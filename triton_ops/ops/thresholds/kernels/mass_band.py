@@ -50,8 +50,8 @@ def peaks_kernel(
 ) -> None:
     """logits (rows, n) -> peaks, sums (rows, blocks): each block's best key, and the sum of its odds against that.
 
-    The sum serves only to place the band. The kernel runs beside `sorted_sample_kernel`, and
-    waits so that the next may count on both.
+    The sum serves only to place the band. The kernel runs beside `sorted_sample_kernel`, and waits for it, so that
+    the next launch may count on both.
     """
     row, block = row_and_part(blocks)
     row_start = logits_ptr + row_offset(src, row)
