@@ -314,6 +314,8 @@ def main(target):
             check_the_histograms(binary)
             assert not reduces_over_interleaved_threads(binary), name
             assert not pads_with_wrong_integers(binary), name
+            # A kernel that reads its input before it waits relies on this order in the launch before it.
+            assert re.findall(r"griddepcontrol\.(\w+)", binary.asm["ptx"])[:1] != ["launch_dependents"], name
         if target.arch == 90 and "warp_group_dot" in binary.asm["ttgir"]:
             assert not reads_an_unset_uniform_register(binary), name
         if variant.cluster > 1:  # Triton must take each member for a whole program, and leave the cluster to the launch

@@ -9,7 +9,7 @@ FEW_PROGRAMS = tl.constexpr(512)
 
 
 @triton.jit
-def pdl_wait(LAUNCH_DEPENDENTS: tl.tensor = True) -> None:
+def pdl_wait(launch_dependents: tl.tensor = True) -> None:
     """A kernel that is launched with `pdl` must call this before it touches what an earlier one writes.
 
     It then lets the next launch start early, which hides about 0.6 µs between the two. Waiting comes first, so that
@@ -19,5 +19,5 @@ def pdl_wait(LAUNCH_DEPENDENTS: tl.tensor = True) -> None:
     """
     if is_hopper_or_later():
         tl.extra.cuda.gdc_wait()
-        if LAUNCH_DEPENDENTS:
+        if launch_dependents:
             tl.extra.cuda.gdc_launch_dependents()

@@ -16,7 +16,7 @@ from triton_ops.ops.thresholds.kernels import sample as sampling
 from triton_ops.ops.thresholds.kernels.band import SLACK_OF_MEDIANS, spread_of_median
 from triton_ops.ops.thresholds.kernels.bit_planes import MOST_KEYS
 from triton_ops.ops.thresholds.kernels.listing import MARGIN, RECORD, SLACK
-from triton_ops.ops.thresholds.kernels.ranks import Placing
+from triton_ops.ops.thresholds.kernels.ranks import QuantileMethod
 from triton_ops.ops.topk.configs import Radix
 
 MOST_ENTRIES = 16384  # in one program's registers
@@ -38,7 +38,7 @@ class Ranks:
     ks: Rows | None = None
     pair: bool = False
     nans: str = "last"  # see `kernels/ranks.py`, also for the next two
-    placing: Placing | None = None
+    method: QuantileMethod | None = None
     q: float | None = None  # the one quantile, of which `k` is then the rank in a row with no NaN
     largest_cluster: int = 1
     strided: Rows | None = None  # the input's own rows, if `src` is a copy

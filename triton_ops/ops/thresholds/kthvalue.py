@@ -18,7 +18,7 @@ from triton_ops.core.tensors import TensorSpec, one_for_each_row, without
 from triton_ops.ops.thresholds import reference
 from triton_ops.ops.thresholds.base import Ranked, as_rows
 from triton_ops.ops.thresholds.configs import Ranks, RanksConfig, choose_ranks_config
-from triton_ops.ops.thresholds.kernels.ranks import Placing
+from triton_ops.ops.thresholds.kernels.ranks import QuantileMethod
 from triton_ops.ops.thresholds.plan import RankBuffers, rank_steps
 from triton_ops.ops.topk.topk import scatter_into_zeros
 
@@ -205,7 +205,8 @@ class Nanmedian(Median):
     def problem(self, gpu: Gpu) -> Ranks:
         if not self.input.dtype.is_floating_point:
             return super().problem(gpu)
-        return self.ranks(gpu, k=(self.n + 1) // 2, nans="skip", placing=Placing("lower", in_float32=False), q=0.5)
+        lower = QuantileMethod("lower", in_float32=False)
+        return self.ranks(gpu, k=(self.n + 1) // 2, nans="skip", method=lower, q=0.5)
 
 
 def are_equal(input: Tensor, value: Tensor) -> Tensor:

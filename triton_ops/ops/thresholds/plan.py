@@ -56,7 +56,7 @@ def rank_steps(
     common = buffers._replace(input_ptr=buffers.input_ptr.aligned_for(problem.src))._asdict()
     common |= {"k": (problem.k or unset) if problem.q is None else float64_bits(problem.q)}
     common |= {"src": problem.src, "ks": problem.ks, "dst": problem.dst}
-    common |= {"ORDER": problem.order, "PAIR": problem.pair, "NANS": problem.nans, "PLACING": problem.placing}
+    common |= {"ORDER": problem.order, "PAIR": problem.pair, "NANS": problem.nans, "METHOD": problem.method}
     if isinstance(config, Planes):
         return [*steps, _planes(problem, config, common)]
     if isinstance(config, Sample):

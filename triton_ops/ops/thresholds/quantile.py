@@ -21,7 +21,7 @@ from triton_ops.ops.thresholds import reference
 from triton_ops.ops.thresholds.base import Ranked, as_rows
 from triton_ops.ops.thresholds.configs import LONG_ROW, Ranks, RanksConfig, choose_ranks_config
 from triton_ops.ops.thresholds.kernels.quantile import interpolate_kernel
-from triton_ops.ops.thresholds.kernels.ranks import Placing
+from triton_ops.ops.thresholds.kernels.ranks import QuantileMethod
 from triton_ops.ops.thresholds.plan import RankBuffers, float64_bits, rank_steps
 
 INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
@@ -147,8 +147,8 @@ class Quantile(Ranked):
         return [self.found(self.count), self.found(elements), self.found(elements, torch.int64)]
 
     @property
-    def placing(self) -> Placing:
-        return Placing(self.interpolation, reference.rounds_positions(self.input.dtype, self.n))
+    def method(self) -> QuantileMethod:
+        return QuantileMethod(self.interpolation, reference.rounds_positions(self.input.dtype, self.n))
 
     def positions(
         self, qs: Tensor | None, device: torch.device, numbers: Tensor | None = None
@@ -161,7 +161,7 @@ class Quantile(Ranked):
             qs = torch.full([1], self.q, dtype=reference.wide_dtype(self.input.dtype), device=device)
         qs = reference.along(qs, self.dim, len(self.input.shape))
         n = self.n if numbers is None else numbers.clamp(min=1)
-        return reference.positions(qs, n, self.placing.in_float32, self.interpolation)
+        return reference.positions(qs, n, self.method.in_float32, self.interpolation)
 
     def wanted(self, qs: Tensor | None, device: torch.device, numbers: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Returns the `positions`, with both neighbours' ranks where a quantile is interpolated."""
@@ -184,12 +184,12 @@ class Quantile(Ranked):
         if self.qs:
             wanted: dict[str, Any] = {
                 "ks": make_rows(self.count, self.qs.strides[0], [1], [0]),
-                "placing": self.placing,
+                "method": self.method,
             }
         else:
             wanted = {"k": self.positions(None, _HOST)[0].item()}
             if self.nans == "skip":  # the rank then depends on the row, so the kernel works it out
-                wanted |= {"placing": self.placing, "q": self.rounded_q}
+                wanted |= {"method": self.method, "q": self.rounded_q}
         return self.ranks(gpu, self.count * (1 + self.pair), pair=self.pair, nans=self.nans, **wanted)
 
     @property
@@ -209,7 +209,7 @@ class Quantile(Ranked):
         programs, sizes = positions_grid(dst)
         given = buffers._asdict() | sizes | self.pointers("result", "values", "qs")
         given |= {"src": rows_of(self.input, self.dim), "found": problem.dst, "dst": dst, "qs": problem.ks}
-        given |= {"q": float64_bits(self.rounded_q), "PAIR": self.pair, "PLACING": self.placing}
+        given |= {"q": float64_bits(self.rounded_q), "PAIR": self.pair, "METHOD": self.method}
         given["counts_ptr"] = self.buffer("numbers") if skips else None
         given["counts"] = rows_of(self.found(), self.dim, like=self.input, wide=False) if skips else None
         steps.append(launch(interpolate_kernel, programs, COPY_WARPS, given))

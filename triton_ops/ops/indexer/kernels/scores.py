@@ -197,7 +197,7 @@ def scores_kernel(
     its share of the keys that they see. What lies outside a row's window is left as it was, or is junk. With a key
     mask, the scores are stored `as_ordered`.
     """
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
     POOL: tl.constexpr = min(SPACING, KEYS)
     TOGETHER: tl.constexpr = KEYS // POOL  # the blocks that one program must take
     # Later queries go first, because under a causal mask they take longest.

@@ -61,7 +61,7 @@ def dispatch_kernel(
 
     It reads each token once, and writes it to the row of each of its slots.
     """
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
     token, columns = tile_positions(src, ROWS, WIDTH)
     x = convert(load_rows(input_ptr, src, token, columns, token < src.total), result_ptr.dtype.element_ty)
     done = 0

@@ -91,7 +91,7 @@ def grouped_linear_kernel(
 
     With scales (slots,), which the input has already been multiplied by, it multiplies the bias by them too.
     """
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
     row_tiles, column_tiles = tl.load(row_tiles_ptr), tl.cdiv(dst.length, TILE.columns)
     for tile in pipelined_range(
         tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=TILE.is_persistent
@@ -136,7 +136,7 @@ def gate_kernel(
 
     The hidden rows are stored only if they are wanted. `half` describes the gate's half of them.
     """
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
     DTYPE: tl.constexpr = gated_ptr.dtype.element_ty
     COLUMNS: tl.constexpr = TILE.columns // 2
     MATRICES: tl.constexpr = 1 if INTERLEAVED else 2
@@ -198,7 +198,7 @@ def gate_backward_kernel(
     The matmul is the gated rows' gradient. It also gives terms (slots, column_tiles) of each scale's gradient, and
     makes gated (slots, inner) again for the gradient of the down projection.
     """
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
     QUARTER: tl.constexpr = TILE.columns // 4
     row_tiles, column_tiles = tl.load(row_tiles_ptr), tl.cdiv(dst.length, TILE.columns)
     if tl.program_id(0) < row_tiles * column_tiles:

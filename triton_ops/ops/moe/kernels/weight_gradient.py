@@ -49,7 +49,7 @@ def weight_gradient_kernel(
 
     One side may be `GATHERED` from the tokens by sources (slots,).
     """
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
     row_tiles, column_tiles = tl.cdiv(lefts.length, TILE.rows), tl.cdiv(rights.length, TILE.columns)
     tiles = (experts if pieces_ptr is None else tl.load(pieces_ptr)) * row_tiles * column_tiles
     for tile in pipelined_range(tl.program_id(0), tiles, tl.num_programs(0), flatten=TILE.is_persistent):

@@ -114,7 +114,7 @@ def pieces_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     """input (rows, d), sources, scales (slots,) -> sums (windows, d), with the later piece of each window."""
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
     window, column_tile = tile_of(sums.total, ROWS)
     columns, total = columns_in_tile(sums, column_tile, WIDTH), tl.zeros((ROWS, 1, WIDTH), tl.float32)
     _, first, _, left = later_piece(keys_ptr, starts_ptr, window, slots, n, PIECE)
@@ -136,7 +136,7 @@ def branches_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     """Adds up every `PIECE` of a run's later pieces in sums (windows, d), in place."""
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
     window, column_tile = tile_of(sums.total, ROWS)
     columns, total = columns_in_tile(sums, column_tile, WIDTH), tl.zeros((ROWS, 1, WIDTH), tl.float32)
     _, _, number, left = later_piece(keys_ptr, starts_ptr, window, slots, n, PIECE)
@@ -170,7 +170,7 @@ def table_gradient_kernel(
     result, and leaves alone the rows that no slot chose. Where no run can have more than `PIECE` pieces, the plan
     leaves the branches out, and it adds the pieces themselves.
     """
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
     index, column_tile = tile_of(dst.total, ROWS)
     columns, total = columns_in_tile(dst, column_tile, WIDTH), tl.zeros((ROWS, 1, WIDTH), tl.float32)
     start, length = run_of(starts_ptr, index, dst.total)

@@ -112,7 +112,7 @@ def bounds_kernel(
     capacity: tl.tensor,
     PAIR: tl.constexpr,
     NANS: tl.constexpr,
-    PLACING: tl.constexpr,
+    METHOD: tl.constexpr,
     SAMPLES: tl.constexpr,
     SAMPLE: tl.constexpr,
 ) -> None:
@@ -124,7 +124,7 @@ def bounds_kernel(
     record, sample = row_and_part(SAMPLES)
     row = (record // groups).to(tl.int64)
     if earlier_ptr is None:
-        rank, length = ranks_of(k, ks_ptr, ks, row, record % groups, src.length, PLACING)[0], src.length
+        rank, length = ranks_of(k, ks_ptr, ks, row, record % groups, src.length, METHOD)[0], src.length
     else:
         rank, length = _in_list(earlier_ptr + row * RECORD, src, PAIR)
     low, high = tl.full((), _LAST_NUMBER if NANS == "skip" else 0, tl.uint64), best_entry()
@@ -185,9 +185,9 @@ def band_kernel(
     if earlier_ptr is None:
         x, origin, first = listing.load_by_bitmask(row_start, src, block, ORDER, BLOCK)
         length = src.length
-        pdl_wait(LAUNCH_DEPENDENTS=False)
+        pdl_wait(launch_dependents=False)
     else:
-        pdl_wait(LAUNCH_DEPENDENTS=False)
+        pdl_wait(launch_dependents=False)
         first, length = block * BLOCK, _in_list(earlier_ptr + record * RECORD, src, PAIR)[1]
         x, origin = _load_list(row_start + first, length - first, BLOCK), row_start + first
     bounds = listing.load_bounds(records_ptr + record * RECORD)
@@ -216,14 +216,14 @@ def rank_among_numbers_kernel(
     k: tl.tensor,
     ks: Rows,
     groups: tl.tensor,
-    PLACING: tl.constexpr,
+    METHOD: tl.constexpr,
 ) -> None:
     """Where NaNs are skipped, only the first pass tells the ranks. This puts them in records (rows, groups, RECORD)."""
     pdl_wait()
     row, group = row_and_part(groups)
     records_ptr += row.to(tl.int64) * groups * RECORD
     numbers = tl.load(records_ptr + NAN)
-    tl.store(records_ptr + group * RECORD + RANK, ranks_of(k, ks_ptr, ks, row, group, numbers, PLACING)[0])
+    tl.store(records_ptr + group * RECORD + RANK, ranks_of(k, ks_ptr, ks, row, group, numbers, METHOD)[0])
     if numbers_ptr is not None:
         tl.store(numbers_ptr + row, numbers, group == 0)
 
@@ -245,7 +245,7 @@ def pick_kernel(
     ORDER: tl.constexpr,
     PAIR: tl.constexpr,
     NANS: tl.constexpr,
-    PLACING: tl.constexpr,
+    METHOD: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """lists (rows, groups, capacity) -> values, indices (rows, groups * (1 + PAIR)).
@@ -267,7 +267,7 @@ def pick_kernel(
         entries = _select_entries(lists_ptr + row_offset(lists, record), length, in_list, BLOCK)
         first, second = column_in(entries[0]), column_in(entries[len(entries) - 1])
     elif nan == 0:
-        ranks = ranks_of(k, ks_ptr, ks, row, group, n, PLACING)
+        ranks = ranks_of(k, ks_ptr, ks, row, group, n, METHOD)
         first = locate_alone(row_start, src, ranks[0], ORDER)
         if PAIR:
             second = locate_alone(row_start, src, ranks[1], ORDER)

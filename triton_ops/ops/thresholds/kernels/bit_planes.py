@@ -218,7 +218,7 @@ def bit_planes_kernel(
     ORDER: tl.constexpr,
     PAIR: tl.constexpr,
     NANS: tl.constexpr,
-    PLACING: tl.constexpr,
+    METHOD: tl.constexpr,
     ROWS: tl.constexpr,
     BITMASKS: tl.constexpr,
     ACROSS: tl.constexpr,
@@ -250,7 +250,7 @@ def bit_planes_kernel(
         tl.store(numbers_ptr + row, numbers, (row < src.total) & (tl.program_id(1) == 0))
     position = tl.program_id(1) * (1 + PAIR)
     while position < dst.length:
-        rank, following = ranks_among(numbers, k, ks_ptr, ks, row, position // (1 + PAIR), n, NANS, PLACING)
+        rank, following = ranks_among(numbers, k, ks_ptr, ks, row, position // (1 + PAIR), n, NANS, METHOD)
         searches = (among_all(planes, rank), among_all(planes, following)) if PAIR else (among_all(planes, rank),)
         columns = items_by_order(narrow(planes, searches), src.align)
         store_found(row_start, src, columns, winners, dst, position, PAIR)

@@ -166,7 +166,7 @@ def keep_to_cut_kernel(
     VECTOR: tl.constexpr,
 ) -> None:
     """ranked and perhaps source (rows, n), cuts (rows, 1) -> result (rows, n)."""
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
     cut = tl.load(start_of(cuts_ptr, cuts, segment_of(result_ptr, dst, segments, blocks, ROWS, BLOCK, VECTOR).row))
     keep_segment(
         cut,

@@ -64,7 +64,7 @@ def peaks_kernel(
     scale = mass.scale_of(peak, mass.setting_of(temperature, temperatures_ptr, temperatures, row), x.dtype)
     tl.store(peaks_ptr + tl.program_id(0), peak)
     tl.store(sums_ptr + tl.program_id(0), tl.sum(mass.odds_of(x, scale)))
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
 
 
 @triton.jit
@@ -122,7 +122,7 @@ def mass_band_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """logits (rows, n) -> lists (rows, capacity), and in records (rows, RECORD) the mass above the band and in all."""
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
     row, block = row_and_part(blocks)
     row_start, record_ptr = logits_ptr + row_offset(src, row), records_ptr + row.to(tl.int64) * RECORD
     bounds, scale = listing.load_bounds(record_ptr), mass.unpacked(tl.load(record_ptr + SCALE))

@@ -270,7 +270,7 @@ def mass_histogram_kernel(
     It also writes result (rows, n), while the cache may still have the logits. `ranked` has those as they were given.
     """
     DTYPE: tl.constexpr = logits_ptr.dtype.element_ty
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
     row, member = row_and_part(CLUSTER)
     row_start = logits_ptr + row_offset(src, row)
     part, least = part_of(row_start, src, CLUSTER), mass.last_allowed(row_start, limits_ptr, row)

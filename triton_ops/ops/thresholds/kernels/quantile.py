@@ -8,7 +8,7 @@ from triton_ops.device import portable
 from triton_ops.device.conversion import convert
 from triton_ops.device.pdl import pdl_wait
 from triton_ops.device.rows import at, start_of, tile_positions
-from triton_ops.ops.thresholds.kernels.ranks import place_quantile
+from triton_ops.ops.thresholds.kernels.ranks import rank_and_weight
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def interpolate_kernel(
     found: Rows,
     dst: Rows,
     PAIR: tl.constexpr,
-    PLACING: tl.constexpr,
+    METHOD: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -53,7 +53,7 @@ def interpolate_kernel(
     n = src.length if numbers_ptr is None else tl.load(numbers_ptr + row, row < dst.total)
     if numbers_ptr is not None:
         tl.store(start_of(counts_ptr, counts, row) + 0 * number, n, exists & (number == 0))
-    weights = place_quantile(q, qs_ptr, qs, row, number, n, PLACING)[1] + tl.zeros(exists.shape, tl.float64)
+    weights = rank_and_weight(q, qs_ptr, qs, row, number, n, METHOD)[1] + tl.zeros(exists.shape, tl.float64)
     elements: tl.tuple = ()
     for each in tl.static_range(1 + PAIR):
         column = tl.load(at(start_of(indices_ptr, found, row), found, number * (1 + PAIR) + each), exists)

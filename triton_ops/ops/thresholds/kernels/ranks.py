@@ -2,7 +2,7 @@
 
 A row has `dst.length` results, in *groups* of one rank or, for a quantile to interpolate, of a `PAIR` of neighbours.
 A group's first rank is in `ks_ptr`, or is `k` where that has no positive one. Ranks count from 1, in top-k's order.
-With a `PLACING`, `ks_ptr` holds quantiles instead, or else `k` is one as the bits of a float64.
+With a quantile's `METHOD`, `ks_ptr` holds quantiles instead, or else `k` is one as the bits of a float64.
 
 `NANS` says what a NaN does. It ranks "last", or the row's first one will "win" at every rank, or the ranks "skip" NaNs
 and count among the row's *numbers*. A search then also writes how many those are to any `numbers_ptr` (rows,).
@@ -22,7 +22,7 @@ from triton_ops.device.rows import Winners, at, parts_in, row_and_part, row_leng
 
 
 @dataclass(frozen=True, repr=False)
-class Placing:
+class QuantileMethod:
     """How a quantile becomes a rank."""
 
     interpolation: str
@@ -33,35 +33,35 @@ class Placing:
 
 
 @triton.jit
-def place_quantile(
-    k: tl.tensor, ks_ptr: tl.tensor, ks: Rows, row: tl.tensor, group: tl.tensor, n: tl.tensor, PLACING: tl.constexpr
+def rank_and_weight(
+    k: tl.tensor, ks_ptr: tl.tensor, ks: Rows, row: tl.tensor, group: tl.tensor, n: tl.tensor, METHOD: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns a quantile's rank among n, and the next rank's float64 weight. That is NaN for a q outside [0, 1]."""
     if ks_ptr is None:
         q = k.to(tl.int64).to(tl.float64, bitcast=True)
     else:
         q = tl.load(at(start_of(ks_ptr, ks, row), ks, tl.minimum(group, ks.length - 1)))
-    q = convert(q, tl.float32 if PLACING.in_float32 else tl.float64)
+    q = convert(q, tl.float32 if METHOD.in_float32 else tl.float64)
     is_valid = (q >= 0) & (q <= 1)
     position = (tl.where(is_valid, q, 0) * tl.maximum(n - 1, 0).to(q.dtype)).to(tl.float64)
     below = position.to(tl.int64)
     weight = position - below.to(tl.float64)
-    if PLACING.interpolation == "midpoint":
+    if METHOD.interpolation == "midpoint":
         weight = tl.where(weight > 0, 0.5, weight)
-    elif PLACING.interpolation == "higher":
+    elif METHOD.interpolation == "higher":
         below += (weight > 0).to(tl.int64)
-    elif PLACING.interpolation == "nearest":
+    elif METHOD.interpolation == "nearest":
         below += ((weight > 0.5) | ((weight == 0.5) & (below % 2 == 1))).to(tl.int64)
     return below + 1, tl.where(is_valid, weight, float("nan"))
 
 
 @triton.jit
 def ranks_of(
-    k: tl.tensor, ks_ptr: tl.tensor, ks: Rows, row: tl.tensor, group: tl.tensor, n: tl.tensor, PLACING: tl.constexpr
+    k: tl.tensor, ks_ptr: tl.tensor, ks: Rows, row: tl.tensor, group: tl.tensor, n: tl.tensor, METHOD: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A group's rank and the next, both clamped to n, or 1 if that is 0."""
-    if PLACING is not None:
-        k, _ = place_quantile(k, ks_ptr, ks, row, group, n, PLACING)
+    if METHOD is not None:
+        k, _ = rank_and_weight(k, ks_ptr, ks, row, group, n, METHOD)
     elif ks_ptr is not None:
         own = tl.load(at(start_of(ks_ptr, ks, row), ks, group)).to(tl.int64)
         k = tl.where(own > 0, own, k)
@@ -79,10 +79,10 @@ def ranks_among(
     group: tl.tensor,
     n: tl.tensor,
     NANS: tl.constexpr,
-    PLACING: tl.constexpr,
+    METHOD: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Is `ranks_of` for a row that is known to have so many `numbers`."""
-    rank, following = ranks_of(k, ks_ptr, ks, row, group, numbers if NANS == "skip" else n, PLACING)
+    rank, following = ranks_of(k, ks_ptr, ks, row, group, numbers if NANS == "skip" else n, METHOD)
     if NANS == "win":
         rank, following = tl.where(numbers < n, numbers + 1, rank), tl.where(numbers < n, numbers + 1, following)
     return rank, following
@@ -113,7 +113,7 @@ def store_found(
 @triton.jit
 def count_numbers_kernel(input_ptr: tl.tensor, numbers_ptr: tl.tensor, src: Rows, BLOCK: tl.constexpr) -> None:
     """input (rows, n) -> numbers (rows,), which must start as zeros. It serves the algorithms that count none."""
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
     row, block = row_and_part(parts_in(src.length, BLOCK))
     columns = widened(block, src.length) * BLOCK + tl.arange(0, BLOCK)
     x = load_padded(input_ptr + row_offset(src, row), src, columns, columns < row_length(src), smallest())
@@ -130,7 +130,7 @@ def every_rank_kernel(
     src: Rows,
     dst: Rows,
     PAIR: tl.constexpr,
-    PLACING: tl.constexpr,
+    METHOD: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """ks (rows, groups) or `k` -> ranks (rows, results), for the algorithms that take the results one by one."""
@@ -138,5 +138,5 @@ def every_rank_kernel(
     result = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row, position = result // dst.length, result % dst.length
     n = src.length if numbers_ptr is None else tl.load(numbers_ptr + row, row < dst.total)
-    rank, following = ranks_of(k, ks_ptr, ks, row, position // (1 + PAIR), n, PLACING)
+    rank, following = ranks_of(k, ks_ptr, ks, row, position // (1 + PAIR), n, METHOD)
     tl.store(ranks_ptr + result, tl.where(position % (1 + PAIR) == 0, rank, following), row < dst.total)

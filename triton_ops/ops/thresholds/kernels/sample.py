@@ -146,7 +146,7 @@ def sample_rank_kernel(
     ORDER: tl.constexpr,
     PAIR: tl.constexpr,
     NANS: tl.constexpr,
-    PLACING: tl.constexpr,
+    METHOD: tl.constexpr,
     SAMPLE: tl.constexpr,
     RUN: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -157,7 +157,7 @@ def sample_rank_kernel(
 
     Each group has a cluster of its own, and each member draws a `SAMPLE`.
     """
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
     cluster, member = row_and_part(CLUSTER)
     groups, n = dst.length // (1 + PAIR), src.length
     row, group = cluster // groups, cluster % groups
@@ -170,14 +170,14 @@ def sample_rank_kernel(
     columns = spread(sampled_columns(n, SAMPLE * CLUSTER, RUN, runs))
     x = tl.load(row_start + columns)
     prefetch_start(part, BLOCK, CLUSTER)
-    share = ranks_of(k, ks_ptr, ks, row, group, n, PLACING)[0].to(tl.float32) / n
+    share = ranks_of(k, ks_ptr, ks, row, group, n, METHOD)[0].to(tl.float32) / n
     low, high = _bounds(listed, x, columns, share, ORDER, NANS, CLUSTER)
 
     above, numbers = _stream(listed, part, src, low, high, ORDER, NANS, BLOCK, CLUSTER)
     length = cluster_list.close_list(listed, part, ORDER)
     aboves, all_numbers, lengths = all_gather((above.to(tl.int32), numbers.to(tl.int32), length), CLUSTER)
     numbers = tl.sum(all_numbers)
-    rank, following = ranks_among(numbers, k, ks_ptr, ks, row, group, n, NANS, PLACING)
+    rank, following = ranks_among(numbers, k, ks_ptr, ks, row, group, n, NANS, METHOD)
     before = tl.sum(aboves)
     holds = (rank > before) & ((following if PAIR else rank) <= before + tl.sum(lengths))
     low, high, before = tl.where(holds, low, 0), tl.where(holds, high, best), tl.where(holds, before, 0)

@@ -47,7 +47,7 @@ def block_kernel(
     there are no `SMEM_BYTES`. Or, in index order, it is searched until the list has `ONLY_WINNERS`.
     """
     IS_FOLLOWED: tl.constexpr = (lengths_ptr is not None and positions is None) or partials_ptr is not None
-    pdl_wait(LAUNCH_DEPENDENTS=IS_FOLLOWED or tl.num_programs(0) <= FEW_PROGRAMS)
+    pdl_wait(launch_dependents=IS_FOLLOWED or tl.num_programs(0) <= FEW_PROGRAMS)
     row, k = tl.program_id(0), dst.length
     length = readable_length(src, lengths_ptr, lengths, row)
     row_start, winners = input_ptr + row_offset(src, row), Winners(values_ptr, indices_ptr, row)

@@ -45,7 +45,7 @@ def drop_kernel(
 
     Neighbouring threads take neighbouring positions, or `ACROSS` neighbouring rows. With losers, `ROWS` is 1.
     """
-    pdl_wait(LAUNCH_DEPENDENTS=False)
+    pdl_wait(launch_dependents=False)
     row_tile, part = row_and_part(parts_in(dst.length, WIDTH))
     flat, first = tl.max_contiguous(tl.arange(0, ROWS * WIDTH), 1), widened(part, src.length) * WIDTH
     row = row_tile if ROWS == 1 else widened(row_tile, src.total) * ROWS + (flat % ROWS if ACROSS else flat // WIDTH)

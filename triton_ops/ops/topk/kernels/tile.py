@@ -95,7 +95,7 @@ def tile_kernel(
     With a `CHUNK` above 1 it prunes as `prune_kernel` does: first the k best chunks, and then the k best in them.
     """
     IS_FOLLOWED: tl.constexpr = lengths_ptr is not None or partials_ptr is not None
-    pdl_wait(LAUNCH_DEPENDENTS=IS_FOLLOWED or tl.num_programs(0) <= FEW_PROGRAMS)
+    pdl_wait(launch_dependents=IS_FOLLOWED or tl.num_programs(0) <= FEW_PROGRAMS)
     k, first_row = dst.length, widened(tl.program_id(0), src.total) * ROWS
 
     if SIDE > 1:  # strided rows are read in vectors across the rows, and change threads in shared memory
