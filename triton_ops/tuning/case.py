@@ -71,10 +71,16 @@ class Subject:
     def is_right_gradient(self, result: Tensor, expected: Tensor) -> bool:
         return (verify.is_close if self.is_rounded else verify.has_same_values)(result, expected)
 
-    @functools.cached_property
+    @property
     def compiled(self) -> Callable[..., Sequence[Any]]:
         """The baseline under `torch.compile`."""
-        return compiled_apart(self.baseline)
+        return _compiled_baseline(self)
+
+
+@functools.cache
+def _compiled_baseline(subject: Subject) -> Callable[..., Sequence[Any]]:
+    """Equal calls share it, so that the cases of one call on several kinds of data are traced once."""
+    return compiled_apart(subject.baseline)
 
 
 def compiled_apart(function: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:

@@ -15,6 +15,7 @@ from triton_ops.core.integers import ceil_div, clamp
 _ROTATION_BYTES = 200_000_000  # several times an L2 cache
 _FLUSH_ELEMENTS = 40_000_000
 _REPLAYS = 7
+_REPLAYS_IF_LONG, _LONG_REPLAY_US = 3, 200_000  # some baselines take a second a call, and hardly vary
 _CYCLES_TO_ENQUEUE = 400_000  # about 0.2 ms, for one replay
 # Kernels that run right after cached memory has gone back to the driver are up to 15% slower.
 _SETTLING_SECONDS = 0.1
@@ -69,7 +70,12 @@ def gpu_timings(calls: Sequence[Callable[..., object]], copies: Sequence[Sequenc
         graphs.append(_eager_replay(call, copies) if isinstance(call, Eager) else capture(call, copies))
     torch.cuda.synchronize()
     time.sleep(_SETTLING_SECONDS * has_released)
-    return [Timing.of(samples) for samples in replay_microseconds(graphs, len(copies), _REPLAYS)]
+    samples = replay_microseconds(graphs, len(copies), _REPLAYS_IF_LONG)
+    short = [at for at, each in enumerate(samples) if min(each) * len(copies) < _LONG_REPLAY_US]
+    more = replay_microseconds([graphs[at] for at in short], len(copies), _REPLAYS - _REPLAYS_IF_LONG)
+    for at, each in zip(short, more, strict=True):
+        samples[at] += each
+    return [Timing.of(each) for each in samples]
 
 
 def _eager_replay(call: Eager, copies: Sequence[Sequence[Any]]) -> Any:

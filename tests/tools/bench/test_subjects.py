@@ -53,3 +53,10 @@ def test_every_baseline_compiles_whole_however_many_there_are(monkeypatch):
         inputs = subject.make_inputs("randn", DEVICE)
         pairs = zip(subject.compiled(*inputs), subject.baseline(*inputs), strict=True)
         assert all(subject.is_right(*pair) for pair in pairs if pair[0] is not None), line
+
+
+def test_only_equal_calls_share_a_compiled_baseline():
+    lines = ["topk --shape 4x8 --k 2", "topk --shape 4x8 --k 2", "topk --shape 4x8 --k 2 --smallest"]
+    first, same, *others = (call_of(line).compiled for line in [*lines, "add --shape 8", "sub --shape 8"])
+    assert first is same
+    assert len({first, *others}) == 4

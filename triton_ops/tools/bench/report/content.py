@@ -12,8 +12,8 @@ _METHOD = (
     "Each result was compared with a reference before it was timed, and a wrong one was not timed. The baselines ran"
     " in the same process on the same data, and were not checked. FlashInfer and FlagGems are baselines for top-k, and"
     " the grouped_mm experts of transformers for moe_experts, where they are installed and have the call.",
-    "GPU time is the median of 7 replays of a CUDA graph, which makes the call on several copies of the input. The L2"
-    " cache is flushed before each replay, and the implementations take turns. The figure after ± is the median"
+    "GPU time is the median of 3 to 7 replays of a CUDA graph, which makes the call on several copies of the input. The"
+    " L2 cache is flushed before each replay, and the implementations take turns. The figure after ± is the median"
     " distance from the median, and at least 1%. Two times are within the noise if they differ by less than their two"
     " such figures together.",
     "Wall time is that of an eager call, with the host's work. Peak memory is the most that one call allocates, with"
