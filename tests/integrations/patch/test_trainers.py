@@ -98,6 +98,7 @@ def test_trl(method, tmp_path):
 def test_the_guide_runs_and_prints_what_it_shows(tmp_path, monkeypatch, capsys):
     _, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # or on a GPU, transformers would download some
     for each in (tiny_model("mixtral", num_hidden_layers=2), tiny_tokenizer()):
         each.save_pretrained("tiny")
     guide, names = ROOT / "docs" / "guides" / "fine-tuning.md", {"name": "tiny"}

@@ -39,6 +39,8 @@ def run_training(monkeypatch, words, output):
     ],
 )
 def test_every_version_has_the_same_loss_curve(words, other_versions, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench" / "training")
+    monkeypatch.setattr("architectures.Architecture.MORE_VERSIONS", {})  # on a GPU, Liger would tune for minutes
     output, task = tmp_path / "runs.json", words.split()[0]
     run_training(monkeypatch, f"--steps 8 --task {words}", output)
     plain, *others = (run["losses"] for run in json.loads(output.read_text())["tasks"][task].values())
