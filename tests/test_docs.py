@@ -70,22 +70,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], file
 
 
-def gains_of_patched_models():
-    """Returns the table of steps in `performance.md`, in the form in which other pages repeat it."""
-
-    def compared(theirs, ours):
-        if not (theirs and ours):
-            return "| |"
-        (their_ms, their_gb), (our_ms, our_gb) = theirs.split(", "), ours.split(", ")
-        return f"{float(their_ms) / float(our_ms):.2f}x | {our_gb} / {their_gb} |"
-
-    section = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8").split("\n## ")[1]
-    rows = [list(map(str.strip, line.split("|")[2:6])) for line in re.findall(r"^\|.*\d \|.*", section, re.MULTILINE)]
-    return "\n".join(f"| {compared(*row[:2])} {compared(*row[2:])}" for row in rows)
-
-
 def test_the_gains_that_the_readme_and_the_guides_repeat_are_the_measured_ones():
-    measured = (ROOT / "bench" / "report" / "h100.md").read_text(encoding="utf-8") + gains_of_patched_models()
+    measured = (ROOT / "bench" / "report" / "h100.md").read_text(encoding="utf-8")
     pages = [page.read_text(encoding="utf-8") for page in (PAGES[0], *ROOT.glob("docs/guides/*.md"))]
     gains = re.findall(r"\| \d+\.\d\dx .*", "\n".join(pages))
     assert gains

@@ -46,6 +46,8 @@ def _overview(training: Training, tasks: Sequence[str], introduction: str) -> It
         "Against torch.compile, our side is compiled too. A cell is empty where a side has no figure. A time is a"
         f" step's median wall time, {manner}. It was taken on {training.gpu or 'no GPU'}, with {versions}."
     )
+    if any("enabled" in training.tasks[task] for task in tasks):
+        yield f'Below, "{title_of("enabled")}" is eager torch under triton_ops.enable(), which makes its top-k ours.'
     if training.unfinished:
         yield "The training run was interrupted, so its last models are missing."
 
