@@ -22,10 +22,12 @@ kernels = pytest.importorskip("kernels")
 
 
 class Repository(types.SimpleNamespace):
-    __hash__ = object.__hash__
+    __hash__ = object.__hash__  # `kernels` caches each layer by its repository
 
 
 def stand_ins(calls):
+    """`kernelize` binds each `forward` to the model's own module, so `type(self)` is that module's class."""
+
     class Norm(torch.nn.Module):
         def forward(self, hidden_states):
             calls.append("norm")
