@@ -14,7 +14,7 @@ import torch
 from typer.testing import CliRunner
 
 from tests.support import DEVICE
-from tests.tools.bench.unruly import case_of, crash, crash_once, hang, refuse
+from tests.tools.bench.unruly import case_of, crash, crash_once, hang, hold_memory, refuse
 from tests.tuning.support import store
 from triton_ops.tools.bench import resuming
 from triton_ops.tools.bench.measurement import measure
@@ -67,6 +67,13 @@ def test_a_crash_that_does_not_recur_is_recorded_too(tmp_path):
     result = measured(case_of("", fickle=(2, partial(crash_once, tmp_path / "mark"))))
     assert (result.status, result.error, list(result.gpu_us)) == ("exact", CRASHED, [OURS, "fickle"])
     assert f"'timed again', '{CRASHED}'" in repr(sections_of(Run("Acme", [result]))[0])
+
+
+def test_baselines_that_do_not_fit_together_are_timed_apart():
+    result = measured(case_of("", first=(2, hold_memory), second=(2, hold_memory)))
+    assert (result.status, result.error, result.baseline_errors) == ("exact", "OutOfMemoryError: it is all taken", {})
+    for figures in (result.gpu_us, result.noise_us, result.wall_us, result.peak_bytes):
+        assert list(figures) == [OURS, "first", "second"]
 
 
 def test_every_case_can_be_sent_to_a_worker(monkeypatch, tmp_path):

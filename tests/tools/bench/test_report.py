@@ -75,6 +75,22 @@ def test_markdown_leads_with_the_verdict_and_every_loss():
     assert "radix" in texts[4]
 
 
+def test_the_figures_have_cases_with_no_baseline_and_name_the_one_that_needs_less_memory():
+    times, peaks = {OURS: 1, TORCH: 2, HOSTILE: 3}, {OURS: 5 * 10**6, TORCH: 9 * 10**6, HOSTILE: 4 * 10**6}
+    plans = [{"call": "", "config": "latent", "origin": "heuristic"}]
+    results = [
+        Result("head", "hungry", {}, "", "exact", 0, times, peaks),
+        Result("head", "level", {}, "", "exact", 0, times, peaks | {OURS: 4_010_000}),
+        Result("attention", "alone", {}, "", "exact", 0, {OURS: 7e3}, {OURS: 10**6}, wall_us={OURS: 8e3}, plans=plans),
+    ]
+    save_run(Run("H100", results), Path("run.json"))
+    assert report("run.json", "--output", "page.md").exit_code == 0
+    figures = Path("page.md").read_text(encoding="utf-8").partition("## The workloads in figures")[2]
+    assert re.search(r"hungry.* \| 5\.0 / 9\.0 \| \\<script.* 4\.0 \|\n.*level.* \| 4\.0 / 9\.0 \|  \|\n", figures)
+    assert re.search(r"attention, in ms.*\n.*\n.*alone.* \| 7\.00 ± 0\.07 \|  \|  \| 8\.00 \| 1\.0 \|  \|\n", figures)
+    assert re.search(r"alone.* \| latent \| heuristic \|", figures)
+
+
 def test_the_opening_gives_the_gain_over_eager_and_over_compiled_torch():
     training = json.loads(Path("steps.json").read_text())
     runs = training["tasks"]["sae"]

@@ -14,6 +14,7 @@ from triton_ops.tuning.case import Subject
 from triton_ops.tuning.timing import Timing
 
 _calls: list[str] = []
+_timed_together: list[object] = []
 
 
 def crash():
@@ -34,10 +35,21 @@ def crash_once(mark: Path):
         crash()
 
 
+def hold_memory():
+    """There is room for one baseline beside ours in a timing."""
+    if len(_timed_together) > 2:
+        raise torch.OutOfMemoryError("it is all taken")
+
+
+def _gpu_timings(calls, copies):
+    _timed_together[:] = calls
+    return [(call(*copies[0]), Timing(5000.0, 1.0))[1] for call in calls]
+
+
 class Doubling(Subject):
     def make_inputs(self, kind, device):
         """Only a worker calls this, so the stand-ins for the GPU's clock reach no other test."""
-        measurement.gpu_timings = lambda calls, copies: [(call(*copies[0]), Timing(5000.0, 1.0))[1] for call in calls]
+        measurement.gpu_timings = _gpu_timings
         for name in ("synchronize", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"):
             setattr(torch.cuda, name, lambda: 0)
         torch.cuda.set_sync_debug_mode = lambda mode: None

@@ -83,11 +83,16 @@ def _timed(result: Result, case: Case, device: torch.device, runner: Runner) -> 
         return replace(result, **costs_beside(*working), baseline_errors=errors)
     except StepError as error:
         first_error = str(error)
-    # They took turns, so any of them may be at fault. If ours is, it fails alone too, and with it the case.
-    costs_beside()
-    innocent = passing(costs_beside, working)
-    unexplained = first_error if innocent == working else ""
-    return replace(result, **costs_beside(*innocent), baseline_errors=errors, error=unexplained)
+    # Any of them may be at fault, or they may not fit in memory together. If ours fails alone, so does the case.
+    costs = costs_beside()
+
+    def add_costs_of(name: str) -> None:
+        for field, figures in costs_beside(name).items():
+            if isinstance(figures, dict):
+                costs[field][name] = figures[name]
+
+    unexplained = first_error if passing(add_costs_of, working) == working else ""
+    return replace(result, **costs, baseline_errors=errors, error=unexplained)
 
 
 class _Prepared:

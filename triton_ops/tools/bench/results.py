@@ -9,6 +9,7 @@ import torch
 import triton
 
 import triton_ops
+from triton_ops.tuning.data import DATA_KINDS, HARD_DATA, USUAL_DATA
 from triton_ops.tuning.timing import LEAST_NOISE, Timing
 
 
@@ -53,8 +54,13 @@ class Result:
     @property
     def group(self) -> str:
         """Cases that belong in one mean."""
-        is_hard = self.parameters.get("data", "randn") not in ("randn", "given")
-        notes = {" grid": self.name == "grid", ", hard data": is_hard, ", with backward": self.is_backward}
+        data = self.parameters.get("data", USUAL_DATA)
+        notes = {
+            " grid": self.name == "grid",
+            ", hard data": data in HARD_DATA,
+            ", other data": data not in (*DATA_KINDS, "given"),
+            ", with backward": self.is_backward,
+        }
         return self.op + "".join(filter(notes.get, notes))
 
     @property
@@ -102,13 +108,16 @@ class Run:
     )
     unfinished: str | None = None  # until its last case is done, a digest of what it is a run of
 
-    def compared(self) -> dict[str, list[Result]]:
-        """The cases with our time and a baseline's, by group."""
+    def timed(self, least_baselines: int = 0) -> dict[str, list[Result]]:
+        """The cases with our time, by group."""
         groups: dict[str, list[Result]] = {}
         for result in self.results:
-            if OURS in result.gpu_us and len(result.gpu_us) > 1:
+            if OURS in result.gpu_us and len(result.gpu_us) > least_baselines:
                 groups.setdefault(result.group, []).append(result)
         return groups
+
+    def compared(self) -> dict[str, list[Result]]:
+        return self.timed(least_baselines=1)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def print_run(run: Run, console: Console) -> None:
 def _remarks(run: Run, op: str) -> Iterator[str]:
     for result in run.results:
         if result.error:
-            again = " in a first timing, which passed when it was repeated" * (result.status == "exact")
+            again = " in a first timing, so each baseline was timed apart" * (result.status == "exact")
             yield f"{result.name} failed with {result.error}{again}"
         for name, error in result.baseline_errors.items():
             yield f"{result.name} has no time for {name}, which failed with {error}"

@@ -1,17 +1,20 @@
 """What the report says, with any training steps first, and then the verdict on the ops."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from triton_ops.tools.bench.report import beside, charts, grid, steps
+from triton_ops.tools.bench.report import beside, charts, grid, steps, workloads
 from triton_ops.tools.bench.report.blocks import Block, Chart, Section, Table
+from triton_ops.tools.bench.report.workloads import MICROSECONDS, baselines_in, time_with_noise
 from triton_ops.tools.bench.results import OURS, TORCH, Result, Run, Training, label_of, mean_lead
 
 _MOST_BARS = 100
 _METHOD = (
     "Each result was compared with a reference before it was timed, and a wrong one was not timed. The baselines ran"
-    " in the same process on the same data, and were not checked. FlashInfer and FlagGems are baselines for top-k, and"
-    " the grouped_mm experts of transformers for moe_experts, where they are installed and have the call.",
+    " in the same process on the same data, and were not checked. Other libraries are baselines where they are"
+    " installed and have the call: FlashInfer and FlagGems for top-k, the grouped_mm experts of transformers for"
+    " moe_experts, TRL for sparse attention, and TRL and Liger for the cross-entropy. Those two losses wait for the"
+    " GPU, so they run outside a CUDA graph.",
     "GPU time is the median of 3 to 7 replays of a CUDA graph, which makes the call on several copies of the input. The"
     " L2 cache is flushed before each replay, and the implementations take turns. The figure after ± is the median"
     " distance from the median, and at least 1%. Two times are within the noise if they differ by less than their two"
@@ -41,8 +44,8 @@ def sections_of(run: Run, training: Training | None = None, other: Run | None = 
         "Host time": _host_time(run),
         "Loss curves": steps.curves(training) if training else (),
         "Method": _method(run),
-        "The workloads in figures": _figures(groups, run.copy_tb_per_s),
-        "Plans": _plans(timed),
+        "The workloads in figures": workloads.figures(run),
+        "Plans": workloads.plans(run),
     }
     return [Section(title, listed) for title, blocks in sections.items() if (listed := list(blocks))]
 
@@ -56,7 +59,7 @@ def _verdict(run: Run, timed: Sequence[Result], groups: dict[str, list[Result]])
             f" It is slower in {len(losses)} of {len(timed)} timed cases, and in {beyond_noise} by more than the noise."
         )
         yield "The mean speed-up over the fastest baseline of each case, the least, and the mean over each baseline:"
-        yield _means(groups, _baselines(timed))
+        yield _means(groups, baselines_in(timed))
     else:
         yield "Nothing was timed in this run."
     yield f"Exact results: {sum(result.status == 'exact' for result in run.results)} of {len(run.results)}."
@@ -71,13 +74,10 @@ def _verdict(run: Run, timed: Sequence[Result], groups: dict[str, list[Result]])
     if losses:
         yield "Every case where it is slower, the worst first:"
         rows = [
-            [r.title, _shortfall(r), r.fastest_baseline, _time(r, OURS), _time(r, r.fastest_baseline)] for r in losses
+            [r.title, _shortfall(r), r.fastest_baseline, *(time_with_noise(r, x) for x in (OURS, r.fastest_baseline))]
+            for r in losses
         ]
         yield Table(["Case"], ["Ours takes", "Than", "Ours, µs", "Its µs"], rows)
-
-
-def _baselines(results: Sequence[Result]) -> list[str]:
-    return list(dict.fromkeys(name for result in results for name in result.gpu_us if name != OURS))
 
 
 def _means(groups: dict[str, list[Result]], baselines: Sequence[str]) -> Table:
@@ -100,10 +100,6 @@ def _loses_beyond_noise(result: Result) -> bool:
 
 def _shortfall(result: Result) -> str:
     return f"{1 / result.lead - 1:+.1%}" + " (noise)" * (not _loses_beyond_noise(result))
-
-
-def _time(result: Result, name: str) -> str:
-    return "{:.1f} ± {:.1f}".format(*result.timing_of(name))
 
 
 def _speedups(groups: dict[str, list[Result]]) -> Iterator[Block]:
@@ -139,36 +135,11 @@ def _tuning(timed: Sequence[Result]) -> Iterator[Block]:
 def _host_time(run: Run) -> Iterator[Block]:
     if names := list(dict.fromkeys(name for times in run.wall_us.values() for name in times)):
         yield "Wall time of one eager call on a tiny input, in µs."
-        yield Table(["Call"], names, [[title, *_cells(times, names)] for title, times in run.wall_us.items()])
-
-
-def _cells(amounts: Mapping[str, float], names: Sequence[str]) -> list[str]:
-    return [f"{amounts[name]:.1f}" if name in amounts else "" for name in names]
+        rows = [[title, *MICROSECONDS.cells(times, names)] for title, times in run.wall_us.items()]
+        yield Table(["Call"], names, rows)
 
 
 def _method(run: Run) -> Iterator[Block]:
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
     yield f"Run on {run.gpu or 'no GPU'}, with {versions}."
     yield from _METHOD
-
-
-def _figures(groups: dict[str, list[Result]], copy_rate: float | None) -> Iterator[Block]:
-    def row(result: Result, baselines: Sequence[str]) -> list[str]:
-        pair, megabytes = [OURS, result.fastest_baseline], {name: n / 1e6 for name, n in result.peak_bytes.items()}
-        return [
-            *(result.title, _time(result, OURS), *_cells(result.gpu_us, baselines), f"{result.lead:.2f}x"),
-            f"{result.tb_per_s / copy_rate:.0%}" if result.tb_per_s and copy_rate else "",
-            *(" / ".join(_cells(each, pair)) if each else "" for each in (result.wall_us, megabytes)),
-        ]
-
-    for group, results in groups.items():
-        if results[0].name != "grid":
-            baselines = _baselines(results)
-            figures = ["Ours", *map(label_of, baselines), "Speed-up", "Of a copy", "Wall", "Peak, MB"]
-            yield f"{label_of(group)}. Times are in µs. Wall and peak are ours, then the fastest baseline's."
-            yield Table(["Case"], figures, [row(result, baselines) for result in results])
-
-
-def _plans(timed: Sequence[Result]) -> Iterator[Block]:
-    if rows := [[r.title, plan["config"], plan["origin"]] for r in timed if r.name != "grid" for plan in r.plans]:
-        yield Table(["Case", "Config", "From"], [], rows)
