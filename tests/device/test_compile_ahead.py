@@ -36,6 +36,19 @@ def test_a_launch_overlaps_only_if_its_kernel_waits():
     assert result.stdout.split() == ["False", "False"], result.stderr
 
 
+def test_a_cache_that_keeps_only_binaries_gets_the_fast_histogram_too(tmp_path):
+    script = """if True:
+        from tests.device.compile_ahead import TARGETS
+        from tests.ops.topk.support import plan_for
+        from triton_ops.core.compilation import variant_of
+        launch = next(each for each in plan_for((1, 2**24), 2**14).launches if "byte" in each.named)
+        binary = variant_of(launch).compile(TARGETS["sm_90"])
+        print(binary.name, "ptx" in binary.asm, "VOTE.ANY R" in binary.asm["sass"])
+    """
+    result = run_python("-c", script, TRITON_STORE_BINARY_ONLY="1", TRITON_CACHE_DIR=str(tmp_path))
+    assert result.stdout.split() == ["radix_count_kernel", "False", "False"], result.stderr
+
+
 def test_the_driver_is_asked_for_shared_memory_that_triton_does_not_count():
     script = """if True:
         import re

@@ -265,12 +265,12 @@ def targets_hopper_or_later(options: Any) -> bool:
 
 
 @functools.cache
-def ptx_of(probe: Any, arch: str) -> str:
+def ptx_of(probe: Any, arch: str) -> str | None:
     """Compiles a kernel that takes one int32 pointer, for an NVIDIA `arch` as the compiler's options name it."""
     source = KernelSource(probe, ["*i32"], {}, {}, source_digest(only_kernels=True))
     target = GPUTarget("cuda", int(arch.removeprefix("sm")), 32)
     compiled = triton.compile(source, target, {"num_warps": 1, **EXACT_ARITHMETIC})
-    return compiled.asm.get("ptx", "")  # under TRITON_STORE_BINARY_ONLY there is none
+    return compiled.asm.get("ptx")  # under TRITON_STORE_BINARY_ONLY there is none
 
 
 def options_for(target: Any) -> Any:

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from triton_ops.device.lanes import across_lanes
 from triton_ops.device.smem import smem_increment, smem_load, smem_store, static_smem
-from triton_ops.device.target import has_in_ptx, is_hopper_or_later, threads
+from triton_ops.device.target import is_hopper_or_later, may_have_in_ptx, threads
 
 BUCKETS = tl.constexpr(256)
 
@@ -44,7 +44,7 @@ def _in_shared_memory(buckets: tl.tensor) -> tl.tensor:
 @triton.jit
 def histogram(buckets: tl.tensor) -> tl.tensor:
     """How often each number below `BUCKETS` occurs; `BUCKETS` itself is not counted."""
-    if buckets.numel >= threads() and has_in_ptx(_tritons_own, "vote.sync"):
+    if buckets.numel >= threads() and may_have_in_ptx(_tritons_own, "vote.sync"):
         counts = smem_load(_in_shared_memory(buckets), tl.arange(0, BUCKETS), tl.uint32)
         tl.debug_barrier()
         return counts.to(tl.int32)

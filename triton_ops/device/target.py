@@ -21,7 +21,7 @@ if INTERPRETED:
         return WARP
 
     @triton.constexpr_function
-    def has_in_ptx(probe: Any, instruction: str) -> bool:
+    def may_have_in_ptx(probe: Any, instruction: str) -> bool:
         return False
 
 else:
@@ -45,7 +45,8 @@ else:
         return tl.constexpr(options_in_builtin(_semantic).num_warps * options_in_builtin(_semantic).warp_size)
 
     @kernel_builtin
-    def has_in_ptx(probe: Any, instruction: tl.constexpr, _semantic: Any = None) -> tl.constexpr:
-        """Whether this Triton uses that instruction for a tiny kernel of one int32 pointer. Only NVIDIA has PTX."""
+    def may_have_in_ptx(probe: Any, instruction: tl.constexpr, _semantic: Any = None) -> tl.constexpr:
+        """Whether this Triton uses that instruction for a tiny kernel of one int32 pointer, or keeps no PTX to tell."""
         options = options_in_builtin(_semantic)
-        return tl.constexpr(options.backend_name == "cuda" and instruction.value in ptx_of(probe, options.arch))
+        ptx = ptx_of(probe, options.arch) if options.backend_name == "cuda" else ""
+        return tl.constexpr(ptx is None or instruction.value in ptx)
