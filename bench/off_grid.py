@@ -12,11 +12,11 @@ from collections.abc import Iterator
 import torch
 
 from triton_ops.core.tensors import contiguous
-from triton_ops.ops.topk.topk import Topk
+from triton_ops.ops.topk.cases import TopkCase
 from triton_ops.tuning.sweeps.sweep import sweep
 
 
-def random_calls(seed: int) -> Iterator[Topk]:
+def random_calls(seed: int) -> Iterator[TopkCase]:
     """Sizes are uniform in log space. One call in four keeps a length that is no multiple of 8."""
     generator = random.Random(seed)
 
@@ -30,7 +30,7 @@ def random_calls(seed: int) -> Iterator[Topk]:
         dtype = generator.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16])
         largest, is_sorted = generator.random() < 0.8, generator.random() < 0.8
         if rows * n <= 2**28:
-            yield Topk(contiguous((rows, n), dtype), k, largest=largest, sorted=is_sorted)
+            yield TopkCase(contiguous((rows, n), dtype), k, largest=largest, sorted=is_sorted)
 
 
 def main() -> None:
