@@ -2,14 +2,17 @@
 
 import contextlib
 import dataclasses
+import itertools
+import math
 import os
+import runpy
 
 import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.support import DEVICE
+from tests.support import DEVICE, ROOT
 from tests.tuning.misbehaviour import find_fault_or_misbehave
 from tests.tuning.support import GPU, call_of, only_candidates, store
 from triton_ops.core.gpu import UNNAMED_GPU
@@ -166,3 +169,11 @@ def test_a_call_too_large_for_the_gpu_is_reported_and_the_sweep_goes_on(folder, 
     first, second = sweep([call_of(f"add --shape {too_large}"), call_of("add --shape 4096")], DEVICE, cores=2)
     assert "ran out of memory" in first.error
     assert second.error is None
+
+
+def test_the_random_calls_of_the_off_grid_script_can_be_swept():
+    random_calls = runpy.run_path(str(ROOT / "bench" / "off_grid.py"))["random_calls"]
+    smallest = min(itertools.islice(random_calls(2027), 40), key=lambda call: math.prod(call.input.shape))
+    ((job, outcome, error),) = sweep([smallest], DEVICE)
+    assert (error, outcome.failures) == (None, {})
+    assert {job.in_use, job.configs[0]} <= {*outcome.screened}

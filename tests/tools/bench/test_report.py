@@ -91,6 +91,17 @@ def test_the_figures_have_cases_with_no_baseline_and_name_the_one_that_needs_les
     assert re.search(r"alone.* \| latent \| heuristic \|", figures)
 
 
+def test_a_gather_has_no_bandwidth_and_running_out_of_memory_is_told_briefly():
+    plans = [{"call": "gather_linear --shape 4x8", "config": "", "origin": "heuristic"}]
+    errors = {COMPILED: "OutOfMemoryError: CUDA out of memory. Tried to allocate 4.00 GiB. GPU 0 has"}
+    result = Result("products", "a", {}, "", "exact", 10**9, {OURS: 1, TORCH: 2}, plans=plans, baseline_errors=errors)
+    save_run(Run("H100", [result], copy_tb_per_s=2.0), Path("run.json"))
+    assert report("run.json", "--output", "page.md").exit_code == 0
+    page = Path("page.md").read_text(encoding="utf-8")
+    assert "| OutOfMemoryError: CUDA out of memory. |" in page
+    assert ("## Bandwidth" in page, "% |" in page) == (False, False)
+
+
 def test_the_opening_gives_the_gain_over_eager_and_over_compiled_torch():
     training = json.loads(Path("steps.json").read_text())
     runs = training["tasks"]["sae"]

@@ -1,13 +1,19 @@
 """The benchmark's checks pass right results and catch wrong ones, and its baselines do what our ops do."""
 
+import math
+import re
+
 import pytest
 import torch
 
 from tests.support import DEVICE
 from tests.tuning.support import call_of
+from triton_ops.core.op import Role
 from triton_ops.ops.elementwise.ir.primitives import PUBLIC
 from triton_ops.tools.bench.case import cases_of
 from triton_ops.tools.bench.results import OURS, TORCH
+from triton_ops.tools.bench.workloads import lines
+from triton_ops.tuning.calls import parse_line
 
 LINES = [
     "topk --shape 3x40 --k 5 --smallest",
@@ -55,8 +61,20 @@ def test_every_baseline_compiles_whole_however_many_there_are(monkeypatch):
         assert all(subject.is_right(*pair) for pair in pairs if pair[0] is not None), line
 
 
+def test_the_compiler_can_trace_the_baseline_of_each_kind_of_workload():
+    calls = [each.calls[0] for workloads in lines.WORKLOADS.values() for each in workloads]
+    for call in {re.sub(r" [\d.x]+", "", str(call)): call for call in reversed(calls)}.values():
+        if "attention" in call.family:  # the indexer's chunks are traced one by one, and one is enough
+            (call,) = parse_line(re.sub(r"\b(32768|8192)x", "2048x", str(call)))
+        operands = [(getattr(call, each.name), each.role) for each in call.operand_parameters]
+        inputs = [1.0 if role is Role.RUNTIME else spec and spec.empty("meta") for spec, role in operands]
+        torch._dynamo.reset()
+        results = torch.compile(call.baseline, backend="eager", fullgraph=True)(*inputs)
+        assert results[0].numel() == math.prod(call.result.shape), call
+
+
 def test_only_equal_calls_share_a_compiled_baseline():
-    lines = ["topk --shape 4x8 --k 2", "topk --shape 4x8 --k 2", "topk --shape 4x8 --k 2 --smallest"]
-    first, same, *others = (call_of(line).compiled for line in [*lines, "add --shape 8", "sub --shape 8"])
+    topks = ["topk --shape 4x8 --k 2", "topk --shape 4x8 --k 2", "topk --shape 4x8 --k 2 --smallest"]
+    first, same, *others = (call_of(line).compiled for line in [*topks, "add --shape 8", "sub --shape 8"])
     assert first is same
     assert len({first, *others}) == 4

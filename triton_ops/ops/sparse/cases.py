@@ -62,12 +62,13 @@ class SparseMatmulCase(AtIndicesCase, SparseMatmul):
 
     def baseline(self, *inputs: Any) -> Sequence[Tensor]:
         values, indices, table, offsets = inputs
+        leading = values.shape[:-1] if offsets is None else offsets.shape
         if offsets is None:
             values, indices = (each.flatten(0, -2) if each.ndim > 1 else each[None] for each in (values, indices))
         else:
             offsets = pad(offsets.flatten()[:-1].long(), (1, 0))
         sums = embedding_bag(indices, table.to(self.dtype), offsets, mode="sum", per_sample_weights=values)
-        return (sums.view(self.result.shape),)
+        return (sums.view(*leading, table.shape[1]),)
 
     def expected(self, *inputs: Any) -> Sequence[Tensor]:
         values, indices, table, offsets = self.as_float32(inputs)
@@ -167,4 +168,5 @@ class LinearBatchTopkCase(ChoosingCase, LinearBatchTopk):
     flags = (*TABLE_FLAGS, TRANSPOSED, BIAS)
 
     def baseline(self, *inputs: Any) -> Sequence[Tensor]:
-        return self.scores(*inputs).flatten().topk(self.result.shape[0], sorted=False)
+        scores = self.scores(*inputs)
+        return scores.flatten().topk(self.k * math.prod(scores.shape[:-1]), sorted=False)

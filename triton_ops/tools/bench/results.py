@@ -28,6 +28,7 @@ OURS = "triton_ops"
 TORCH = "torch"
 COMPILED = "torch.compile"
 COMPILED_LOOP, OURS_COMPILED_LOOP = "torch compiled", "triton_ops compiled"  # versions of a training loop
+_GATHERING_OPS = ("sparse_matmul ", "gather_linear ", "sparse_attention ")
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,9 @@ class Result:
 
     @property
     def tb_per_s(self) -> float | None:
-        """A backward pass reads the inputs again, so `nbytes` says too little there."""
-        return None if self.is_backward else self.nbytes / self.gpu_us[OURS] / 1e6
+        """A backward pass reads more than `nbytes`, and an op that gathers may read far less."""
+        gathers = any(plan["call"].startswith(_GATHERING_OPS) for plan in self.plans)
+        return None if self.is_backward or gathers else self.nbytes / self.gpu_us[OURS] / 1e6
 
 
 def mean_lead(results: Sequence[Result]) -> float:

@@ -20,9 +20,9 @@ _METHOD = (
     " distance from the median, and at least 1%. Two times are within the noise if they differ by less than their two"
     " such figures together.",
     "Wall time is that of an eager call, with the host's work. Peak memory is the most that one call allocates, with"
-    " its results. Bandwidth is the bytes of the inputs and results over the GPU time, for cases with no backward"
-    " pass. The copy rate is that of negating up to 1 GiB in the same run, counting both directions; a case that"
-    " mostly reads can exceed it.",
+    " its results. Bandwidth is the bytes of the inputs and results over the GPU time, for cases that have no backward"
+    " pass and gather no rows by index. The copy rate is that of negating up to 1 GiB in the same run, counting both"
+    " directions; a case that mostly reads can exceed it.",
 )
 
 
@@ -66,9 +66,9 @@ def _verdict(run: Run, timed: Sequence[Result], groups: dict[str, list[Result]])
     if run.unfinished:
         yield "The run was interrupted, so its last cases are missing."
     if troubled := [result for result in run.results if result.status != "exact" or result.error]:
-        outcomes = [[r.title, "timed again" if r.status == "exact" else r.status, r.error] for r in troubled]
+        outcomes = [[r.title, "timed again" if r.status == "exact" else r.status, _brief(r.error)] for r in troubled]
         yield Table(["Case", "Outcome", "Error"], [], outcomes)
-    if rows := [[r.title, *failure] for r in run.results for failure in r.baseline_errors.items()]:
+    if rows := [[r.title, name, _brief(error)] for r in run.results for name, error in r.baseline_errors.items()]:
         yield "Baselines that could not run, and so count nowhere:"
         yield Table(["Case", "Baseline", "Error"], [], rows)
     if losses:
@@ -78,6 +78,11 @@ def _verdict(run: Run, timed: Sequence[Result], groups: dict[str, list[Result]])
             for r in losses
         ]
         yield Table(["Case"], ["Ours takes", "Than", "Ours, µs", "Its µs"], rows)
+
+
+def _brief(error: str) -> str:
+    """Leaves out the paragraph of advice that torch adds when it runs out of memory."""
+    return error.partition(" Tried to allocate")[0]
 
 
 def _means(groups: dict[str, list[Result]], baselines: Sequence[str]) -> Table:
