@@ -13,7 +13,6 @@ from triton_ops.ops.elementwise.ir.primitives import PUBLIC
 from triton_ops.tools.bench.case import cases_of
 from triton_ops.tools.bench.results import OURS, TORCH
 from triton_ops.tools.bench.workloads import lines
-from triton_ops.tuning.calls import parse_line
 
 LINES = [
     "topk --shape 3x40 --k 5 --smallest",
@@ -63,9 +62,10 @@ def test_every_baseline_compiles_whole_however_many_there_are(monkeypatch):
 
 def test_the_compiler_can_trace_the_baseline_of_each_kind_of_workload():
     calls = [each.calls[0] for workloads in lines.WORKLOADS.values() for each in workloads]
-    for call in {re.sub(r" [\d.x]+", "", str(call)): call for call in reversed(calls)}.values():
+    by_line_without_sizes = {re.sub(r" [\d.x]+", "", str(call)): call for call in reversed(calls)}
+    for call in by_line_without_sizes.values():
         if "attention" in call.family:  # the indexer's chunks are traced one by one, and one is enough
-            (call,) = parse_line(re.sub(r"\b(32768|8192)x", "2048x", str(call)))
+            call = call_of(re.sub(r"\b(32768|8192)x", "2048x", str(call)))
         operands = [(getattr(call, each.name), each.role) for each in call.operand_parameters]
         inputs = [1.0 if role is Role.RUNTIME else spec and spec.empty("meta") for spec, role in operands]
         torch._dynamo.reset()

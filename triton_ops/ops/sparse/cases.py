@@ -61,6 +61,7 @@ class SparseMatmulCase(AtIndicesCase, SparseMatmul):
         )
 
     def baseline(self, *inputs: Any) -> Sequence[Tensor]:
+        """Takes its sizes from the tensors, because `torch.compile` cannot trace `self.result` or `self.leading`."""
         values, indices, table, offsets = inputs
         leading = values.shape[:-1] if offsets is None else offsets.shape
         if offsets is None:
