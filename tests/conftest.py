@@ -64,6 +64,15 @@ def _seed():
     (torch if ON_GPU else torch.default_generator).manual_seed(0)  # torch's own walks the stack for each absent device
 
 
+@pytest.fixture(autouse=True)
+def _restoring_tf32():
+    """Tests turn it on, and so does a Trainer that compiles. Dynamo copies the process's flag to the matmul's."""
+    before = torch.backends.fp32_precision, torch.backends.cuda.matmul.fp32_precision
+    with torch.backends.__allow_nonbracketed_mutation():  # Importing OpInfo would lock the flags for all later tests.
+        yield
+    torch.backends.fp32_precision, torch.backends.cuda.matmul.fp32_precision = before
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _quicker_interpreter():
     from tests.support import quick_interpreter

@@ -22,14 +22,6 @@ SETTINGS |= {"gradient_accumulation_steps": 4, "save_strategy": "no", "report_to
 SETTINGS |= {"use_cpu": DEVICE.type == "cpu", "bf16": False, "optim": "sgd", "gradient_checkpointing": True}
 
 
-@pytest.fixture(autouse=True)
-def _restoring_tf32():
-    """On a GPU, a Trainer that compiles turns TF32 on for the process, and Dynamo copies that to the matmul's flag."""
-    before = torch.backends.fp32_precision, torch.backends.cuda.matmul.fp32_precision
-    yield
-    torch.backends.fp32_precision, torch.backends.cuda.matmul.fp32_precision = before
-
-
 def trained(model, trainer_of, tmp_path):
     """Returns the loss and the gradient's norm in each step, as it is and patched, and the ops that the second ran."""
     triton_ops.patch(ours := copy.deepcopy(model))

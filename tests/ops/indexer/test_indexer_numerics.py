@@ -24,9 +24,7 @@ def assert_same_choice(chosen, expected, shift=0):
 
 @pytest.fixture
 def tf32():
-    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
-    yield
-    torch.backends.cuda.matmul.fp32_precision = before
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
 
 
 def check_same_everywhere(heads, d, dtype, block=1):
