@@ -17,6 +17,7 @@ from triton_ops.ops.attention.kernels.choices import KEY_TILE, list_keys_kernel
 from triton_ops.ops.attention.kernels.targets import pair_lists_kernel, targets_kernel
 from triton_ops.ops.common.queries import in_whole_waves
 from triton_ops.ops.common.runs import run_steps
+from triton_ops.ops.common.smem import smem_of
 
 BYTES_TO_SORT = 20  # for each entry: its target, and two copies of that and of its position in the order
 _MOST_BITMASKS = 2048  # in shared memory
@@ -102,7 +103,7 @@ def chunks(
         "counts_ptr": scratch.take(torch.int32, lists),
         "entries_ptr": scratch.take(torch.int32, lists * problem.list_length) if with_entries else None,
         **dict.fromkeys(("shared_ptr", "coefficients_ptr", "terms_ptr")),
-        "smem_fallback_ptr": None if gpu.HAS_INLINE_SMEM else scratch.take(torch.uint8, lists * 8 * bitmasks),
+        **smem_of(8 * bitmasks, lists, scratch),
         "list_tiles": problem.list_length // KEY_TILE.value,
         "KEY_WIDTHS": problem.key_widths,
         "VALUE_WIDTHS": problem.value_widths,

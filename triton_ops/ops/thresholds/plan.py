@@ -12,6 +12,7 @@ from triton_ops.core.scalars import Encoder
 from triton_ops.core.tensors import packed_rows
 from triton_ops.device.bucket_search import TABLE_BYTES
 from triton_ops.ops.common.clear import clear_step
+from triton_ops.ops.common.smem import smem_of
 from triton_ops.ops.thresholds import configs
 from triton_ops.ops.thresholds.configs import Band, Planes, Ranks, RanksConfig, Sample
 from triton_ops.ops.thresholds.kernels import band, sample
@@ -20,7 +21,7 @@ from triton_ops.ops.thresholds.kernels.cluster_list import HEADER_BYTES
 from triton_ops.ops.thresholds.kernels.locate import locate_kernel
 from triton_ops.ops.thresholds.kernels.ranks import count_numbers_kernel, every_rank_kernel
 from triton_ops.ops.topk.algorithms import tallying_steps
-from triton_ops.ops.topk.arguments import TopkBuffers, smem_of
+from triton_ops.ops.topk.arguments import TopkBuffers
 from triton_ops.ops.topk.configs import Radix
 from triton_ops.ops.topk.plan import pack_step
 from triton_ops.ops.topk.problem import Selection

@@ -16,7 +16,8 @@ from triton_ops.device.bucket_search import TABLE_BYTES
 from triton_ops.device.histogram import BUCKETS
 from triton_ops.device.radix import GRAIN, OWN_KEYS, TALLY_SIZE
 from triton_ops.ops.common.clear import clear_step
-from triton_ops.ops.topk.arguments import MOST_SHARED_BYTES, TopkBuffers, common_arguments, smem_arguments, smem_of
+from triton_ops.ops.common.smem import smem_of
+from triton_ops.ops.topk.arguments import MOST_SHARED_BYTES, TopkBuffers, common_arguments, smem_arguments
 from triton_ops.ops.topk.configs import Block, Cluster, Nested, Prune, Radix, Sample, Tile
 from triton_ops.ops.topk.kernels.block import block_kernel
 from triton_ops.ops.topk.kernels.cluster import cluster_kernel

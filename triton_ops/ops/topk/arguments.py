@@ -38,13 +38,6 @@ def common_arguments(problem: Selection, buffers: TopkBuffers, **more: Any) -> d
     return {**buffers._asdict(), **rows, "ORDER": problem.order, "SORTED": problem.sorted, **more}
 
 
-def smem_of(nbytes: int, programs: int, scratch: Scratch) -> dict[str, Any]:
-    """Returns the arguments of `program_smem`, with scratch memory in its place where a kernel cannot declare any."""
-    nbytes = round_up(nbytes, VECTOR_BYTES)
-    fallback = None if gpu.HAS_INLINE_SMEM else scratch.take(torch.uint8, programs * nbytes, vectors=False)
-    return {"SMEM_BYTES": nbytes, "smem_fallback_ptr": fallback}
-
-
 def smem_arguments(
     problem: Selection, width: int, warps: int, scratch: Scratch, reserved: int = 0, least: int = 0, runs: int = 0
 ) -> dict[str, Any]:
