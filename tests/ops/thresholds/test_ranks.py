@@ -12,6 +12,7 @@ from triton_ops.core import gpu
 from triton_ops.core.gpu import UNNAMED_GPU
 from triton_ops.ops.thresholds.kernels.listing import ABOVE, LISTED, RANK
 from triton_ops.ops.thresholds.kthvalue import Kthvalue
+from triton_ops.ops.topk.configs import Radix
 from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.data import make_input
 
@@ -129,6 +130,26 @@ def test_scratch_memory_stays_under_half_of_long_rows_but_for_a_copy_of_strided_
             for model in (UNNAMED_GPU, gpu.model_named("A100")):
                 scratch = call.plan(call.problem(model), None).scratch_bytes
                 assert scratch < (0.5 + ("/" in shape)) * call.elements * call.input.dtype.itemsize, call
+
+
+@pytest.mark.parametrize(
+    ("line", "takes_radix"),
+    [
+        ("median --shape 1x5000000 --dtype bf16", True),
+        ("quantile --q 0.9 --shape 1x3000000 --dtype fp16", True),
+        ("median --shape 1x5000001 --dtype bf16", False),
+        ("median --shape 1x40000000 --dtype bf16", False),
+        ("quantile --q 0.9 --shape 2x3000000 --dtype fp16", False),
+        ("median --shape 1x5000000 --dtype fp32", False),
+        ("median --shape 3x2000001 --dtype uint8", True),
+        ("median --shape 800x152000 --dtype int8", True),
+        ("median --shape 800x152001 --dtype int8", False),
+        ("median --shape 4x110000 --dtype int8", False),
+    ],
+)
+def test_narrow_keys_take_radix_only_where_it_is_faster(line, takes_radix):
+    (call,) = parse_line(line)
+    assert isinstance(call.plan(call.problem(UNNAMED_GPU), None).config, Radix) == takes_radix
 
 
 def test_long_strided_rows_are_copied_first(plans_run):

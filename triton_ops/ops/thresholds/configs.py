@@ -206,11 +206,25 @@ _TALLY_BYTES = 1100  # of scratch memory, for each segment and for each byte of 
 def choose_ranks_config(problem: Ranks) -> RanksConfig:
     if (planes := _default_planes(problem)).fits(problem):
         return planes
+    if _suits_radix(problem):
+        return radix_for(problem, waves=4)
     bands = bands_for(problem, 4, 64) if problem.rows < problem.multiprocessors else bands_for(problem, 1, 32)
     band = next((x for x in bands if x.fits(problem) and x.scratch_bytes(problem) < problem.most_scratch), None)
     if band and problem.groups > 3:  # they share its pass
         return band
     return default_sample(problem) or band or radix_for(problem, waves=4)
+
+
+def _suits_radix(problem: Ranks) -> bool:
+    """Radix needs no sample, and fills the GPU with one row. But it reads a row for each byte of each result.
+
+    It reads unaligned rows slowly, and on a small input its launches cost more than it saves.
+    """
+    results, is_aligned = problem.rows * problem.dst.length, problem.src.is_aligned
+    if problem.dtype.itemsize == 1 and problem.dst.length == 1:
+        has_few_long_rows = 4 * problem.rows <= problem.multiprocessors and problem.n > 2**20
+        return has_few_long_rows or (is_aligned and problem.rows * problem.n >= 2**24)
+    return problem.dtype.itemsize == 2 and is_aligned and results <= 2 and 2**21 < problem.n <= 3 * 2**22 // results
 
 
 def samples_for(problem: Ranks, members: int, warps: int) -> Iterator[Sample]:
