@@ -5,9 +5,10 @@ import random
 import pytest
 import torch
 
-from tests.ops.thresholds.support import tensor
-from tests.support import DEVICE
+from tests.ops.thresholds.support import assert_is_kth, tensor
+from tests.support import DEVICE, random_bits
 from triton_ops import kthvalue, median, nanmedian, nanquantile, quantile, top_p_mask, topk, topk_mask
+from triton_ops.ops.topk.configs import Radix
 from triton_ops.tuning.calls import parse_line
 from triton_ops.tuning.data import DATA_KINDS, make_input
 from triton_ops.tuning.verify import has_same_bits
@@ -118,3 +119,11 @@ def test_rows_that_lie_past_2_to_the_31(n):
     assert torch.equal(nanquantile(x, 0.999, 1)[-4:], nanquantile(last, 0.999, 1))
     far_apart = x[:: len(x) - 1]  # so few rows take a cluster each
     assert torch.equal(*(topk(rows, 256, sorted=False).indices for rows in (far_apart, far_apart.contiguous())))
+
+
+def test_8_bit_rows_that_lie_past_2_to_the_31_by_radix(configs_run):
+    x = torch.zeros(2**14 + 4, 2**17, dtype=torch.int8, device=DEVICE)
+    x[-4:] = random_bits((4, 2**17), torch.int8)
+    values, indices = median(x, 1, keepdim=True)
+    assert isinstance(configs_run[0], Radix)
+    assert_is_kth((values[-4:], indices[-4:]), x[-4:], 2**16)

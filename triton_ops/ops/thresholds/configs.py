@@ -61,6 +61,11 @@ class Ranks:
         return self.dst.length // (1 + self.pair)
 
     @property
+    def results(self) -> int:
+        """The elements to find, in all rows together."""
+        return self.rows * self.dst.length
+
+    @property
     def share(self) -> float:
         """Where the rank lies in the row, or the middle if that is not known. A band is widest there."""
         return 0.5 if self.k is None else self.k / self.n
@@ -216,11 +221,12 @@ def choose_ranks_config(problem: Ranks) -> RanksConfig:
 
 
 def _suits_radix(problem: Ranks) -> bool:
-    """Radix needs no sample, and fills the GPU with one row. But it reads a row for each byte of each result.
+    """Whether Radix, which needs no sample and can split a row over the whole GPU, beats Sample and Band.
 
-    It reads unaligned rows slowly, and on a small input its launches cost more than it saves.
+    It makes a pass over a row for each byte of each result, so only narrow dtypes gain. It reads unaligned rows slowly,
+    and on a small input its extra launches cost more than it saves.
     """
-    results, is_aligned = problem.rows * problem.dst.length, problem.src.is_aligned
+    results, is_aligned = problem.results, problem.src.is_aligned
     if problem.dtype.itemsize == 1 and problem.dst.length == 1:
         has_few_long_rows = 4 * problem.rows <= problem.multiprocessors and problem.n > 2**20
         return has_few_long_rows or (is_aligned and problem.rows * problem.n >= 2**24)
@@ -280,7 +286,6 @@ def bands_for(problem: Ranks, warps: int, per_thread: int) -> Iterator[Band]:
 
 
 def radix_for(problem: Ranks, waves: int, warps: int = 8) -> Radix:
-    results = problem.rows * problem.dst.length
-    affordable = min(problem.most_scratch / (results * _TALLY_BYTES) - problem.dtype.itemsize, 512)
-    segments = clamp(ceil_div(waves * problem.multiprocessors, results), 1, int(affordable))
+    affordable = min(problem.most_scratch / (problem.results * _TALLY_BYTES) - problem.dtype.itemsize, 512)
+    segments = clamp(ceil_div(waves * problem.multiprocessors, problem.results), 1, int(affordable))
     return Radix(max(segments, ceil_div(problem.n, 2**30)), warps)

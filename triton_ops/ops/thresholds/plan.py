@@ -121,7 +121,7 @@ def _band(problem: Ranks, first: Band, common: dict[str, Any], scratch: Scratch)
 
 def _radix(problem: Ranks, config: Radix, common: dict[str, Any], scratch: Scratch) -> list[Step]:
     """Each result counts as a row of its own. Those of one row run side by side, and share its reads in the cache."""
-    src, results = problem.src, problem.rows * problem.dst.length
+    src, results = problem.src, problem.results
     repeated = src._replace(total=results, sizes=(problem.dst.length, *src.sizes), strides=(0, *src.strides))
     selection = Selection(
         problem.dtype, repeated, packed_rows(results, 1), problem.order, False, problem.multiprocessors
